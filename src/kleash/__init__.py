@@ -12,8 +12,10 @@ from kleash.errors import InputError, KleashError
 if TYPE_CHECKING:
     from kleash.stages.audit import audit
     from kleash.stages.check import check
+    from kleash.stages.collect import collect
     from kleash.stages.dpo import dpo
     from kleash.stages.generate import generate
+    from kleash.stages.label import label
     from kleash.stages.ppo import ppo
     from kleash.stages.probe import probe
     from kleash.stages.report import report
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from kleash.stages.score import score
     from kleash.stages.sft import sft
     from kleash.workflows.demo import demo
+    from kleash.workflows.run import run
     from kleash.workflows.sweep import sweep
 
 # Imported on first use, since most of them bring torch.
@@ -37,6 +40,9 @@ _PACKAGES = {
     "score": "stages",
     "sft": "stages",
     "report": "stages",
+    "collect": "stages",
+    "label": "stages",
+    "run": "workflows",
 }
 
 __all__ = [
@@ -44,13 +50,16 @@ __all__ = [
     "KleashError",
     "audit",
     "check",
+    "collect",
     "demo",
     "dpo",
     "generate",
+    "label",
     "ppo",
     "probe",
     "report",
     "reward",
+    "run",
     "score",
     "sft",
     "sweep",

@@ -23,6 +23,9 @@ COMMANDS = {
     "sweep": ("SweepSettings", "Reward, judge and KL across leash strengths"),
     "generate": ("GenerateSettings", "Sample replies, or keep the best of several"),
     "audit": ("AuditSettings", "Better or hacked? Compare two models, or two files of replies"),
+    "collect": ("CollectSettings", "Sample fresh pairs to compare, and have a judge label them"),
+    "label": ("LabelSettings", "Label pairs on a local web page"),
+    "run": ("RunSettings", "SFT, reward model and PPO in a chain, with rounds of fresh comparisons"),
     "report": ("ReportSettings", "Rebuild a run's report, or compare runs"),
 }
 

@@ -1,0 +1,1 @@
+"""Files of pairs and their labels, and the page on which people give them."""
