@@ -40,10 +40,10 @@ class Layout:
 
 
 class Cells:
-    __slots__ = ("_roles", "_values", "place", "rest")
+    __slots__ = ("_roles", "_values", "place", "rest", "row")
 
     def __init__(self, row: Mapping[Any, Any], roles: Mapping[str, str], place: str = "") -> None:
-        self._roles, self.place = roles, place
+        self._roles, self.place, self.row = roles, place, row
         used = set(map(plain, roles.values()))
         self._values = {plain(name): value for name, value in row.items()}
         self.rest = {str(name): value for name, value in row.items() if plain(name) not in used}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kleash.data.columns import listed, plain
-from kleash.data.layouts import comparing, lists, prompts, replies
+from kleash.data.layouts import comparing, labelled, lists, prompts, replies
 from kleash.data.layouts.cells import Cells, Layout, Parsed
 from kleash.data.layouts.chats import as_chat, last_reply, text_or_chat
 from kleash.data.layouts.sample import Roles, Sample, is_list, is_list_of_texts
@@ -95,6 +95,7 @@ def _implicit_prompts(sample: Sample) -> Layout | None:
 
 # The first that fits wins.
 _FAMILIES = (
+    labelled.label_file,
     comparing.chosen_and_rejected,
     comparing.reply_columns,
     comparing.two_replies,
