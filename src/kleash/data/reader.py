@@ -200,6 +200,8 @@ def comparisons_in(stream: RowStream) -> Read[Comparison]:
 
 def read_prompts(source: DataSource, reading: Reading, *, name: str = "data") -> Read[Prompt]:
     """The prompts of any layout that has them, each with the other columns of its row."""
+    if isinstance(source, Read):  # A chain of stages has read them already.
+        return source
     return prompts_in(open_rows(source, reading, name=name, prompts_only=True))
 
 
@@ -212,6 +214,8 @@ def read_replies(
 
 def read_comparisons(source: DataSource, reading: Reading, *, name: str = "data") -> Read[Comparison]:
     """Pairs, with the preferred reply first. Repeated and contradictory ones are kept."""
+    if isinstance(source, Read):
+        return source
     stream = open_rows(source, reading, name=name)
     if stream.kind == "replies" and "replies" not in stream.roles:
         for role in ("scores", "ranks"):

@@ -30,7 +30,7 @@ ADAPTER = "adapter"
 _LOGS = (METRICS, SAMPLES)
 _LOCK = ".lock"
 # These change where or how fast a run goes, but not where it ends.
-_FREE_TO_CHANGE = (
+FREE_TO_CHANGE = (
     "out",
     "device",
     "micro_batch_tokens",
@@ -86,7 +86,7 @@ class Run:
         changes = [
             f"{flag_name(name)} was {to_json(stored[name])} and is now {to_json(value)}"
             for name, value in loads(to_json(self.settings)).items()
-            if name not in (*_FREE_TO_CHANGE, *fingerprinted) and stored.get(name, value) != value
+            if name not in (*FREE_TO_CHANGE, *fingerprinted) and stored.get(name, value) != value
         ]
         self._refuse(changes)
 

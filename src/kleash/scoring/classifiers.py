@@ -8,28 +8,33 @@ import torch
 
 from kleash.data.records import Reply
 from kleash.errors import InputError
-from kleash.models.classifier import load_classifier
+from kleash.models.classifier import Classifier, load_classifier
+from kleash.models.members import averaged, with_adapter
+from kleash.scoring.members import START, Members, ensemble_around
 from kleash.models.loading import find, fingerprint
 from kleash.models.placement import Placement
 from kleash.models.truncation import PROMPT_CUT, REPLY_CUT
-from kleash.scoring.scorer import Occasion, ScoringError, named
+from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
 from kleash.settings.shared import Running
 from kleash.terminal import warn
+
+# The cosine of two matrices is near 1 if they were tuned from one start, and near 0 if drawn apart.
+_KINSHIP = 0.5
 
 
 class ClassifierScorer:
     can_be_mended = False
 
-    def __init__(self, model: Any, label: str | None, flag: str, running: Running) -> None:
-        source = find(model, flag, running.trust_remote_code)
-        self._model = load_classifier(source, Placement.choose(running))
-        self._column = _column(self._model.network.config, label, f"{flag} {source.name}")
-        self._has_warned: set[str] = set()
-        self.name = Path(source.name).name + (f":{label}" if label else "")
-        self.identity = self.version = f"classifier {fingerprint(self._model.network)} {self._column}"
+    def __init__(self, model: Classifier, column: int, name: str, family: Members | None = None) -> None:
+        self.model, self.column, self.name = model, column, name
+        self.identity = self.version = f"classifier {fingerprint(model.network)} {column}"
+        if family is not None:
+            # An ensemble's members and their average are no independent judges of each other.
+            self.identity = f"classifier {family.fingerprint} {column}"
+        self.warned_of: set[str] = set()
 
     def score(self, replies: Sequence[Reply], occasion: Occasion) -> Sequence[Any]:
-        sequences, cuts = zip(*map(self._model.encoder.encode, replies), strict=True)
+        sequences, cuts = zip(*map(self.model.encoder.encode, replies), strict=True)
         for reply, tokens in zip(replies, sequences, strict=True):
             if not tokens:
                 raise ScoringError(f"{self.name} finds no tokens in {named(reply)}. Check its tokenizer.")
@@ -37,21 +42,73 @@ class ClassifierScorer:
             if count := sum(cut in made for made in cuts):
                 occasion.metrics[f"{part}_cut/{self.name}"] = [count / len(cuts)]
                 self._warn_once(cut, count, len(cuts))
-        logits = self._model.all_logits(sequences)
-        scores = logits[:, self._column]
-        if logits.shape[1] > 1 and self._model.network.config.problem_type != "multi_label_classification":
-            others = logits.index_fill(1, torch.tensor([self._column]), -torch.inf)
+        logits = self.model.all_logits(sequences)
+        scores = logits[:, self.column]
+        if logits.shape[1] > 1 and self.model.network.config.problem_type != "multi_label_classification":
+            others = logits.index_fill(1, torch.tensor([self.column]), -torch.inf)
             scores = scores - others.logsumexp(1)
         return scores.tolist()
 
     def _warn_once(self, cut: str, count: int, total: int) -> None:
-        if cut not in self._has_warned:
-            self._has_warned.add(cut)
+        if cut not in self.warned_of:
+            self.warned_of.add(cut)
             warn(
-                f"{self.name} reads at most {self._model.encoder.context} tokens, so {cut} in {count} of "
+                f"{self.name} reads at most {self.model.encoder.context} tokens, so {cut} in {count} of "
                 f"{total} texts. A policy can exploit what its reward does not see: shorten the prompts or "
                 "lower --max-new-tokens."
             )
+
+
+def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -> ClassifierScorer:
+    source = find(spec, flag, running.trust_remote_code)
+    model = load_classifier(source, Placement.choose(running))
+    column = _column(model.network.config, label, f"{flag} {source.name}")
+    name = Path(source.name).name + (f":{label}" if label else "")
+    return ClassifierScorer(model, column, name, ensemble_around(source.base))
+
+
+def open_members(members: Members, running: Running) -> list[ClassifierScorer]:
+    if missing := [folder for folder in members.folders if not folder.is_dir()]:
+        raise InputError(f"--reward: {missing[0]} is missing. Restore it, or use --combine average-weights.")
+
+    def load(folder: Path) -> Classifier:
+        return load_classifier(find(folder, "--reward", running.trust_remote_code), Placement.choose(running))
+
+    if (members.folder / START).is_dir():
+        start = load(members.folder / START)
+        models = [with_adapter(start, folder) for folder in members.folders]
+    else:
+        models = [load(folder) for folder in members.folders]
+    name = members.folder.absolute().parent.name
+    scorers = [ClassifierScorer(model, 0, f"{name}/{i}", members) for i, model in enumerate(models, 1)]
+    for scorer in scorers:
+        scorer.warned_of = scorers[0].warned_of
+    return scorers
+
+
+def averaged_scorer(scorers: Sequence[Scorer]) -> ClassifierScorer:
+    models = [scorer for scorer in scorers if isinstance(scorer, ClassifierScorer)]
+    if len(models) < len(scorers) or any(_build(model) != _build(models[0]) for model in models):
+        raise InputError(
+            "--combine average-weights needs classifiers with one architecture, vocabulary and label. "
+            "Combine these another way, such as mean."
+        )
+    first, *others = (scorer.model.network for scorer in models)
+    for other in others:
+        matrices = [(a, b) for a, b in zip(first.parameters(), other.parameters(), strict=True) if a.ndim > 1]
+        if any((a.float() * b.float()).sum() < _KINSHIP * a.norm() * b.norm() for a, b in matrices):
+            warn(
+                "These rewards seem not to share a start, down to their heads, so their averaged weights may "
+                "mean nothing. Fit them with one `kleash reward --members N`, or use --combine mean."
+            )
+            break
+    model = averaged(models[0].model, [first, *others])
+    return ClassifierScorer(model, models[0].column, "+".join(scorer.name for scorer in models))
+
+
+def _build(scorer: ClassifierScorer) -> tuple[Any, ...]:
+    shapes = {name: weight.shape for name, weight in scorer.model.network.named_parameters()}
+    return shapes, scorer.column, scorer.model.encoder.exported_tokenizer().get_vocab()
 
 
 def _column(config: Any, label: str | None, where: str) -> int:

@@ -1,9 +1,9 @@
-"""From SPECs to one reward: a weighted sum of scorers whose every answer is checked."""
+"""From SPECs to one reward: a weighted sum of scorers and ensembles, whose every answer is checked."""
 
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,18 @@ from numpy.typing import NDArray
 from kleash.data.records import Prompt, Reply
 from kleash.errors import InputError
 from kleash.runs.folder import digest
+from kleash.scoring.ensemble import Ensemble, Scale
+from kleash.scoring.members import Members, members_of
+from kleash.settings.base import refuse_unused
 from kleash.scoring.functions import FunctionScorer, is_importable, load_function
 from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
 from kleash.scoring.servers import ServerScorer, transcript
-from kleash.settings.shared import Calling, Scoring
+from kleash.settings.shared import Calling, Combination, Scoring
 
 Values = NDArray[np.float64]
 ChatText = Callable[[Prompt], str]
+
+DEFAULT_COMBINATION: Combination = "mean"
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class Scores:
     parts: dict[str, Values]
     metrics: dict[str, float]
     extras: dict[str, list[Any]]
+    spread: Values | None = None
+    """The standard deviation between an ensemble's members."""
+    dissent: Values | None = None
+    """[members, replies]: how far each member is from the members' mean."""
 
 
 def known_mean(values: Values) -> float | None:
@@ -44,12 +53,14 @@ def optional(value: float) -> float | None:
 
 class Reward:
     def __init__(
-        self, scorers: Sequence[Scorer], weights: Sequence[float], nan_abstains: bool = False
+        self, terms: Sequence[Scorer | Ensemble], weights: Sequence[float], nan_abstains: bool = False
     ) -> None:
         self._nan_abstains = nan_abstains
-        self.scorers = scorers
+        self._terms = terms
+        self._ensembles = [term for term in terms if isinstance(term, Ensemble)]
+        self.scorers = [scorer for term in terms for scorer in _scorers(term)]
         self._weights = np.array(weights)
-        names = [scorer.name for scorer in scorers]
+        names = [scorer.name for scorer in self.scorers]
         self._names = [name if names.count(name) == 1 else f"{name}#{i}" for i, name in enumerate(names, 1)]
         self._has_worked = False
 
@@ -57,25 +68,54 @@ class Reward:
     def weights_fingerprint(self) -> str:
         return digest(scorer.version for scorer in self.scorers if not scorer.can_be_mended)
 
+    @property
+    def needs_scale(self) -> bool:
+        """If so, the next replies that are scored set the scale on which separate rewards combine."""
+        return any(ensemble.scale is None for ensemble in self._ensembles)
+
+    @property
+    def scales(self) -> list[dict[str, Any]]:
+        """As JSON, for `use_scales` in a run that resumes."""
+        return [asdict(ensemble.scale) for ensemble in self._ensembles if ensemble.scale]
+
+    def use_scales(self, scales: Sequence[Mapping[str, Any]]) -> None:
+        for ensemble, scale in zip(self._ensembles, scales, strict=False):
+            ensemble.scale = Scale(**scale)
+
     def score(self, replies: Sequence[Reply], steps_done: int = 0, steps: int = 0) -> Scores:
         """A scorer that abstains adds nothing to the sum, and if all do, so does the sum."""
         occasion = Occasion(steps_done, steps)
         try:
-            parts = np.stack(
-                [_checked(s, replies, s.score(replies, occasion), self._nan_abstains) for s in self.scorers]
-            )
+            parts = [
+                _checked(s, replies, s.score(replies, occasion), self._nan_abstains) for s in self.scorers
+            ]
         except ScoringError as error:
             if self._has_worked:
                 raise
             raise InputError(str(error)) from error
         self._has_worked = True
-        total = np.where(np.isnan(parts).all(0), np.nan, self._weights @ np.nan_to_num(parts))
+        remaining = iter(parts)
+        terms, spreads, deviations = [], [], []
+        for term, weight in zip(self._terms, self._weights, strict=True):
+            own = np.stack([next(remaining) for _ in _scorers(term)])
+            if isinstance(term, Ensemble):
+                aligned = term.aligned(own)
+                total, spread = term.combine(aligned)
+                spreads.append(abs(weight) * spread)
+                deviations.append(weight * (aligned - aligned.mean(0)))
+            terms.append(weight * (total if isinstance(term, Ensemble) else own[0]))
         return Scores(
-            total,
+            np.where(np.isnan(terms).all(0), np.nan, np.nansum(terms, 0)),
             dict(zip(self._names, parts, strict=True)),
             {name: float(np.mean(values)) for name, values in occasion.metrics.items()},
             {name: values for name, values in occasion.extras.items() if len(values) == len(replies)},
+            np.sum(spreads, 0) if spreads else None,
+            np.concatenate(deviations) if deviations else None,
         )
+
+
+def _scorers(term: Scorer | Ensemble) -> Sequence[Scorer]:
+    return term.members if isinstance(term, Ensemble) else [term]
 
 
 def _checked(scorer: Scorer, replies: Sequence[Reply], answer: Any, nan_abstains: bool) -> Values:
@@ -104,7 +144,39 @@ def open_reward(specs: Any, settings: Scoring, chat_text: ChatText = transcript)
     weights = settings.reward_weights or [1.0] * len(specs)
     if len(weights) != len(specs):
         raise InputError(f"--reward-weights has {len(weights)} for {len(specs)} rewards. Give one for each.")
-    return Reward([open_scorer(spec, "--reward", settings, chat_text) for spec in specs], weights)
+    stored = [members_of(spec) for spec in specs]
+    if settings.combine not in (None, "sum") and not any(stored):
+        return Reward([_as_one(specs, settings.combine, settings, chat_text)], [1.0])
+    terms = [
+        open_scorer(spec, "--reward", settings, chat_text)
+        if members is None or settings.combine == "average-weights"
+        else _ensemble(members, settings)
+        for spec, members in zip(specs, stored, strict=True)
+    ]
+    return Reward(terms, weights)
+
+
+def _ensemble(members: Members, settings: Scoring) -> Ensemble:
+    from kleash.scoring.classifiers import open_members
+
+    combination = settings.combine or DEFAULT_COMBINATION
+    return Ensemble(open_members(members, settings), combination, settings.spread_weight, members.scale)
+
+
+def _as_one(specs: Any, combination: Combination, settings: Scoring, chat_text: ChatText) -> Scorer | Ensemble:
+    """Separate rewards, as the members of an ensemble."""
+    if len(specs) == 1:
+        raise InputError(
+            f"--combine {combination} needs several rewards, or the folder of a run of "
+            "`kleash reward --members N`. Give those, or leave it out."
+        )
+    refuse_unused(settings, ["reward_weights"], f"--combine {combination} treats the rewards alike")
+    scorers = [open_scorer(spec, "--reward", settings, chat_text) for spec in specs]
+    if combination != "average-weights":
+        return Ensemble(scorers, combination, settings.spread_weight)
+    from kleash.scoring.classifiers import averaged_scorer
+
+    return averaged_scorer(scorers)
 
 
 def open_scorer(spec: Any, flag: str, settings: Calling, chat_text: ChatText) -> Scorer:
@@ -135,9 +207,9 @@ def open_scorer(spec: Any, flag: str, settings: Calling, chat_text: ChatText) ->
     elif callable(spec) and not hasattr(spec, "config"):
         return FunctionScorer(spec)
     # Only here, so that functions and servers need no torch.
-    from kleash.scoring.classifiers import ClassifierScorer
+    from kleash.scoring.classifiers import open_classifier
 
-    return ClassifierScorer(spec, label, flag, settings)
+    return open_classifier(spec, label, flag, settings)
 
 
 def _is_model_folder(place: str) -> bool:

@@ -133,14 +133,25 @@ def _key_and_value(flag: str, item: str) -> tuple[str, Any]:
         return key, text
 
 
-def read_config(path: Path, known: Sequence[str]) -> dict[str, Any]:
+def metavars(declaration: Any) -> dict[str, str | None]:
+    """What each setting names, such as FILE, MODEL or SPEC."""
+    return {
+        name: next((part.metavar for part in _parts(hint) if isinstance(part, Flag)), None)
+        for name, hint in get_type_hints(declaration, include_extras=True).items()
+    }
+
+
+def read_toml(path: Path, role: str) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(
-            f"--config {path} cannot be read ({brief(error)}). Give a TOML file in UTF-8."
+            f"{role} {path} cannot be read ({brief(error)}). Give a TOML file in UTF-8."
         ) from None
-    values = {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def read_config(path: Path, known: Sequence[str]) -> dict[str, Any]:
+    values = {key.replace("-", "_"): value for key, value in read_toml(path, "--config").items()}
     for key in values:
         if key not in known:
             raise InputError(f'{path}: unknown setting "{key}".{suggest(key, known)}')
