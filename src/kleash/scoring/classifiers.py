@@ -9,11 +9,11 @@ import torch
 from kleash.data.records import Reply
 from kleash.errors import InputError
 from kleash.models.classifier import Classifier, load_classifier
-from kleash.models.members import averaged, with_adapter
-from kleash.scoring.members import START, Members, ensemble_around
 from kleash.models.loading import find, fingerprint
+from kleash.models.members import averaged, with_adapter
 from kleash.models.placement import Placement
 from kleash.models.truncation import PROMPT_CUT, REPLY_CUT
+from kleash.scoring.members import START, Members, ensemble_around
 from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
 from kleash.settings.shared import Running
 from kleash.terminal import warn

@@ -15,11 +15,11 @@ from kleash.data.records import Prompt, Reply
 from kleash.errors import InputError
 from kleash.runs.folder import digest
 from kleash.scoring.ensemble import Ensemble, Scale
-from kleash.scoring.members import Members, members_of
-from kleash.settings.base import refuse_unused
 from kleash.scoring.functions import FunctionScorer, is_importable, load_function
+from kleash.scoring.members import Members, members_of
 from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
 from kleash.scoring.servers import ServerScorer, transcript
+from kleash.settings.base import refuse_unused
 from kleash.settings.shared import Calling, Combination, Scoring
 
 Values = NDArray[np.float64]
@@ -163,7 +163,9 @@ def _ensemble(members: Members, settings: Scoring) -> Ensemble:
     return Ensemble(open_members(members, settings), combination, settings.spread_weight, members.scale)
 
 
-def _as_one(specs: Any, combination: Combination, settings: Scoring, chat_text: ChatText) -> Scorer | Ensemble:
+def _as_one(
+    specs: Any, combination: Combination, settings: Scoring, chat_text: ChatText
+) -> Scorer | Ensemble:
     """Separate rewards, as the members of an ensemble."""
     if len(specs) == 1:
         raise InputError(

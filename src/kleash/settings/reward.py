@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource
@@ -23,3 +23,5 @@ class RewardSettings(Supervised):
     """The tokenizer of a loaded model. By default, the one saved where the model came from."""
     centring: NonNegativeFloat = 0.01
     """Weight of (chosen + rejected)^2, which keeps scores near 0."""
+    members: PositiveInt = 1
+    """Fit an ensemble of this many models, each to its own resample of the pairs. Cheap under LoRA."""

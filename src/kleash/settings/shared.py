@@ -3,17 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import field
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts
+from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, refuse_unused
 
 if TYPE_CHECKING:
     Trackers: TypeAlias = str | Sequence[str]
 else:
     Trackers = Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMore, Flag("tensorboard|wandb")]
+
+Combination: TypeAlias = Literal["sum", "mean", "min", "mean-minus-spread", "average-weights"]
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -94,6 +104,18 @@ class Scoring(Calling):
 
     reward_weights: Annotated[tuple[float, ...], Flag("WEIGHT")] = ()
     """One weight for each --reward, in order. By default each is 1."""
+    combine: Combination | None = None
+    """How an ensemble's members combine (by default, mean) or, with no ensemble, several rewards (sum)."""
+    spread_weight: NonNegativeFloat = 1.0
+    """How many times the members' standard deviation mean-minus-spread takes away."""
+
+    @model_validator(mode="after")
+    def _has_something_to_combine(self) -> Self:
+        if self.combine != "mean-minus-spread":
+            refuse_unused(self, ["spread_weight"], "--combine is not mean-minus-spread")
+        if not getattr(self, "reward", True):
+            refuse_unused(self, ["combine"], "there is no --reward")
+        return self
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)

@@ -1,5 +1,6 @@
 """Add the reward's and the judge's opinions to replies, wherever those came from."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +15,7 @@ from kleash.scoring.reward import Reward, optional
 class Assessed:
     observations: tuple[Observation, ...]
     columns: dict[str, list[Any]] = field(default_factory=dict)
-    """Each part of a summed reward, and whatever reward functions gave to `log_extra`."""
+    """Each part or member of the reward, and whatever reward functions gave to `log_extra`."""
 
     def onto(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         """These observations' rows, with the columns added."""
@@ -46,8 +47,10 @@ class Assessor:
         columns: dict[str, list[Any]] = {}
         if self.reward is not None:
             scores = self.reward.score(replies, steps_done, self.steps)
+            spread = [math.nan] * len(replies) if scores.spread is None else scores.spread
             observations = [
-                replace(o, reward=optional(r)) for o, r in zip(observations, scores.total, strict=True)
+                replace(observation, reward=optional(total), reward_spread=optional(deviation))
+                for observation, total, deviation in zip(observations, scores.total, spread, strict=True)
             ]
             parts = scores.parts if len(scores.parts) > 1 else {}
             columns = {**scores.extras, **{f"reward/{name}": part.tolist() for name, part in parts.items()}}

@@ -137,7 +137,9 @@ def _resumed_loop(
     if checkpoints.step == 0:
         calibration = asdict(_calibrate(settings, split.train, policies, reward))
         checkpoints.state = {"beta": settings.start_beta, "kl": 0.0, "calibration": calibration}
+        checkpoints.state["member_scales"] = reward.scales
         run.resolve(**calibration)
+    reward.use_scales(checkpoints.state.get("member_scales", []))
     watch = Watch(run, evaluator, policies.policy, policies.reference, split.watch, Schedule.of(settings))
     scale = Calibration(**checkpoints.state["calibration"])
     return Loop(

@@ -157,6 +157,8 @@ def _describe(samples: Sequence[Sample], rewards: Scores, drift: Drift) -> dict[
         "finished": fmean(sample.finished for sample in samples),
     }
     parts = {f"reward/{name}": known_mean(part) for name, part in rewards.parts.items()}
+    if rewards.spread is not None:
+        own["reward_spread"] = known_mean(rewards.spread)
     logged = {
         f"logged/{name}" if name in (*own, "step") else name: value for name, value in rewards.metrics.items()
     }

@@ -85,6 +85,10 @@ def describe_ranking(figures: dict[str, Any]) -> str:
             f"on {one['pairs']:,} pairs of {one['prompts']:,} prompts; "
             f"picking the longer reply gets {figures[baseline]['mean']:.3f}"
         )
+    if figures.get("averaged_weights"):
+        each = ", ".join(f"{member['mean']:.3f}" for member in figures["members"])
+        averaged = figures["averaged_weights"]["mean"]
+        lines.append(f"{'Members alone':<16}{each}; their averaged weights get {averaged:.3f}")
     calibration = figures["calibration"]
     bins = ", ".join(f"{row['confidence']:.0%} sure won {row['won']:.0%}" for row in calibration["bins"])
     return "\n".join([*lines, f"{'Calibration':<16}off by {calibration['error']:.3f} on average: {bins}"])

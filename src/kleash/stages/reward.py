@@ -14,7 +14,8 @@ from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.reward import RewardSettings
 from kleash.stages.datasets import length_limit, prepare, read_data
-from kleash.stages.ranking import describe_ranking, measure_ranking
+from kleash.stages.ranking import describe_ranking
+from kleash.stages.reward_members import Committee, pair_scores, ranking
 from kleash.terminal import warn
 from kleash.training.comparing import BradleyTerry, encode_for_scoring
 from kleash.training.optimizer import chosen_lr
@@ -26,7 +27,10 @@ class RewardResult:
     out: Path
     steps: int
     figures: dict[str, Any] = field(repr=False)
-    """On the evaluation pairs: accuracies with their intervals, the length baseline, and calibration."""
+    """On the evaluation pairs: accuracies with their intervals, the length baseline, and calibration.
+
+    An ensemble's are those of its members' mean, with the accuracies of `members` and `averaged_weights`.
+    """
 
     @property
     def accuracy(self) -> float | None:
@@ -43,7 +47,7 @@ class RewardResult:
 
 @command(RewardSettings)
 def reward(settings: RewardSettings) -> RewardResult:
-    """Fit a reward model, on a decoder or an encoder, to comparisons."""
+    """Fit a reward model or an ensemble, on a decoder or an encoder, to comparisons."""
     with open_run("reward", settings, ("base", "tokenizer", "data", "eval_data")) as run:
         reads = read_data(read_comparisons, settings, settings.data)
         placement = Placement.choose(settings)
@@ -63,20 +67,23 @@ def reward(settings: RewardSettings) -> RewardResult:
         resolved = {"lr": lr, "lora_rank": rank, "max_length": encoder.context, **placement.resolved}
         run.begin({**resolved, **data.account}, {"base": fingerprint(start.network), **data.fingerprints})
         if run.result is None:
-            tuned = tunable_copy(start.network, rank, settings.seed, head)
-            model = start.with_network(tuned.network)
-            del start
-            pairs = [item for _, item in data.train]
-            loop = SupervisedLoop(run, BradleyTerry(model, settings.centring), pairs, tuned, lr, settings)
-            loop.train()
-            export_classifier(run.path, source, tuned, model)
-            sequences = [tokens for _, item in data.held_out for tokens in (item.chosen, item.rejected)]
-            scores = model.all_logits(sequences).view(-1, 2).double().numpy()
-            figures = measure_ranking([pair for pair, _ in data.held_out], scores[:, 0], scores[:, 1])
+            train, held_out = ([item for _, item in part] for part in (data.train, data.held_out))
+            if settings.members == 1:
+                tuned = tunable_copy(start.network, rank, settings.seed, head)
+                model = start.with_network(tuned.network)
+                del start
+                loop = SupervisedLoop(run, BradleyTerry(model, settings.centring), train, tuned, lr, settings)
+                loop.train()
+                export_classifier(run.path, source, tuned, model)
+                steps, figures = loop.steps, ranking(held_out, pair_scores(model, held_out))
+            else:
+                committee = Committee(start, head, rank, settings)
+                steps = committee.train(run, train, lr)
+                figures = committee.export(run.path, source, train, held_out)
             if figures["accuracy"] and figures["accuracy"]["low"] <= 0.5:
                 warn(
                     "The interval of the accuracy reaches chance. If it is low, train on more pairs; "
                     "if the interval is wide, give --eval-data with more prompts."
                 )
-            run.finish({"steps": loop.steps, "figures": figures})
+            run.finish({"steps": steps, "figures": figures})
         return RewardResult(out=run.path, **run.result or {})

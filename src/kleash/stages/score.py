@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from heapq import nsmallest
 from pathlib import Path
 from typing import Any
 
 from kleash.data.reader import Row, counted, open_rows
 from kleash.data.records import Comparison, Reply
 from kleash.errors import InputError
+from kleash.runs.folder import digest
 from kleash.runs.output import batches, checked_output, row_writer
 from kleash.scoring.reward import open_reward, optional
 from kleash.settings.base import command
@@ -16,6 +18,7 @@ from kleash.settings.score import ScoreSettings
 from kleash.terminal import note, progress, warn
 
 _ROWS_AT_ONCE = 128
+_REPLIES_FOR_A_SCALE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,10 @@ def score(settings: ScoreSettings) -> ScoreResult:
         warn(f"Rows that get null for a score: {counted(unscored)}.")
 
     reward = open_reward(settings.reward, settings)
+    if reward.needs_scale:
+        # Picked by their content, so that the order of the rows changes no score.
+        every = (item for row in stream for item in _replies(row).items())
+        reward.score([r for _, r in nsmallest(_REPLIES_FOR_A_SCALE, every, key=lambda one: digest(one[:1]))])
     tally: defaultdict[str, float] = defaultdict(float)
     with row_writer(out) as write, progress("row", rows) as bar:
         for batch in batches(stream, _ROWS_AT_ONCE):

@@ -25,6 +25,8 @@ class Purpose(IntEnum):
     WATCH = 6
     FINAL = 7
     GENERATION = 8
+    RESAMPLING = 20
+    COLLECTING = 21
 
 
 def generator(seed: int, purpose: Purpose, step: int = 0) -> np.random.Generator:

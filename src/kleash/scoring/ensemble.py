@@ -1,0 +1,80 @@
+"""Several opinions of one quality: put on one scale, and combined into a score and a spread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kleash.scoring.scorer import Scorer
+from kleash.settings.shared import Combination
+from kleash.terminal import warn
+
+Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A member's score, times its factor, plus its offset. It is set once, so no batch changes a score."""
+
+    factors: list[float]
+    offsets: list[float]
+
+    @classmethod
+    def standard(cls, scores: Values) -> "Scale":
+        """Gives each row of [members, replies] mean 0 and deviation 1. A flat row is only shifted."""
+        known = [row[~np.isnan(row)] for row in scores]
+        factors = [1 / float(row.std()) if _varies(row) else 1.0 for row in known]
+        means = [float(row.mean()) if len(row) else 0.0 for row in known]
+        return cls(factors, [-mean * factor for mean, factor in zip(means, factors, strict=True)])
+
+    @classmethod
+    def shared(cls, scores: Values) -> "Scale":
+        """Gives each row the rows' average mean and deviation, so that a gap stays the log-odds of a win."""
+        standard = cls.standard(scores)
+        deviation = float(np.mean([1 / factor for factor in standard.factors]))
+        return cls(
+            [factor * deviation for factor in standard.factors],
+            [offset * deviation + float(scores.mean()) for offset in standard.offsets],
+        )
+
+    def apply(self, scores: Values) -> Values:
+        return scores * np.array(self.factors)[:, None] + np.array(self.offsets)[:, None]
+
+
+def _varies(values: Values) -> bool:
+    return len(values) > 1 and bool(values.std() > 1e-9 * np.abs(values).max())
+
+
+@dataclass
+class Ensemble:
+    members: Sequence[Scorer]
+    combination: Combination
+    spread_weight: float
+    scale: Scale | None = None
+    """Members that were trained together bring theirs. Others get it from the first replies they score."""
+
+    def aligned(self, scores: Values) -> Values:
+        if self.scale is None:
+            self.scale = Scale.standard(scores)
+            for member, row in zip(self.members, scores, strict=True):
+                if not _varies(row[~np.isnan(row)]):
+                    warn(
+                        f"{member.name} does not vary over the {len(row)} replies that set the rewards' "
+                        "common scale, so it keeps its own unit, and may outweigh the others or be drowned."
+                    )
+        return self.scale.apply(scores)
+
+    def combine(self, aligned: Values) -> tuple[Values, Values]:
+        """Each reply's score and spread, over the members that did not abstain. One alone has no spread."""
+        known = np.ma.masked_invalid(aligned)
+        spread = known.std(0)
+        if self.combination == "sum":
+            total = known.sum(0)
+        elif self.combination == "min":
+            total = known.min(0)
+        elif self.combination == "mean-minus-spread":
+            total = known.mean(0) - self.spread_weight * spread
+        else:
+            total = known.mean(0)
+        return total.filled(np.nan), np.where(known.count(0) > 1, spread.filled(np.nan), np.nan)

@@ -1,0 +1,119 @@
+"""The members of an ensemble: trained side by side in one loop, and stored beside their average."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kleash.models.classifier import Classifier, export_classifier
+from kleash.models.export import merged_copy, saving
+from kleash.models.loading import Source, fingerprint
+from kleash.models.members import averaged
+from kleash.models.packing import Tokens
+from kleash.models.placement import Placement
+from kleash.models.tuning import Tuned, tunable_copy
+from kleash.runs.files import write_json
+from kleash.runs.folder import Run
+from kleash.scoring.ensemble import Scale, Values
+from kleash.scoring.members import MANIFEST, MEMBERS, START
+from kleash.settings.reward import RewardSettings
+from kleash.stages.ranking import measure_ranking
+from kleash.training.comparing import BradleyTerry, ScoredPair
+from kleash.training.randomness import Purpose, generator, shuffled
+from kleash.training.supervised import SupervisedLoop
+
+_PAIRS_FOR_A_SCALE = 256
+
+
+def pair_scores(model: Classifier, pairs: Sequence[ScoredPair]) -> Values:
+    """Chosen and rejected in turn."""
+    sequences = [tokens for pair in pairs for tokens in (pair.chosen, pair.rejected)]
+    return model.all_logits(sequences)[:, 0].double().numpy()
+
+
+def ranking(pairs: Sequence[ScoredPair], scores: Values) -> dict[str, Any]:
+    return measure_ranking([pair.source for pair in pairs], scores[::2], scores[1::2])
+
+
+@dataclass(frozen=True)
+class _SideBySide:
+    """An item is one pair for each member. No weight is trained by two, so each learns as it would alone."""
+
+    members: Sequence[BradleyTerry]
+
+    @property
+    def placement(self) -> Placement:
+        return self.members[0].placement
+
+    def sequences(self, item: Sequence[ScoredPair]) -> Sequence[Tokens]:
+        return [tokens for pair in item for tokens in (pair.chosen, pair.rejected)]
+
+    def terms(self, item: Sequence[ScoredPair]) -> int:
+        return 1
+
+    def sums(self, items: Sequence[Sequence[ScoredPair]]) -> Mapping[str, Tensor]:
+        each = [member.sums([item[i] for item in items]) for i, member in enumerate(self.members)]
+        means = {name: torch.stack([sums[name] for sums in each]).mean() for name in each[0]}
+        own = {f"{name}/{i}": sums[name] for i, sums in enumerate(each, 1) for name in ("loss", "accuracy")}
+        return {**means, **own}
+
+
+class Committee:
+    """Members share their start, the new head included: the average of heads drawn apart means nothing.
+
+    They differ in their resample of the pairs, in its order, and in their adapters' first values.
+    """
+
+    def __init__(self, start: Classifier, head: Sequence[str], rank: int, settings: RewardSettings) -> None:
+        self._start, self._settings = start, settings
+        seeds = generator(settings.seed, Purpose.RESAMPLING).integers(2**63, size=settings.members)
+        self._tuned = [tunable_copy(start.network, rank, int(seed), head) for seed in seeds]
+        self._models = [start.with_network(tuned.network) for tuned in self._tuned]
+
+    def train(self, run: Run, pairs: Sequence[ScoredPair], lr: float) -> int:
+        """Returns the number of steps."""
+        settings, count = self._settings, len(self._tuned)
+        draws = generator(settings.seed, Purpose.RESAMPLING, 1).integers(len(pairs), size=(len(pairs), count))
+        items = [[pairs[index] for index in row] for row in draws]
+        objective = _SideBySide([BradleyTerry(model, settings.centring) for model in self._models])
+        together = Tuned(nn.ModuleList(tuned.network for tuned in self._tuned), None)
+        # The gradient of the members' mean loss is this much shorter than one member's own.
+        clipped = replace(settings, max_grad_norm=settings.max_grad_norm / count**0.5)
+        loop: SupervisedLoop[Sequence[ScoredPair]] = SupervisedLoop(
+            run, objective, items, together, lr, clipped
+        )
+        loop.train()
+        return loop.steps
+
+    def export(
+        self, out: Path, source: Source, train: Sequence[ScoredPair], held_out: Sequence[ScoredPair]
+    ) -> dict[str, Any]:
+        """Write `members/` and `model/`, and return the figures on the held-out pairs."""
+        anchors = shuffled(train, self._settings.seed, Purpose.CALIBRATION)[:_PAIRS_FOR_A_SCALE]
+        scale = Scale.shared(np.stack([pair_scores(model, anchors) for model in self._models]))
+        average = averaged(self._start, map(merged_copy, self._tuned))
+        with saving(out / MEMBERS) as folder:
+            self._save_members(folder, (out / MEMBERS / START).resolve())
+            write_json(folder / MANIFEST, {**asdict(scale), "fingerprint": fingerprint(average.network)})
+        export_classifier(out, source, Tuned(average.network, None), average)
+        scores = scale.apply(np.stack([pair_scores(model, held_out) for model in self._models]))
+        return {
+            **ranking(held_out, scores.mean(0)),
+            "members": [ranking(held_out, own)["accuracy"] for own in scores],
+            "averaged_weights": ranking(held_out, pair_scores(average, held_out))["accuracy"],
+        }
+
+    def _save_members(self, folder: Path, start: Path) -> None:
+        """Adapters get their own copy of the start, since the base may be an object, or move."""
+        whole = {str(number): tuned for number, tuned in enumerate(self._tuned, 1) if tuned.adapted is None}
+        for name, tuned in (whole or {START: Tuned(self._start.network, None)}).items():
+            merged_copy(tuned).save_pretrained(folder / name)
+            self._start.encoder.exported_tokenizer().save_pretrained(folder / name)
+        for number, tuned in enumerate(self._tuned, 1):
+            if tuned.adapted is not None:
+                tuned.adapted.active_peft_config.base_model_name_or_path = str(start)
+                tuned.adapted.save_pretrained(folder / str(number), save_embedding_layers=False)
