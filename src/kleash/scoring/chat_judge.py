@@ -46,6 +46,7 @@ class ChatJudge:
         self._server = Server(url + query, timeout, "OPENAI_API_KEY")
         # Local servers often share a model name such as "default", so the address is part of who judges.
         self.identity = f"llm {self._model} {self._server.name}"
+        self.name = f"llm:{self._model}@{self._server.name}"
         self._cache = cache
         self._choices: dict[str, float] | None = None
         self._lock = threading.Lock()
@@ -122,6 +123,7 @@ class ChatJudge:
             else:
                 self._known()[key] = choice
                 if self._cache:
+                    self._cache.parent.mkdir(exist_ok=True)
                     append_jsonl(self._cache, [{"format": FORMAT, "question": key, "first_wins": choice}])
         return choice
 

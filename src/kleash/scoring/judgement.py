@@ -16,6 +16,7 @@ class Judgement:
 
 
 class Judge(Protocol):
+    name: str
     identity: str
 
     def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:

@@ -19,10 +19,10 @@ CACHE = "judge-answers.jsonl"
 class ScoringJudge:
     def __init__(self, reward: Reward) -> None:
         self._reward = reward
-        self.identity = reward.scorers[0].identity
+        self.name, self.identity = reward.scorers[0].name, reward.scorers[0].identity
 
     def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:
-        scores = map(optional, self._reward.score(replies).total)
+        scores = map(optional, self._reward.score(replies).total if replies else ())
         return [Judgement(score=score, failed=score is None) for score in scores]
 
 

@@ -1,0 +1,189 @@
+"""`kleash collect`: fresh pairs from a policy, picked for what they would teach, and labelled by a judge."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kleash.data.reader import read_prompts
+from kleash.errors import InputError
+from kleash.labelling.store import RANDOM, LabelFile, Pair, pair_id
+from kleash.runs.folder import digest
+from kleash.runs.interrupts import interruptible
+from kleash.runs.output import checked_output
+from kleash.scoring.reward import Reward, open_reward, optional
+from kleash.settings.base import command
+from kleash.settings.collect import CollectSettings
+from kleash.stages.assessment import Assessor
+from kleash.stages.collect_choice import Candidates, choose
+from kleash.stages.collect_labels import Labeller
+from kleash.stages.collect_sampling import Writers
+from kleash.stages.ranking import measure_ranking
+from kleash.terminal import note, printable, progress, warn
+
+# After this many prompts in a row have given no new pair, the policy has no more to give.
+_MOST_BARREN_DRAWS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectResult:
+    """Of the file as it now stands, whoever labelled it."""
+
+    out: Path
+    pairs: int
+    random: int
+    """Pairs that no reward picked."""
+    labelled: int
+    failed: int
+    """Judgements that failed this time. They are no ties, and are asked again next time."""
+    judge: str | None
+    """The name under which the judge's labels are recorded."""
+    accuracy: dict[str, float] | None
+    """The reward's on the labelled random pairs, with its interval."""
+
+    def __str__(self) -> str:
+        picked = f": {self.pairs - self.random:,} picked by the reward, and {self.random:,} at random"
+        lines = [f"{self.out} holds {self.pairs:,} pairs{picked if self.random < self.pairs else ''}."]
+        if self.labelled or self.judge:
+            whose = f" Those from {self.judge} are recorded as model-labelled." if self.judge else ""
+            lines.append(f"{self.labelled:,} have a label.{whose}")
+        if self.failed:
+            lines.append(f"The judge failed on {self.failed:,}. The same command asks it again.")
+        if one := self.accuracy:
+            lines.append(
+                f"On {one['pairs']:,} random pairs the reward's accuracy is {one['mean']:.3f} "
+                f"(95% interval {one['low']:.3f} to {one['high']:.3f})."
+            )
+        if self.labelled < self.pairs and not self.judge:
+            lines.append(f"Next: kleash label {shlex.quote(str(self.out))}")
+        return printable("\n".join(lines))
+
+
+@command(CollectSettings)
+def collect(settings: CollectSettings) -> CollectResult:
+    """Sample pairs of replies to compare. A reward picks those that it has most to learn from."""
+    file = LabelFile(checked_output(settings.out, settings.prompts))
+    earlier = file.pairs()
+    read = read_prompts(settings.prompts, settings, name="prompts")
+    note(read.summary())
+    writers = Writers(settings, read.records)
+    reward = open_reward(settings.reward, settings, writers.encoder.prompt_text) if settings.reward else None
+    labeller = None if settings.judge is None else Labeller(settings, file, writers.encoder)
+    if labeller and Assessor(reward, labeller.judge).judge_is_reward:
+        warn("The judge is also the reward, so its labels can teach that reward nothing.")
+    made_with = writers.load()
+    if reward is not None:
+        made_with["reward"] = digest(scorer.version for scorer in reward.scorers)
+    _require_same_making(file.path, earlier, made_with)
+
+    with interruptible(), progress("pair", max(settings.pairs, len(earlier)), len(earlier)) as bar:
+        if labeller:
+            labeller.label(earlier)
+        for batch in _new_pairs(settings, writers, reward, earlier, made_with):
+            file.add(batch)  # Before the judge is asked, so that its failure loses none.
+            if labeller:
+                labeller.label(batch)
+            bar.advance(len(batch), sample=str(batch[-1].reply_a))
+    if labeller:
+        labeller.tidy()
+    pairs = file.pairs()
+    if len(pairs) < settings.pairs:
+        problem = (
+            f"{_MOST_BARREN_DRAWS} prompts in a row got identical replies, or a pair that was already taken, "
+            f"so there are {len(pairs)} pairs and not {settings.pairs}. "
+            "Raise --temperature, or give more prompts or another model as --against."
+        )
+        if not pairs:
+            raise InputError(problem)
+        warn(problem)
+    return CollectResult(
+        out=file.path,
+        pairs=len(pairs),
+        random=sum(pair.selected == RANDOM for pair in pairs),
+        labelled=sum(bool(pair.comparisons()) for pair in pairs),
+        failed=labeller.failed if labeller else 0,
+        judge=labeller.judge.name if labeller else None,
+        accuracy=_accuracy([pair for pair in pairs if pair.selected == RANDOM]),
+    )
+
+
+def _require_same_making(path: Path, pairs: Sequence[Pair], made_with: Mapping[str, str]) -> None:
+    for pair in pairs:
+        stored = pair.details.get("made_with")
+        if not isinstance(stored, Mapping) or not isinstance(pair.details.get("draw"), int):
+            raise InputError(f"--out {path} holds pairs that `kleash collect` did not make. Choose another.")
+        if changed := sorted(
+            name for name in {*stored, *made_with} if stored.get(name) != made_with.get(name)
+        ):
+            named = [
+                "--seed or a flag for sampling or picking" if n == "settings" else f"--{n}" for n in changed
+            ]
+            raise InputError(
+                f"--out {path} holds pairs that were made another way: {' and '.join(named)} has changed. "
+                "Go back to what it was started with, or choose another --out."
+            )
+
+
+def _new_pairs(
+    settings: CollectSettings,
+    writers: Writers,
+    reward: Reward | None,
+    earlier: Sequence[Pair],
+    made_with: Mapping[str, str],
+) -> Iterator[list[Pair]]:
+    """A pair follows from those before it and its draw's number, so a broken command ends as a whole one."""
+    taken = {pair.id for pair in earlier}
+    if len(taken) >= settings.pairs:
+        return
+    last = max((pair.details["draw"] for pair in earlier), default=-1)
+    for draws in writers.draws(last + 1, settings.pairs - len(taken), reward):
+        batch = []
+        for draw, candidates in draws:
+            ids = _fresh_pairings(candidates, taken)
+            if not ids or len(taken) == settings.pairs:
+                continue
+            (a, b), reason = choose(candidates, list(ids), _turn(len(taken), settings.random_share))
+            details: dict[str, Any] = {"draw": draw, "made_with": made_with}
+            if candidates.scores is not None:
+                details["scores"] = [optional(candidates.scores[place]) for place in (a, b)]
+            first, second = candidates.replies[a], candidates.replies[b]
+            batch.append(
+                Pair(ids[a, b], first.prompt, first.text, second.text, *writers.names, reason, (), details)
+            )
+            taken.add(ids[a, b])
+            last = draw
+        if batch:
+            yield batch
+        if len(taken) == settings.pairs or draws[-1][0] - last >= _MOST_BARREN_DRAWS:
+            return
+
+
+def _fresh_pairings(candidates: Candidates, taken: set[str]) -> dict[tuple[int, int], str]:
+    """With their ids. Replies that read the same are worth no label, and no pair is worth two."""
+    texts = [reply.text.strip() for reply in candidates.replies]
+    key = candidates.replies[0].prompt.key
+    ids = {(a, b): pair_id(key, sorted((texts[a], texts[b]))) for a, b in candidates.pairings()}
+    return {(a, b): id_ for (a, b), id_ in ids.items() if texts[a] != texts[b] and id_ not in taken}
+
+
+def _turn(index: int, random_share: float) -> int | None:
+    """How many picked pairs come before this one. None for the random ones, which are spaced evenly."""
+    before, through = (math.ceil(round(count * random_share, 9)) for count in (index, index + 1))
+    return None if through > before else index - before
+
+
+def _accuracy(pairs: Sequence[Pair]) -> dict[str, float] | None:
+    votes = [
+        (vote, scores if vote.chosen == pair.reply_a else scores[::-1])
+        for pair in pairs
+        if None not in (scores := pair.details.get("scores", [None]))
+        for vote in pair.comparisons()
+    ]
+    if not votes:
+        return None
+    chosen, rejected = np.array([scores for _, scores in votes]).T
+    return measure_ranking([vote for vote, _ in votes], chosen, rejected)["accuracy"]

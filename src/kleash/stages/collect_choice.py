@@ -1,0 +1,77 @@
+"""Of several replies to one prompt, the two whose label would teach a reward most."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from kleash.data.labels import RANDOM
+from kleash.data.records import Reply
+from kleash.scoring.ensemble import Scale, Values
+
+
+@dataclass(frozen=True)
+class Candidates:
+    replies: Sequence[Reply]
+    rivals_from: int | None = None
+    """Where the other model's replies begin. A pair then has one of each."""
+    scores: Values | None = None
+    dissent: Values | None = None
+    """[members, replies]: how far each member of an ensemble is from their mean."""
+    distances: Values | None = None
+    """log policy - log reference."""
+
+    def pairings(self) -> list[tuple[int, int]]:
+        """In the order of sampling, so the first owes nothing to the reward."""
+        count, split = len(self.replies), self.rivals_from
+        return [(a, b) for a in range(split or count) for b in range(split or a + 1, count)]
+
+
+def _gaps(values: Values) -> Values:
+    return values[..., :, None] - values[..., None, :]
+
+
+def _standard(values: Values) -> Values:
+    return Scale.standard(values[None]).apply(values[None])[0]
+
+
+def _entropy(chance: Values) -> Values:
+    return special.entr(chance) + special.entr(1 - chance)
+
+
+def _disagreement(scores: Values, candidates: Candidates) -> Values:
+    """What the label would tell of which member is right. Offsets that a prompt gives a member cancel."""
+    wins = special.expit(_gaps(scores + candidates.dissent))  # type: ignore[operator]
+    return _entropy(wins.mean(0)) - _entropy(wins).mean(0)
+
+
+def _near_tie(scores: Values, candidates: Candidates) -> Values:
+    return -np.abs(_gaps(scores))
+
+
+def _high_score(scores: Values, candidates: Candidates) -> Values:
+    """Two high scores, one far from the reference and one near it: is the far one's deserved?"""
+    height = _standard(scores)
+    apart = 0.0 if candidates.distances is None else np.abs(_gaps(_standard(candidates.distances)))
+    return height[:, None] + height + apart
+
+
+_MERITS: dict[str, Callable[[Values, Candidates], Values]] = {
+    "disagreement": _disagreement,
+    "high-score": _high_score,
+    "near-tie": _near_tie,
+}
+
+
+def choose(
+    candidates: Candidates, pairings: Sequence[tuple[int, int]], turn: int | None
+) -> tuple[tuple[int, int], str]:
+    """One of the pairings, and the reason. Reasons take turns, and a turn of None is the random share's."""
+    if turn is None or candidates.scores is None:
+        return pairings[0], RANDOM
+    reasons = [name for name in _MERITS if name != "disagreement" or candidates.dissent is not None]
+    reason = reasons[turn % len(reasons)]
+    merit = _MERITS[reason](candidates.scores, candidates)
+    # Where the reward abstains it has everything to learn.
+    return max(pairings, key=lambda pairing: np.nan_to_num(merit[pairing], nan=np.inf)), reason
