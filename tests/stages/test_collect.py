@@ -179,8 +179,8 @@ def test_a_file_that_was_made_another_way_is_left_alone(collect, tmp_path):
 def test_a_policy_with_little_to_say_gives_each_pair_once(policy, tmp_path, capsys):
     result = kleash.collect(policy, ["a b"], 50, tmp_path / "few.jsonl", max_new_tokens=1)
     different = {frozenset((row["reply_a"], row["reply_b"])) for row in rows(result.out)}
-    assert 15 < result.pairs == len(different) <= 7 * 6 / 2
+    assert 10 < result.pairs == len(different) <= 6 * 5 / 2
     assert f"{result.pairs} pairs and not 50" in capsys.readouterr().err
-    with pytest.raises(InputError, match="identical replies"):
+    with pytest.raises(InputError, match="identical or empty replies"):
         kleash.collect(policy, ["a b"], 50, tmp_path / "none.jsonl", max_new_tokens=1, temperature=1e-4)
     assert not (tmp_path / "none.jsonl").exists()

@@ -93,7 +93,7 @@ def collect(settings: CollectSettings) -> CollectResult:
     pairs = file.pairs()
     if len(pairs) < settings.pairs:
         problem = (
-            f"{_MOST_BARREN_DRAWS} prompts in a row got identical replies, or a pair that was already taken, "
+            f"{_MOST_BARREN_DRAWS} prompts in a row got identical or empty replies, or only old pairs, "
             f"so there are {len(pairs)} pairs and not {settings.pairs}. "
             "Raise --temperature, or give more prompts or another model as --against."
         )
@@ -163,11 +163,12 @@ def _new_pairs(
 
 
 def _fresh_pairings(candidates: Candidates, taken: set[str]) -> dict[tuple[int, int], str]:
-    """With their ids. Replies that read the same are worth no label, and no pair is worth two."""
+    """With their ids. Training would skip identical or empty replies, and no pair is asked twice."""
     texts = [reply.text.strip() for reply in candidates.replies]
     key = candidates.replies[0].prompt.key
-    ids = {(a, b): pair_id(key, sorted((texts[a], texts[b]))) for a, b in candidates.pairings()}
-    return {(a, b): id_ for (a, b), id_ in ids.items() if texts[a] != texts[b] and id_ not in taken}
+    usable = [(a, b) for a, b in candidates.pairings() if texts[a] and texts[b] and texts[a] != texts[b]]
+    ids = {(a, b): pair_id(key, sorted((texts[a], texts[b]))) for a, b in usable}
+    return {pairing: id_ for pairing, id_ in ids.items() if id_ not in taken}
 
 
 def _turn(index: int, random_share: float) -> int | None:
