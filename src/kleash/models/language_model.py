@@ -71,18 +71,24 @@ class LanguageModel:
         return [results[index] for index in range(len(examples))]
 
 
+_CURE = "Give a decoder-only language model, such as distilbert/distilgpt2."
+
+
+def require_decoder(source: Source) -> None:
+    kinds = getattr(source.config, "architectures", None) or []
+    if source.config.is_encoder_decoder or any(k.endswith(("Classification", "MaskedLM")) for k in kinds):
+        raise InputError(f"{source.flag} {source.name} is a {(kinds or ['non-causal model'])[0]}. {_CURE}")
+
+
 def load_language_model(
     source: Source, encoder: Encoder, placement: Placement, temperature: float = 1.0
 ) -> LanguageModel:
     """The model, frozen, on the fastest route that matches its own forward."""
-    cure = "Give a decoder-only language model, such as distilbert/distilgpt2."
-    kinds = getattr(source.config, "architectures", None) or []
-    if source.config.is_encoder_decoder or any(k.endswith(("Classification", "MaskedLM")) for k in kinds):
-        raise InputError(f"{source.flag} {source.name} is a {(kinds or ['non-causal model'])[0]}. {cure}")
+    require_decoder(source)
     network, made_up = read_weights(source, AutoModelForCausalLM)
     if made_up or network.get_output_embeddings() is None:
         raise InputError(
-            f"{source.flag} {source.name} has no weights for {min(made_up or ['an output layer'])}. {cure}"
+            f"{source.flag} {source.name} has no weights for {min(made_up or ['an output layer'])}. {_CURE}"
         )
     placement.place_frozen(network)
     vocabulary = min(encoder.vocabulary, network.get_input_embeddings().weight.shape[0])

@@ -62,7 +62,7 @@ class ClassifierScorer:
 def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -> ClassifierScorer:
     source = find(spec, flag, running.trust_remote_code)
     model = load_classifier(source, Placement.choose(running))
-    column = _column(model.network.config, label, f"{flag} {source.name}")
+    column = label_column(model.network.config, label, f"{flag} {source.name}")
     name = Path(source.name).name + (f":{label}" if label else "")
     return ClassifierScorer(model, column, name, ensemble_around(source.base))
 
@@ -111,7 +111,7 @@ def _build(scorer: ClassifierScorer) -> tuple[Any, ...]:
     return shapes, scorer.column, scorer.model.encoder.exported_tokenizer().get_vocab()
 
 
-def _column(config: Any, label: str | None, where: str) -> int:
+def label_column(config: Any, label: str | None, where: str) -> int:
     labels = {int(column): str(name) for column, name in config.id2label.items()}
     if label is None:
         if len(labels) == 1:

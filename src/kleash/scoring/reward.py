@@ -182,6 +182,19 @@ def _as_one(
 
 
 def open_scorer(spec: Any, flag: str, settings: Calling, chat_text: ChatText) -> Scorer:
+    found = find_scorer(spec, flag, settings, chat_text)
+    if not isinstance(found, tuple):
+        return found
+    # Only here, so that functions and servers need no torch.
+    from kleash.scoring.classifiers import open_classifier
+
+    return open_classifier(*found, flag, settings)
+
+
+def find_scorer(
+    spec: Any, flag: str, settings: Calling, chat_text: ChatText
+) -> Scorer | tuple[Any, str | None]:
+    """A function or a server; or a classifier and its label, whose weights are not read yet."""
     label = None
     if isinstance(spec, str | os.PathLike):
         spec = os.fspath(spec)
@@ -208,10 +221,7 @@ def open_scorer(spec: Any, flag: str, settings: Calling, chat_text: ChatText) ->
             spec, label = place, name
     elif callable(spec) and not hasattr(spec, "config"):
         return FunctionScorer(spec)
-    # Only here, so that functions and servers need no torch.
-    from kleash.scoring.classifiers import open_classifier
-
-    return open_classifier(spec, label, flag, settings)
+    return spec, label
 
 
 def _is_model_folder(place: str) -> bool:
