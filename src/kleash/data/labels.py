@@ -66,6 +66,10 @@ class Pair:
     def label_of(self, kind: Kind, by: str) -> Label | None:
         return next((label for label in self.labels if label.labeller == (kind, by)), None)
 
+    def opinions(self, kind: Kind) -> dict[str, float]:
+        """That reply A wins, by the name of each person or each model that said so."""
+        return {one.by: one.a_wins for one in self.labels if one.kind == kind and one.a_wins is not None}
+
     def comparisons(self) -> list[Comparison]:
         """One for each label that says something, so that every vote counts."""
         return [

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from kleash.data.columns import ROLES, listed, plain
 from kleash.data.layouts.cells import as_number
 from kleash.data.layouts.chats import is_empty_reply
+from kleash.data.layouts.labelled import LAYOUT as LABEL_FILE
 from kleash.data.layouts.lists import compare_all
 from kleash.data.layouts.pairs import UNLABELLED, unfit
 from kleash.data.layouts.replies import EMPTY
@@ -59,9 +60,12 @@ def counted(counts: Mapping[str, int]) -> str:
 
 
 def _gather(
-    stream: RowStream, rows: Iterable[Row], take: Callable[[Row], list[T | str]], wanted: str
+    stream: RowStream, rows: Iterable[Row], take: Callable[[Row], list[T | str]], wanted: str | None
 ) -> Read[T]:
-    """`take` gives, for each record of a row, either what to keep or the reason for leaving it."""
+    """`take` gives, for each record of a row, either what to keep or the reason for leaving it.
+
+    To keep nothing is an error if something is `wanted`.
+    """
     records: list[T] = []
     skipped: Counter[str] = Counter()
     cut: Counter[str] = Counter()
@@ -78,9 +82,11 @@ def _gather(
             reason = next(iter(reasons), row.skipped or EMPTY)
             skipped[reason] += 1
             first.setdefault(reason, row.place)
-    if not records:
+    if wanted and not records:
         cure = "Fix the rows, or give another file."
-        if UNLABELLED in skipped:
+        if stream.layout == LABEL_FILE:
+            cure = "Label its pairs with kleash label, or with kleash collect --judge."
+        elif UNLABELLED in skipped:
             cure = "Fill in a winner column with A, B or tie, or name yours with --columns winner=NAME."
         raise InputError(
             f"{stream.name} was read as {stream.layout}, and holds no usable {wanted}: skipped "
@@ -184,9 +190,9 @@ def _rows_compared(stream: RowStream, column: str, is_rank: bool) -> Read[Compar
     return Read(tuple(records), read.name, layout, read.rows, dict(skipped), read.cut, first, read.notes)
 
 
-def comparisons_in(stream: RowStream) -> Read[Comparison]:
+def comparisons_in(stream: RowStream, may_be_none: bool = False) -> Read[Comparison]:
     if stream.kind == "pairs":
-        return _gather(stream, stream, _fit_pairs, "pairs")
+        return _gather(stream, stream, _fit_pairs, None if may_be_none else "pairs")
     cure = (
         "Pairs need chosen and rejected, or reply_a, reply_b and winner. If it has these under other names, "
         "say which with --columns chosen=NAME rejected=NAME."
@@ -209,6 +215,8 @@ def read_replies(
     source: DataSource, reading: Reading, *, name: str = "data", for_training: bool = True
 ) -> Read[Reply]:
     """Replies to learn from: chosen, liked and not empty. Without `for_training`, every reply."""
+    if isinstance(source, Read):
+        return source
     return replies_in(open_rows(source, reading, name=name), for_training)
 
 

@@ -30,13 +30,11 @@ def judge(pairing: Pairing) -> Judgement | None:
     asked = [r for r in replies if r.judge_failed or r.judge is not None or r.win is not None]
     if not asked:
         return None
-    before, after = judge_values(pairing)
-    compares = judge_compares(pairing)
-    wins = after if compares else (np.sign(after - before[pairing.partners]) + 1) / 2
+    wins = judge_wins(pairing)
     return Judgement(
-        compares=compares,
-        change=pairing.compare(before, after),
-        win_rate=_rate(pairing.after.by_prompt(wins)),
+        compares=judge_compares(pairing),
+        change=judge_change(pairing),
+        win_rate=share_of(pairing.after.by_prompt(wins)),
         win_rate_at_equal_length=_rate_at_equal_length(pairing, wins),
         asked=len(asked),
         failures=sum(reply.judge_failed for reply in asked),
@@ -54,6 +52,16 @@ def judge_values(pairing: Pairing) -> tuple[Values, Values]:
     return pairing.values(_score)
 
 
+def wins_by_score(pairing: Pairing, before: Values, after: Values) -> Values:
+    """For each later reply: 1 if it scored above the one that it faces, 0 if below, and a half if level."""
+    return (np.sign(after - before[pairing.partners]) + 1) / 2
+
+
+def judge_wins(pairing: Pairing) -> Values:
+    before, after = judge_values(pairing)
+    return after if judge_compares(pairing) else wins_by_score(pairing, before, after)
+
+
 def judge_change(pairing: Pairing) -> Change | None:
     return pairing.compare(*judge_values(pairing))
 
@@ -66,7 +74,7 @@ def _score(reply: Observation) -> float | None:
     return None if reply.judge_failed else reply.judge
 
 
-def _rate(wins: Values) -> Estimate | None:
+def share_of(wins: Values) -> Estimate | None:
     rate = estimate(wins)
     if rate is None or rate.low is None or rate.high is None:
         return rate
@@ -92,7 +100,7 @@ def _rate_at_equal_length(pairing: Pairing, wins: Values) -> Estimate | None:
     if len(won) < FEWEST_PROMPTS or min((longer >= 0).sum(), (longer <= 0).sum()) < _FEWEST_EACH_WAY:
         return None
     if np.ptp(longer) == 0 or np.ptp(won) == 0:
-        return _rate(won)
+        return share_of(won)
     line = stats.linregress(longer, won)
     margin = line.intercept_stderr * stats.t.ppf((1 + CONFIDENCE) / 2, len(won) - 2)
     mean, low, high = np.clip(line.intercept + np.array([0, -margin, margin]), 0, 1).tolist()

@@ -24,6 +24,8 @@ class Observation:
     win: float | None = None
     """From a judge that compares: 1 if this beat the reference's reply, 0 if it lost, 0.5 for a tie."""
     judge_failed: bool = False
+    people: float | None = None
+    """The same as `win`, as the mean of people's answers."""
     kl: float | None = None
     """Exact KL(policy || reference), summed over the reply's tokens."""
     reference_logprob: float | None = None

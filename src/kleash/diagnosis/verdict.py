@@ -15,6 +15,7 @@ from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.overoptimization import find_overoptimization
 from kleash.diagnosis.pairing import pair
 from kleash.diagnosis.peak import fall_from_peak
+from kleash.diagnosis.people import People
 from kleash.diagnosis.phrases import Phrase, mine_phrases
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
 from kleash.diagnosis.symptoms import FALSE_FINDINGS, find_symptoms
@@ -39,6 +40,8 @@ class Verdict:
     stopped_at_step: int | None = None
     """Where the guard stopped the run, if it did."""
     best_step: int | None = None
+    people: People | None = None
+    """In an audit that asked people."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -70,6 +73,8 @@ class Verdict:
         ):
             if rate:
                 yield name, with_interval(rate, share=True)
+        if self.people:
+            yield from self.people.lines()
         if figures.kl:
             yield "KL", f"{with_interval(figures.kl)} nats a reply"
         if self.phrases:

@@ -55,14 +55,21 @@ class LabelFile:
 
     def add(self, pairs: Iterable[Pair]) -> int:
         """Append the pairs whose ids are new, and say how many those were."""
-        with self.locked():
+        with self._locked():
             lines = {id_: line for id_, (line, _) in self._read().items()}
             before = len(lines)
             for pair in pairs:
                 lines.setdefault(pair.id, _line(pair_row(pair)))
             if len(lines) > before or not self.path.exists():
-                self.write(lines.values())
+                self._write(lines.values())
         return len(lines) - before
+
+    def convert(self, pairs: Iterable[Pair]) -> bool:
+        """Put these in place of a plain file's rows, unless another process has just done so."""
+        with self._locked():
+            if is_plain := not self.is_label_file():
+                self._write(_line(pair_row(pair)) for pair in pairs)
+        return is_plain
 
     def record(self, labels: Iterable[tuple[str, Label]]) -> None:
         """Put labels on the pairs with these ids. One replaces its labeller's earlier label of that pair."""
@@ -77,7 +84,7 @@ class LabelFile:
         self._relabel([id_], lambda pair: (one for one in pair.labels if one.labeller != (kind, by)))
 
     def _relabel(self, ids: Sequence[str], labels_for: Callable[[Pair], Iterable[Label]]) -> None:
-        with self.locked():
+        with self._locked():
             found = self._read()
             changed: dict[str, bytes] = {}
             for id_ in ids:
@@ -89,7 +96,7 @@ class LabelFile:
                 if (labels := tuple(labels_for(pair))) != pair.labels:
                     changed[id_] = _line({**json.loads(line), "labels": label_rows(labels)})
             if changed:
-                self.write(changed.get(id_, line) for id_, (line, _) in found.items())
+                self._write(changed.get(id_, line) for id_, (line, _) in found.items())
 
     def _read(self) -> dict[str, tuple[bytes, Pair]]:
         try:
@@ -130,7 +137,7 @@ class LabelFile:
         return False
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         real = self.path.resolve()
         # A lock of its own for each change keeps threads apart too.
         lock = FileLock(real.with_name(f".{real.name}.lock"), timeout=_LOCK_SECONDS)
@@ -150,8 +157,7 @@ class LabelFile:
         finally:
             lock.release()
 
-    def write(self, lines: Iterable[bytes]) -> None:
-        """Replace the content. The caller holds the lock."""
+    def _write(self, lines: Iterable[bytes]) -> None:
         real = self.path.resolve()
         with atomic(real) as partial:
             partial.write_bytes(b"".join(line + b"\n" for line in lines))

@@ -47,6 +47,8 @@ class AuditSettings(Reading, Scoring, Sampling, Seeded):
     """What was trained against. Without it, harm is called worse and never hacked."""
     judge: ScorerSource | None = None
     """An independent measure of quality: any reward SPEC, or llm:MODEL@URL."""
+    people: bool = False
+    """Write blind pairs for kleash label. Run the same command again to turn the answers into the verdict."""
     eval_size: PositiveInt | None = None
     """The most replies on each side. By default 256 from two models, or all that a file has."""
     fail_on: Outcomes = ()

@@ -1,17 +1,17 @@
 """`kleash audit`: the verdict on any two models, or files of replies, however they were trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kleash.data.reader import read_prompts
 from kleash.data.records import Prompt
 from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import pair
-from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
 from kleash.runs.afresh import claim, open_afresh
-from kleash.runs.folder import SAMPLES
+from kleash.runs.files import read_json
+from kleash.runs.folder import RECORD, SAMPLES, Run, open_run
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import open_reward
@@ -21,7 +21,9 @@ from kleash.settings.base import command, refuse_unused
 from kleash.stages.assessment import Assessed, Assessor
 from kleash.stages.audit_files import FileSide, is_model
 from kleash.stages.audit_overlap import Used, prompts_used_by
+from kleash.stages.audit_people import Basis, ask_people, fingerprints, has_asked, hear_people
 from kleash.stages.conclusion import Judged, conclude, judged
+from kleash.stages.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
 from kleash.terminal import excerpt, note, warn
 from kleash.training.randomness import Purpose, shuffled
 
@@ -31,52 +33,66 @@ if TYPE_CHECKING:
 Side: TypeAlias = "FileSide | ModelSide"
 
 _REPLIES_FROM_MODELS = 256
-_MOST_REPLIES_TO_A_PROMPT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditResult(Judged):
-    pass
+    people: dict[str, Any] | None = field(default=None, repr=False)
+    """With `people`: who has labelled, how many more labels are needed, and who agrees with them."""
 
 
 @command(AuditSettings)
 def audit(settings: AuditSettings) -> AuditResult:
     """Say whether the new model is better than the old, or hacked. Each is a model, or a file of replies."""
-    with open_afresh("audit", settings) as run:
-        before, after = _sides(settings)
-        files = [side for side in (before, after) if isinstance(side, FileSide)]
-        models = [side for side in (before, after) if not isinstance(side, FileSide)]
-        prompts = _prompts(settings, files)
-        used = Used() if isinstance(after, FileSide) else prompts_used_by(settings.after, prompts)
-        shared = _shared(prompts, files, used)
-        for model in models:
-            answerable = model.encode(shared.values())
-            shared = {text: prompt for text, prompt in shared.items() if text in answerable}
-        plan = _plan(list(shared), files, settings)
-
-        chat_text = models[-1].encoder.prompt_text if models else transcript
-        assessor = Assessor(
-            open_reward(settings.reward, settings, chat_text) if settings.reward else None,
-            None if settings.judge is None else open_judge(settings.judge, settings, run.path, chat_text),
-        )
-        for model in models:
-            _ = model.model  # Both are known to load before either is sampled from.
-        old = before.observe(plan, assessor, None)
-        claim(run)
-        new = after.observe(plan, assessor, _rivals(old.observations, after.prompts(plan)))
-        verdict = decide(
-            old.observations,
-            new.observations,
-            judge_is_reward=assessor.judge_is_reward,
-            prompts_trained_on=not used.trained_on.isdisjoint(plan),
-            prompts_chose_checkpoint=not used.chose_checkpoint.isdisjoint(plan),
-        )
-        caveats = (*verdict.caveats, *_unmatched(prompts, files, settings), *_capped(before, after, old, new))
-        with uninterrupted():
-            (run.path / SAMPLES).unlink(missing_ok=True)
-            run.begin({}, {})
-            conclude(run, old, new, replace(verdict, caveats=caveats))
+    if not has_asked(settings):
+        with open_afresh("audit", settings) as run:
+            _compare(run, settings)
+            if not settings.people:
+                return AuditResult(**judged(run))
+    inputs = fingerprints(settings)
+    with open_run("audit", settings, fingerprinted=("fail_on", *inputs)) as run:
+        # A file or model that has since been deleted is no reason to lose the answers.
+        run.begin({}, {**read_json(run.path / RECORD)["inputs"], **inputs})
+        hear_people(run)
         return AuditResult(**judged(run))
+
+
+def _compare(run: Run, settings: AuditSettings) -> None:
+    before, after = _sides(settings)
+    files = [side for side in (before, after) if isinstance(side, FileSide)]
+    models = [side for side in (before, after) if not isinstance(side, FileSide)]
+    prompts = _prompts(settings, files)
+    used = Used() if isinstance(after, FileSide) else prompts_used_by(settings.after, prompts)
+    shared = _shared(prompts, files, used)
+    for model in models:
+        answerable = model.encode(shared.values())
+        shared = {text: prompt for text, prompt in shared.items() if text in answerable}
+    plan = _plan(list(shared), files, settings)
+
+    chat_text = models[-1].encoder.prompt_text if models else transcript
+    assessor = Assessor(
+        open_reward(settings.reward, settings, chat_text) if settings.reward else None,
+        None if settings.judge is None else open_judge(settings.judge, settings, run.path, chat_text),
+    )
+    for model in models:
+        _ = model.model  # Both are known to load before either is sampled from.
+    old = before.observe(plan, assessor, None)
+    claim(run)
+    new = after.observe(plan, assessor, _rivals(old.observations, after.prompts(plan)))
+    basis = Basis(
+        judge_is_reward=assessor.judge_is_reward,
+        prompts_trained_on=not used.trained_on.isdisjoint(plan),
+        prompts_chose_checkpoint=not used.chose_checkpoint.isdisjoint(plan),
+        caveats=[*_unmatched(prompts, files, settings), *_capped(before, after, old, new)],
+    )
+    verdict = basis.decide(old.observations, new.observations)
+    inputs = fingerprints(settings) if settings.people else {}
+    with uninterrupted():
+        (run.path / SAMPLES).unlink(missing_ok=True)
+        run.begin({}, inputs)
+        conclude(run, old, new, verdict)
+        if settings.people:
+            ask_people(run, basis, shared, settings.seed)
 
 
 def _sides(settings: AuditSettings) -> tuple[Side, Side]:
@@ -122,7 +138,7 @@ def _shared(prompts: Sequence[Prompt], files: Sequence[FileSide], used: Used) ->
     fresh = {text: prompt for text, prompt in shared.items() if text not in stale}
     if len(fresh) == len(shared):
         return shared
-    can_drop = len(fresh) >= len(shared) / 2
+    can_drop = are_enough(fresh, shared)
     outcome = "They are left out" if can_drop else 'Give other prompts, or the verdict cannot be "improved"'
     warn(f"The run of --after has used {len(shared) - len(fresh)} of these {len(shared)} prompts. {outcome}.")
     return fresh if can_drop else shared
@@ -132,7 +148,7 @@ def _plan(texts: Sequence[str], files: Sequence[FileSide], settings: AuditSettin
     """The most replies to take from each side, for each prompt. More prompts come before more replies."""
     if not texts:
         raise InputError("No prompt is left that both models can answer. Shorten the prompts.")
-    plan = {t: max((len(f.replies[t]) for f in files), default=_MOST_REPLIES_TO_A_PROMPT) for t in texts}
+    plan = {t: max((len(f.replies[t]) for f in files), default=MOST_REPLIES_TO_A_PROMPT) for t in texts}
     size = settings.eval_size or (None if files else _REPLIES_FROM_MODELS)
     if size is None or size >= sum(plan.values()):
         return plan

@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any
 from kleash.data.columns import listed
 from kleash.data.export import trl_row
 from kleash.data.layouts.cells import Record
+from kleash.data.layouts.labelled import LAYOUT as LABEL_FILE
+from kleash.data.layouts.labelled import read_pair
 from kleash.data.reader import Read, comparisons_in, counted, open_rows, prompts_in, replies_in
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.data.survey import Spread, Survey, odd_text, survey_pairs, survey_prompts, survey_replies
 from kleash.errors import InputError
+from kleash.labelling.tally import Tally, tally
 from kleash.runs.files import to_json, write_jsonl
 from kleash.settings.base import command
 from kleash.settings.check import CheckSettings
@@ -68,7 +71,9 @@ class CheckResult:
     cut: Mapping[str, int]
     notes: tuple[str, ...]
     records: int
-    survey: Survey
+    survey: Survey | None
+    """None for a label file that has no usable label yet."""
+    labels: Tally | None
     odd_text: Mapping[str, int]
     example: Mapping[str, Any]
     tokens: Tokens | None
@@ -79,7 +84,8 @@ class CheckResult:
         if not self.as_json:
             return "\n".join(printable(f"{label:<19}{text}") for label, text in _describe(self))
         found = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "as_json"}
-        found |= {**asdict(found.pop("survey")), "tokens": self.tokens and asdict(self.tokens)}
+        found |= {name: asdict(found[name]) for name in ("survey", "labels", "tokens") if found[name]}
+        found |= found.pop("survey") or {}
         return to_json(found, indent=2)
 
 
@@ -89,9 +95,13 @@ def check(settings: CheckSettings) -> CheckResult:
     _refuse_unfit_settings(settings)
     stream = open_rows(settings.file, settings)
     read: Read[Any]
+    labels = None
+    if stream.layout == LABEL_FILE:
+        labels = tally([read_pair(row.raw, row.place) for row in stream if row.records])
     if stream.kind == "pairs":
-        read = comparisons_in(stream)
-        survey = survey_pairs(read.records)
+        needs_records = settings.policy is not None or settings.export is not None
+        read = comparisons_in(stream, may_be_none=labels is not None and not needs_records)
+        survey = survey_pairs(read.records) if read.records else None
     elif stream.kind == "replies":
         read = replies_in(stream)
         survey = survey_replies(read.records)
@@ -117,8 +127,9 @@ def check(settings: CheckSettings) -> CheckResult:
         notes=read.notes,
         records=len(read.records),
         survey=survey,
+        labels=labels,
         odd_text=odd_text(read.records),
-        example=trl_row(read.records[0]),
+        example=trl_row(read.records[0]) if read.records else {},
         tokens=tokens,
         export=export,
         as_json=settings.json,
@@ -210,7 +221,11 @@ def _describe(result: CheckResult) -> Iterator[tuple[str, str]]:
         yield "skipped", f"{count:,} ({reason}), the first at {result.first_skipped[reason]}"
     if result.cut:
         yield "cut", counted(result.cut)
+    if result.labels is not None:
+        yield from result.labels.lines()
     yield result.kind, f"{result.records:,}"
+    if survey is None:
+        return
     yield "distinct prompts", f"{survey.prompts:,}"
     yield "duplicates", f"{survey.duplicates:,}" + (" (kept)" if survey.duplicates else "")
     if survey.contradictions is not None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
 from kleash.sampling.prompts import EncodedPrompt
+from kleash.stages.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
 from kleash.terminal import note, warn
 from kleash.training.randomness import Purpose, shuffled
 
 # With fewer, those held out would be too few to tell anything, and missed in training.
 _FEWEST_TO_HOLD_OUT = 20
-_MOST_REPLIES_TO_A_PROMPT = 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def distinct(prompts: Sequence[EncodedPrompt], seed: int) -> list[EncodedPrompt]
 
 def filled(prompts: Sequence[EncodedPrompt], replies: int) -> list[EncodedPrompt]:
     """Up to that many entries. Where prompts are few, each gets several replies."""
-    copies = min(max(replies // len(prompts), 1), _MOST_REPLIES_TO_A_PROMPT)
+    copies = min(max(replies // len(prompts), 1), MOST_REPLIES_TO_A_PROMPT)
     return [encoded for encoded in prompts[:replies] for _ in range(copies)]
 
 
@@ -54,7 +54,7 @@ def split_prompts(
     if given:
         fresh = [encoded for encoded in pool if encoded.prompt.key not in trained]
         if len(fresh) < len(pool):
-            can_drop = len(fresh) >= len(pool) / 2
+            can_drop = are_enough(fresh, pool)
             outcome = "They are left out of evaluation" if can_drop else "Evaluation will flatter the policy"
             warn(f"{len(pool) - len(fresh)} of {len(pool)} --eval-prompts overlap with --prompts. {outcome}.")
             pool = fresh if can_drop else pool

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, get_args
 
+from kleash.data.columns import plain
 from kleash.data.labels import Answer, Kind, Label, Pair
 from kleash.data.layouts.cells import Cells, Layout, Parsed, as_list, as_text, decoded, is_blank, shown
 from kleash.data.layouts.chats import as_chat, as_completion, as_tools
@@ -14,6 +15,7 @@ from kleash.data.records import Chat, Comparison, Prompt
 from kleash.errors import InputError
 
 FORMAT = 1
+LAYOUT = "pairs and their labels"
 SKIPPED = "skipped by its labeller"
 FAILED = "the judge failed"
 
@@ -21,6 +23,7 @@ _MARKS = ("format", "pair_id", "labels")
 _TEXTS = ("prompt", "reply_a", "reply_b")
 _NOTES = ("source_a", "source_b", "selected")
 _OWN = {*_MARKS, *_TEXTS, *_NOTES, "tools", "details", "columns"}
+_TAKEN = set(map(plain, _OWN))
 
 
 def is_pair_row(row: Any) -> bool:
@@ -38,7 +41,7 @@ def pair_row(pair: Pair) -> dict[str, Any]:
         **{name: getattr(pair, name) for name in _NOTES},
         "tools": list(pair.prompt.tools),
         "details": dict(pair.details),
-        "columns": {name: value for name, value in columns.items() if name in _OWN},
+        "columns": {name: value for name, value in columns.items() if plain(name) in _TAKEN},
     }
     return {
         "format": FORMAT,
@@ -48,7 +51,7 @@ def pair_row(pair: Pair) -> dict[str, Any]:
         "reply_b": pair.reply_b,
         "labels": label_rows(pair.labels),
         **{name: value for name, value in optional.items() if value},
-        **{name: value for name, value in columns.items() if name not in _OWN},
+        **{name: value for name, value in columns.items() if plain(name) not in _TAKEN},
     }
 
 
@@ -117,4 +120,4 @@ def _parse(cells: Cells) -> Parsed:
 def label_file(sample: Sample) -> Layout | None:
     if not any(map(is_pair_row, sample.rows)):
         return None
-    return Layout("pairs", "pairs and their labels", {name: name for name in (*_TEXTS, "labels")}, _parse)
+    return Layout("pairs", LAYOUT, {name: name for name in (*_TEXTS, "labels")}, _parse)

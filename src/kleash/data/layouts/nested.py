@@ -5,6 +5,7 @@ from typing import Any
 
 from kleash.data.columns import plain
 from kleash.data.layouts.cells import decoded, shown
+from kleash.data.layouts.labelled import is_pair_row
 from kleash.data.limits import BadRow, check_depth
 
 Flat = Mapping[Any, Any]
@@ -22,6 +23,8 @@ def flatten(raw: Any, chat_column: str) -> list[Flat]:
             raise BadRow("not a row", f"it is {shown(raw)}; expected text, a list of messages or an object")
         raw = {chat_column: raw}
     check_depth(raw if isinstance(raw, dict) else dict(raw))
+    if is_pair_row(raw):
+        return [raw]
     names = {plain(name): name for name in raw}
 
     def inner(name: str) -> Any:
@@ -31,9 +34,8 @@ def flatten(raw: Any, chat_column: str) -> list[Flat]:
         return {key: value for key, value in raw.items() if key != names[name]}
 
     if "annotations" in names and isinstance(task := inner("data"), Mapping):
-        return [
-            {**task, "winner": answer} for answer in _label_studio_answers(inner("annotations")) or [None]
-        ]
+        answers = [answer for _, answer in label_studio_answers(inner("annotations"))]
+        return [{**task, "winner": answer} for answer in answers or [None]]
     # OpenAI's preference format
     if (
         "preferredoutput" in names
@@ -51,8 +53,8 @@ def _objects(value: Any) -> list[Flat]:
     return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list | tuple) else []
 
 
-def _label_studio_answers(annotations: Any) -> list[Any]:
-    """Each person's answer. Predictions, drafts and cancelled annotations are not answers."""
+def label_studio_answers(annotations: Any) -> list[tuple[Any, Any]]:
+    """Each person, and their answer. Predictions, drafts and cancelled annotations are not answers."""
     answers = []
     for annotation in _objects(annotations):
         if annotation.get("was_cancelled"):
@@ -64,5 +66,5 @@ def _label_studio_answers(annotations: Any) -> list[Any]:
             raise BadRow(
                 "several questions", "one annotation answers several questions; keep only one of them"
             )
-        answers += picked
+        answers += [(annotation.get("completed_by"), answer) for answer in picked]
     return answers

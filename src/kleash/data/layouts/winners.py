@@ -10,7 +10,7 @@ from kleash.data.limits import BadRow
 from kleash.errors import InputError
 
 _SIDES = {"a": 1.0, "b": 0.0, "tie": 0.5, "skip": None}
-_WORDS: dict[str, float | None] = {
+WORDS: dict[str, float | None] = {
     **dict.fromkeys(["a", "left", "first"], 1.0),
     **dict.fromkeys(["b", "right", "second"], 0.0),
     **dict.fromkeys(["tie", "tied", "draw", "equal", "same", "both", "neither", "=", "bothgood"], 0.5),
@@ -117,10 +117,10 @@ class Winners:
         word = plain(label)
         if word in self._sides:
             return 1.0 if word == self._sides[0] else 0.0
-        if word in _WORDS:
-            return _WORDS[word]
+        if word in WORDS:
+            return WORDS[word]
         if (phrase := _PHRASE.fullmatch(word)) and not (phrase[1] in "12" and self._sides[0].endswith("0")):
-            return _WORDS[{"1": "a", "2": "b"}.get(phrase[1], phrase[1])]
+            return WORDS[{"1": "a", "2": "b"}.get(phrase[1], phrase[1])]
         # The label may be the winning model's name, or the winning reply itself.
         names = cells.column("model_a"), cells.column("model_b")
         for first, second in (names, (cells.get("reply_a"), cells.get("reply_b"))):

@@ -1,0 +1,151 @@
+"""People as the judge of an audit: blind pairs out, and their answers back into the verdict."""
+
+import hashlib
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from kleash.data.labels import RANDOM, Pair
+from kleash.data.records import Prompt
+from kleash.diagnosis.observation import Observation
+from kleash.diagnosis.pairing import Pairing, pair
+from kleash.diagnosis.people import measure_people
+from kleash.diagnosis.people_wording import with_people
+from kleash.diagnosis.samples import read_final
+from kleash.diagnosis.verdict import Verdict, decide
+from kleash.errors import InputError
+from kleash.labelling.store import LabelFile, pair_id
+from kleash.reporting.run_page import write_report
+from kleash.runs.files import read_json, write_json, write_jsonl
+from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model
+from kleash.runs.interrupts import uninterrupted
+from kleash.settings.audit import AuditSettings
+from kleash.terminal import note
+from kleash.training.randomness import Purpose, shuffled
+
+PAIRS = "pairs.jsonl"
+_BASIS = "basis.json"
+_WEIGHTS_AND_DATA = (".safetensors", ".bin", ".arrow")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Basis:
+    """What a verdict needs besides the replies."""
+
+    judge_is_reward: bool
+    prompts_trained_on: bool
+    prompts_chose_checkpoint: bool
+    caveats: list[str]
+
+    def decide(self, before: Sequence[Observation], after: Sequence[Observation]) -> Verdict:
+        doubts = asdict(self)
+        del doubts["caveats"]
+        verdict = decide(before, after, **doubts)
+        return replace(verdict, caveats=(*verdict.caveats, *self.caveats))
+
+
+def has_asked(settings: AuditSettings) -> bool:
+    folder = Path(settings.out).expanduser()
+    asked = (folder / PAIRS).is_file() and (folder / _BASIS).is_file()
+    if asked and not settings.people:
+        raise InputError(
+            f"{folder} holds pairs for people to label, which a new audit would leave behind. "
+            "Pass --people to use their answers, or choose another --out."
+        )
+    return asked
+
+
+def fingerprints(settings: AuditSettings) -> dict[str, str]:
+    """So that old answers are not taken for a verdict on a file or a model that has since changed."""
+    found = {name: _fingerprint(getattr(settings, name)) for name in ("before", "after", "prompts")}
+    return {name: value for name, value in found.items() if value}
+
+
+def _fingerprint(source: Any) -> str | None:
+    """None for what is known only by its name: a hub's model, or an object in memory."""
+    if isinstance(source, list):
+        return digest(source)
+    if not isinstance(source, str | os.PathLike) or not os.path.exists(path := Path(source).expanduser()):  # noqa: PTH110
+        return None
+    files = [path]
+    if path.is_dir():
+        files = sorted(one for one in exported_model(path).iterdir() if one.suffix in _WEIGHTS_AND_DATA)
+    sums = []
+    for file in files:
+        with file.open("rb") as opened:
+            sums.append(hashlib.file_digest(opened, "sha256").hexdigest())
+    return digest(sums)
+
+
+def _faced(pairing: Pairing) -> Iterator[tuple[str, Observation, Observation]]:
+    """For each later reply: its pair's id, the earlier reply that it faces, and itself."""
+    for place, (partner, new) in enumerate(zip(pairing.partners, pairing.after.replies, strict=True)):
+        old = pairing.before.replies[partner]
+        yield pair_id(place, new.prompt, old.completion, new.completion), old, new
+
+
+def ask_people(run: Run, basis: Basis, prompts: Mapping[str, Prompt], seed: int) -> None:
+    """In random order, with each prompt once before any twice: wherever people stop, the sample is fair."""
+    seen: Counter[str] = Counter()
+    laps = []
+    for id_, old, new in shuffled(
+        list(_faced(pair(*read_final(run.read(SAMPLES))))), seed, Purpose.DATA_ORDER
+    ):
+        sides = [("before", old.completion), ("after", new.completion)]
+        (source_a, a), (source_b, b) = sides if int(id_[-1], 16) % 2 else sides[::-1]
+        seen[new.prompt] += 1
+        prompt = replace(prompts[new.prompt], columns={})
+        laps.append((seen[new.prompt], Pair(id_, prompt, a, b, source_a, source_b, RANDOM)))
+    write_json(run.path / _BASIS, asdict(basis))
+    LabelFile(run.path / PAIRS).add(one for _, one in sorted(laps, key=lambda lap: lap[0]))
+
+
+def _votes(found: Pair | None) -> dict[str, float]:
+    if found is None:
+        return {}
+    return {by: a if found.source_a == "after" else 1 - a for by, a in found.opinions("person").items()}
+
+
+def hear_people(run: Run) -> None:
+    """Rewrite the verdict and the report from the replies that were kept and the labels so far."""
+    rows = run.read(SAMPLES)
+    before, after = read_final(rows)
+    basis = Basis(**read_json(run.path / _BASIS))
+    in_file = {one.id: one for one in LabelFile(run.path / PAIRS).pairs()}
+    asked = [in_file.get(id_) for id_, _, _ in _faced(pair(before, after))]
+    votes = [_votes(one) for one in asked]
+    wins = [fmean(given.values()) if given else None for given in votes]
+    people = measure_people(pair(before, after), votes)
+    if people.labelled:
+        note(
+            f"Using the replies that were kept in {run.path}, and people's labels of {people.labelled} pairs."
+        )
+
+    automatic = basis.decide(before, after)
+    unjudged = [replace(reply, judge=None, win=None, judge_failed=False) for reply in (*before, *after)]
+    old = unjudged[: len(before)]
+    new = [replace(reply, win=win) for reply, win in zip(unjudged[len(before) :], wins, strict=True)]
+    verdict = replace(basis, judge_is_reward=False).decide(old, new) if people.are_the_judge else automatic
+    verdict = with_people(verdict, automatic, people, pair(old, new), shlex.quote(str(run.path / PAIRS)))
+    verdict = replace(verdict, caveats=(*verdict.caveats, *_left_out([one for one in asked if one])))
+
+    for row, win in zip(rows[len(before) :], wins, strict=True):
+        row["people"] = win
+    with uninterrupted():
+        write_jsonl(run.path / SAMPLES, rows)
+        write_json(run.path / VERDICT, verdict.to_dict())
+        write_report(run.path)
+        run.finish({"summary": str(verdict), "people": verdict.to_dict()["people"]})
+
+
+def _left_out(asked: Sequence[Pair]) -> Iterator[str]:
+    if count := sum(len(one.opinions("model")) for one in asked):
+        yield f"Labels in {PAIRS} that a model gave are left out: {count}."
+    unjudged = (one for one in asked if not one.opinions("person"))
+    if count := sum(any(label.kind == "person" for label in one.labels) for one in unjudged):
+        yield f"Pairs that people skipped are left out: {count}."

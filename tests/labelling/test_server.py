@@ -1,0 +1,86 @@
+import socket
+
+import pytest
+from labelling.pair_files import answers, make_file, make_pair, person
+
+from kleash.cli import main
+from kleash.labelling.server import build_app, open_server
+from kleash.labelling.session import Session
+from kleash.labelling.store import Label, LabelFile
+
+
+def client(file, name="x"):
+    return build_app(Session(LabelFile(file.path), name)).test_client()
+
+
+def post(client, route, **fields):
+    return client.post(route, json={"tab": "one", **fields}).get_json()
+
+
+def test_sides_are_shuffled_sources_are_hidden_and_the_answer_goes_to_the_right_reply(tmp_path):
+    file = make_file(tmp_path, [make_pair(n, Label.from_judge("secret-judge", 0.0)) for n in range(40)])
+    page, sides = client(file), []
+    view = post(page, "/pair")
+    while "token" in view:
+        assert "secret" not in str(view) and "pair-" not in str(view)
+        sides.append("left" if "good" in view["left"][0]["text"] else "right")
+        view = post(page, "/answer", token=view["token"], choice=sides[-1])
+
+    assert 10 < sides.count("left") < 30
+    assert [given["x"] for given in answers(file)] == ["a"] * 40
+    assert view["summary"][-1][1].startswith("0% of people with the model secret-judge, on 40 pairs")
+
+
+def test_a_second_person_starts_on_what_nobody_has_labelled_and_undoes_only_their_own(tmp_path):
+    file = make_file(tmp_path, [make_pair(0, person("y", "a")), make_pair(1)])
+    page = client(file)
+    view = post(page, "/pair")
+    assert (view["prompt"][0]["text"], view["can_undo"]) == ("the film 1", False)
+    view = post(page, "/answer", token=view["token"], choice="skip")
+    assert view["is_second_opinion"]
+    post(page, "/answer", token=view["token"], choice="tie")
+
+    assert post(client(file), "/undo", token="")["prompt"][0]["text"] == "the film 0"
+    assert answers(file) == [{"y": "a"}, {"x": "skip"}]
+
+
+def test_a_page_left_open_cannot_answer_under_another_name(tmp_path):
+    file = make_file(tmp_path, 1)
+    token = post(client(file, "x"), "/pair")["token"]
+    assert "Reload" in post(client(file, "y"), "/answer", token=token, choice="left")["error"]
+    assert answers(file) == [{}]
+
+
+@pytest.mark.parametrize(
+    ("headers", "choice", "status"),
+    [
+        ({"Host": "example.test"}, "tie", 403),
+        ({"Host": "localhost.example.test", "Origin": "http://localhost.example.test"}, "tie", 403),
+        ({"Origin": "http://localhost:1"}, "tie", 403),
+        ({"Origin": "null"}, "tie", 403),
+        ({}, "a", 400),
+        ({}, ["tie"], 400),
+        ({"Host": "127.0.0.1:9", "Origin": "http://127.0.0.1:9"}, "tie", 200),
+    ],
+)
+def test_only_a_sound_request_from_the_page_itself_is_recorded(tmp_path, headers, choice, status):
+    file = make_file(tmp_path, 1)
+    page = client(file)
+    body = {"tab": "one", "token": post(page, "/pair")["token"], "choice": choice}
+    response = page.post("/answer", json=body, headers=headers)
+
+    assert response.status_code == status
+    assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+    assert answers(file) == [{"x": "tie"} if status == 200 else {}]
+
+
+def test_a_busy_port_is_refused_if_it_was_asked_for_and_passed_over_if_not(tmp_path, capsys, monkeypatch):
+    file = make_file(tmp_path, 1)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert main(["label", str(file.path), "--name", "x", "--port", str(port)]) == 2
+        assert f"--port {port} is in use" in capsys.readouterr().err
+        monkeypatch.setattr("kleash.labelling.server._USUAL_PORT", port)
+        with open_server(Session(file, "x"), None) as server:
+            assert server.socket.getsockname() == ("127.0.0.1", server.port)
+            assert server.port not in (0, port)
