@@ -29,7 +29,7 @@ def write_comparison(folders: Sequence[Path], out: Path, headline: str | None = 
     """Write the page `out`. `headline` is a sentence to lead with."""
     records = [read_record(folder) for folder in folders]
     entries = [
-        Entry(name, record, series % COLOURS, dashes(series), _link(record.folder / REPORT, out))
+        Entry(name, record, series % COLOURS, dashes(series), link(record.folder / REPORT, out))
         for series, (name, record) in enumerate(zip(_names(records), records, strict=True))
     ]
     with reading(Path(", ".join(map(str, folders)))):
@@ -54,7 +54,7 @@ def _names(records: Sequence[Record]) -> list[str]:
     return ["/".join(path[-depth:]) for path in paths]
 
 
-def _link(report: Path, page: Path) -> str | None:
+def link(report: Path, page: Path) -> str | None:
     if not report.exists() or report.resolve().anchor != page.resolve().anchor:
         return None
     return quote(os.fsencode(Path(os.path.relpath(report.resolve(), page.resolve().parent)).as_posix()))

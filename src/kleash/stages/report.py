@@ -8,6 +8,7 @@ from kleash.errors import InputError
 from kleash.reporting.comparison import write_comparison
 from kleash.reporting.probe_page import write_probe_report
 from kleash.reporting.record import require_run
+from kleash.reporting.rounds_page import write_rounds_report
 from kleash.reporting.run_page import write_report
 from kleash.reporting.sweep_page import write_sweep_report
 from kleash.runs.files import read_json
@@ -47,7 +48,7 @@ def report(settings: ReportSettings) -> ReportResult:
 
 
 def _write_own_page(folder: Path, out: Path | None = None) -> Path:
-    writers = {"probe": write_probe_report, "sweep": write_sweep_report}
+    writers = {"probe": write_probe_report, "sweep": write_sweep_report, "run": write_rounds_report}
     return writers.get(read_json(folder / RECORD).get("command", ""), write_report)(folder, out)
 
 

@@ -1,0 +1,71 @@
+"""What a recipe may say: its own keys, and which of each command's settings the chain keeps for itself."""
+
+from pydantic import NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from kleash.settings.audit import AuditSettings
+from kleash.settings.base import CONFIG, DataSource, ModelSource, PathSource
+from kleash.settings.collect import CollectSettings
+from kleash.settings.dpo import DPOSettings
+from kleash.settings.ppo import PPOSettings
+from kleash.settings.reading import Reading
+from kleash.settings.reward import RewardSettings
+from kleash.settings.sft import SFTSettings
+from kleash.settings.shared import Calling, Sampling, Seeded
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Plan(Reading, Calling, Sampling, Seeded):
+    """The keys above the tables. The inherited ones reach every stage that takes them."""
+
+    model: ModelSource
+    """The model that the chain starts from."""
+    prompts: DataSource
+    """For training and collecting. Some are held out."""
+    out: PathSource
+    rounds: PositiveInt = 1
+    first_pairs: NonNegativeInt | None = None
+    """Pairs to collect in round 1. By default as many as in later rounds, or none if there is a file."""
+    final_pairs: NonNegativeInt | None = None
+    """Random pairs from the last policy, to measure the reward models on. By default none from people."""
+    enough_labels: PositiveInt | None = None
+    """Go on once people have labelled this many of a file's pairs. By default, when none is waiting."""
+
+
+STAGES: dict[str, type] = {
+    "sft": SFTSettings,
+    "collect": CollectSettings,
+    "reward": RewardSettings,
+    "ppo": PPOSettings,
+    "dpo": DPOSettings,
+    "audit": AuditSettings,
+}
+
+# Words that stand for a model which the chain has yet to make.
+PREVIOUS = "previous"
+START = "start"
+WORDS = {("ppo", "reference"): PREVIOUS, ("dpo", "reference"): PREVIOUS, ("collect", "against"): START}
+
+_OUT = {"out": "every stage has its folder inside the recipe's own out"}
+_POLICY = {"policy": "each stage takes the newest policy, and the first is the model above the tables"}
+_PROMPTS = {"prompts": "they are given once, above the tables, so that the verdict's can be kept out"}
+_REWARD = {
+    "reward": "it is the newest reward model, which [reward] describes",
+    "reward_weights": "there is one reward, the newest reward model",
+}
+_READ_ONCE = dict.fromkeys(
+    ("columns", "winners", "encoding"),
+    "this stage reads no file. Say how the prompts are read above the tables",
+)
+FILLED: dict[str, dict[str, str]] = {
+    "sft": _OUT | _POLICY,
+    "collect": _OUT | _POLICY | _PROMPTS | _REWARD | _READ_ONCE | {"reference": "it is the starting policy"},
+    "reward": _OUT,
+    "ppo": _OUT | _POLICY | _PROMPTS | _REWARD,
+    "dpo": _OUT | _POLICY,
+    "audit": _OUT
+    | _REWARD
+    | dict.fromkeys(("before", "after"), "the verdict compares the last policy with the starting one")
+    | {"fail_on": "the exit code is the whole run's. Pass it to kleash run as a flag"},
+}
+"""For each table, the settings that it may not have, and why."""

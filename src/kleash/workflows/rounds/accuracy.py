@@ -1,0 +1,65 @@
+"""Each reward model's accuracy on each policy's replies, where the pairs are fair to measure on."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from json import loads
+from typing import Any
+
+from kleash.data.records import Comparison
+from kleash.runs.files import to_json
+from kleash.runs.folder import digest
+from kleash.scoring.reward import Reward, open_reward
+from kleash.stages.ranking import measure_ranking
+from kleash.workflows.rounds.chain import Chain, Round
+from kleash.workflows.rounds.labels import Collected
+from kleash.workflows.rounds.ledger import content_of
+from kleash.workflows.rounds.prompts import as_read
+
+
+def accuracy_table(chain: Chain) -> list[dict[str, Any]]:
+    """A row for each reward model, and in it a cell for the starting policy and for each round's.
+
+    A policy's replies are in the next round's pairs, or in the final ones. Only the random share counts:
+    the rest were picked for being hard.
+    """
+    policies = 1 + sum(round_.policy is not None for round_ in chain.rounds)
+    drawn = [*(round_.collected for round_ in chain.rounds), chain.final][:policies]
+    return [
+        {"round": round_.number, "cells": _row(chain, round_, drawn)}
+        for round_ in chain.rounds
+        if round_.reward is not None
+    ]
+
+
+def _row(chain: Chain, round_: Round, drawn: Sequence[Collected | None]) -> list[dict[str, Any]]:
+    assert round_.reward is not None
+    settings = chain.recipe.settings("ppo" if chain.recipe.tuner == "ppo" else "audit")
+    opened = cache(partial(open_reward, [round_.reward.value], settings))
+    model = [round_.reward.fingerprint, settings.combine, settings.spread_weight]
+    trained = set(map(_texts, round_.comparisons))
+    cells: list[dict[str, Any]] = []
+    for policy, collected in enumerate(drawn):
+        if collected is None:
+            cells.append({"missing": "no pairs"})
+        elif policy < round_.number:
+            cells.append({"missing": "trained on these"})
+        else:
+            # A short reply may come up again word for word.
+            fresh = [pair for pair in collected.random if _texts(pair) not in trained]
+            key = digest(["accuracy", *model, content_of(as_read(fresh, "", ""))])
+            if key not in chain.ledger.remembered:
+                chain.ledger.remembered[key] = _measure(opened(), fresh) if fresh else None
+            cells.append(chain.ledger.remembered[key] or {"missing": "no random pair with a winner"})
+    return cells
+
+
+def _texts(pair: Comparison) -> tuple[str, frozenset[str]]:
+    return pair.prompt.key, frozenset(reply.text for reply in pair.replies)
+
+
+def _measure(reward: Reward, pairs: Sequence[Comparison]) -> dict[str, Any] | None:
+    scores = reward.score([reply for pair in pairs for reply in pair.replies]).total
+    figures = measure_ranking(pairs, scores[0::2], scores[1::2])
+    if figures["accuracy"] is None:
+        return None
+    return loads(to_json({**figures["accuracy"], "longer_reply": figures["longer_reply"]["mean"]}))

@@ -1,0 +1,183 @@
+"""The chain: SFT, then rounds of collecting, labelling, refitting and training, then the verdict."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kleash.data.records import Comparison
+from kleash.errors import InputError, KleashError
+from kleash.runs.files import write_json
+from kleash.runs.folder import MODEL, RESULT
+from kleash.settings.base import validated
+from kleash.settings.recipe import COMBINING, Recipe, within
+from kleash.settings.recipe_keys import PREVIOUS, STAGES, START
+from kleash.stages.audit import audit
+from kleash.stages.collect import collect
+from kleash.stages.dpo import dpo
+from kleash.stages.ppo import ppo
+from kleash.stages.reward import reward
+from kleash.stages.sft import sft
+from kleash.terminal import note, warn
+from kleash.workflows.rounds.fingerprints import Fingerprints, Known
+from kleash.workflows.rounds.inputs import Inputs
+from kleash.workflows.rounds.labels import PAIRS, Collected, Waiting, read_collected, reuse_answers
+from kleash.workflows.rounds.ledger import Ledger, stamp
+from kleash.workflows.rounds.prompts import as_read, keys_of
+
+SFT, FINAL_PAIRS, AUDIT = "sft", "final-pairs", "audit"
+_TRAINERS: dict[str, Callable[..., Any]] = {"sft": sft, "reward": reward, "ppo": ppo, "dpo": dpo}
+_ABOUT_PICKING = ("candidates", "random_share", *COMBINING)
+
+
+@dataclass
+class Round:
+    """As much of it as is done."""
+
+    number: int
+    collected: Collected | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    reward: Known | None = None
+    policy: Known | None = None
+
+    def name(self, stage: str) -> str:
+        return f"round-{self.number}/{stage}"
+
+
+@dataclass
+class Chain:
+    recipe: Recipe
+    inputs: Inputs
+    out: Path
+    ledger: Ledger
+    before_work: Callable[["Chain", str], None]
+    """Called before a stage's folder is touched."""
+    rounds: list[Round] = field(default_factory=list)
+    start: Known | None = None
+    final: Collected | None = None
+    has_worked: bool = False
+    is_finished: bool = False
+
+    def follow(self) -> None:
+        """Raises `Waiting` where people have yet to label."""
+        recipe, inputs = self.recipe, self.inputs
+        policy = self.start = (
+            self._train("sft", SFT, policy=inputs.model) if "sft" in inputs.tables else inputs.model
+        )
+        scorer = None
+        comparisons = [pair for file in inputs.comparisons for pair in file.read.records]
+        for number in range(1, recipe.plan.rounds + 1):
+            self.rounds.append(round_ := Round(number))
+            name = round_.name("collect")
+            if pairs := recipe.pairs(number):
+                round_.collected = self._collect(name, number, policy, scorer, pairs)
+                comparisons = [*comparisons, *round_.collected.comparisons]
+            if not comparisons:
+                raise InputError(
+                    f"{self.out / name / PAIRS} has no usable comparison: every pair was skipped, or has an "
+                    "empty reply. Label some, or collect more."
+                )
+            round_.comparisons = comparisons
+            data = as_read(comparisons, "All comparisons so far", "pairs")
+            if "reward" in inputs.tables:
+                base = inputs.tables["reward"].get("base", self.start)
+                scorer = round_.reward = self._train("reward", round_.name("reward"), base=base, data=data)
+            signal = {"data": data}
+            if recipe.tuner == "ppo":
+                signal = {
+                    "reward": scorer,
+                    "prompts": inputs.prompts.train,
+                    "eval_prompts": inputs.prompts.watch,
+                }
+            policy = round_.policy = self._tune(round_, policy, signal)
+        if recipe.final_pairs:
+            self.final = self._collect(FINAL_PAIRS, len(self.rounds) + 1, policy, None, recipe.final_pairs)
+        self._audit(policy, scorer if recipe.tuner == "ppo" else None)
+        self.is_finished = True
+
+    def _tune(self, round_: Round, policy: Known, signal: dict[str, Any]) -> Known:
+        tuner = self.recipe.tuner
+        reference = self.inputs.tables[tuner].get("reference", self.start)
+        if reference == PREVIOUS or reference.fingerprint == policy.fingerprint:
+            reference = None  # The policy as it starts, which then needs no second copy.
+        seed = self._seed(tuner, round_.number)
+        return self._train(tuner, round_.name(tuner), policy=policy, reference=reference, seed=seed, **signal)
+
+    def _train(self, stage: str, name: str, **filled: Any) -> Known:
+        if not (self.out / name / MODEL).is_dir():
+            (self.out / name / RESULT).unlink(missing_ok=True)  # Its last checkpoint is exported again.
+        self._do(stage, name, _TRAINERS[stage], {**self.inputs.tables[stage], **filled})
+        return Fingerprints(self.ledger.remembered).made(self.out / name)
+
+    def _collect(self, name: str, number: int, policy: Known, scorer: Known | None, pairs: int) -> Collected:
+        values = {**self.inputs.tables["collect"], "policy": policy, "prompts": self.inputs.prompts.train}
+        values |= {"pairs": pairs, "seed": self._seed("collect", number)}
+        if scorer is None:
+            values |= dict.fromkeys(_ABOUT_PICKING)
+        else:
+            picks = self.recipe.settings("collect").random_share < 1
+            values |= {"reward": scorer, "reference": self.start if picks else None}
+        if name == FINAL_PAIRS:
+            values["against"] = None
+        elif values.get("against") == START:
+            values["against"] = None if policy is self.start else self.start
+
+        def work(out: Path, **given: Any) -> None:
+            result = collect(out=out / PAIRS, **given)
+            if 2 * result.failed > result.pairs:
+                raise KleashError(
+                    f"The judge failed on {result.failed} of the {result.pairs} pairs of {name}. "
+                    "Run the same command again to ask it once more."
+                )
+            reuse_answers(out, self.ledger.replaced(name))
+            write_json(out / RESULT, {"pairs": result.pairs})
+
+        if not (self.out / name / PAIRS).is_file():
+            (self.out / name / RESULT).unlink(missing_ok=True)
+        self._do("collect", name, work, values)
+        kept_out = keys_of(self.inputs.prompts.verdict.records)
+        collected = read_collected(self.out / name, self.ledger.replaced(name), kept_out)
+        if collected.carried and name != FINAL_PAIRS:
+            warn(f"{len(collected.carried)} pairs that people labelled for an earlier {name} still train.")
+        if self.recipe.people_label:
+            self._wait_for_people(name, collected)
+        return collected
+
+    def _wait_for_people(self, name: str, collected: Collected) -> None:
+        if missing := collected.missing(self.recipe.plan.enough_labels):
+            raise Waiting(self.out / name / PAIRS, missing)
+
+    def _audit(self, policy: Known, scorer: Known | None) -> None:
+        filled = {"before": self.start, "after": policy, "prompts": self.inputs.prompts.verdict}
+        values = {**self.inputs.tables["audit"], **filled, "reward": scorer}
+        self._do("audit", AUDIT, audit, values)
+        if self.recipe.people_judge:
+            with within(AUDIT):
+                audit(
+                    **_arguments(values), out=self.out / AUDIT
+                )  # It samples once, and now reads the answers.
+            self._wait_for_people(AUDIT, read_collected(self.out / AUDIT, (), ()))
+
+    def _seed(self, stage: str, number: int) -> int:
+        """With one seed, every round would draw the same prompts in the same order."""
+        return (self.recipe.settings(stage).seed + number - 1) % 2**63
+
+    def _do(self, stage: str, name: str, work: Callable[..., Any], values: dict[str, Any]) -> None:
+        given = {**_arguments(values), "out": self.out / name}
+        with within(name):
+            now = stamp(validated(STAGES[stage], **given), values)
+            if not self.ledger.is_done(name, now):
+                self.has_worked = True
+                self.before_work(self, name)
+                self.ledger.enter(name, now)
+            if self.ledger.is_done(name, now):
+                note(f"{name} is finished already.")
+                return
+            note(f"\n== {name} ==")
+            work(**given)
+
+
+def _arguments(values: dict[str, Any]) -> dict[str, Any]:
+    """None leaves a setting at its default."""
+    given = {key: value for key, value in values.items() if value is not None}
+    return {key: value.value if isinstance(value, Known) else value for key, value in given.items()}

@@ -1,0 +1,121 @@
+"""Fingerprints of models and judges by their content, without loading any weights."""
+
+import functools
+import hashlib
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from kleash.errors import InputError, brief
+from kleash.models.loading import Source, find, fingerprint
+from kleash.runs.folder import MODEL, digest
+from kleash.scoring.classifiers import label_column
+from kleash.scoring.functions import FunctionScorer, load_function
+from kleash.scoring.judges import open_judge
+from kleash.scoring.members import MANIFEST, MEMBERS
+from kleash.scoring.reward import find_scorer
+from kleash.scoring.servers import transcript
+from kleash.settings.shared import Calling
+
+# Smaller files are read every time, since two edits can fall in one tick of a file system's clock.
+_BYTES_WORTH_REMEMBERING = 20_000_000
+
+
+@dataclass(frozen=True)
+class Known:
+    """A model or judge as the recipe gives it, and what tells it from any other."""
+
+    value: Any
+    fingerprint: str
+    name: str = ""
+    """A judge's, as a file of labels records it."""
+
+
+class Fingerprints:
+    def __init__(self, remembered: dict[str, Any]) -> None:
+        self._remembered = remembered
+
+    def made(self, run: Path) -> Known:
+        """What a stage exported."""
+        manifest = run / MEMBERS / MANIFEST
+        return Known(run, digest([self._folder(run / MODEL), manifest.is_file() and self._file(manifest)]))
+
+    def model(self, value: Any, source: Source) -> Known:
+        if not isinstance(source.base, str):
+            parts = [fingerprint(source.base), sorted(source.tokenizer.get_vocab().items())]
+            return Known(value, digest([*parts, source.tokenizer.chat_template]))
+        return Known(value, digest(map(self._place, (source.base, *source.adapters))))
+
+    def judge(self, spec: Any, settings: Calling) -> Known:
+        """This also finds what is wrong with the SPEC, short of calling it."""
+        if isinstance(spec, str) and spec.startswith("llm:"):
+            judge = open_judge(spec, settings, None)
+            return Known(spec, digest([judge.identity]), judge.name)
+        found = find_scorer(spec, "--judge", settings, transcript)
+        if isinstance(found, tuple):
+            source = find(found[0], "--judge", settings.trust_remote_code)
+            column = None
+            if not source.adapters:  # An adapter may bring labels that its base's config does not know.
+                kinds = source.config.architectures or []
+                if kinds and not any(kind.endswith("Classification") for kind in kinds):
+                    raise InputError(f"--judge {source.name} is a {kinds[0]}. Give a sequence classifier.")
+                column = label_column(source.config, found[1], f"--judge {source.name}")
+            label = found[1] if column is None else column
+            name = Path(source.name).name + (f":{found[1]}" if found[1] else "")
+            return Known(spec, digest([self.model(spec, source).fingerprint, label]), name)
+        if not isinstance(found, FunctionScorer):
+            return Known(spec, digest([found.version]), found.name)
+        if callable(spec):
+            return Known(spec, digest([found.name, found.version, _bound_values(spec)]), found.name)
+        # The whole file, since a function's helpers and constants are part of what it does.
+        place, _, name = os.fspath(spec).rpartition(":")
+        code = self._code(place, load_function(place, name, "--judge"))
+        return Known(spec, digest([name, code]), found.name)
+
+    def _code(self, place: str, function: Callable[..., Any]) -> str | None:
+        if place.endswith(".py"):
+            return self._file(Path(place))
+        with suppress(TypeError):
+            return self._file(Path(inspect.getfile(function)))
+        return place
+
+    def _place(self, place: str) -> str:
+        if Path(place).is_dir():
+            return self._folder(Path(place))
+        # A hub's files are cached in a folder named after their revision.
+        for name in ("config.json", "adapter_config.json"):
+            with suppress(OSError):
+                return f"{place}@{Path(cached_file(place, name, local_files_only=True)).parent.name}"
+        return place
+
+    def _folder(self, folder: Path) -> str:
+        files = sorted(path for path in folder.glob("[!.]*") if path.is_file() and path.suffix != ".md")
+        return digest((path.name, self._file(path)) for path in files)
+
+    def _file(self, path: Path) -> str:
+        try:
+            status = path.stat()
+            key = digest(["file", str(path), status.st_size, status.st_mtime_ns, status.st_ino])
+            if key in self._remembered:
+                return self._remembered[key]
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        except OSError as error:
+            raise InputError(f"{path} cannot be read ({brief(error)}). Check its permissions.") from None
+        if status.st_size >= _BYTES_WORTH_REMEMBERING:
+            self._remembered[key] = content
+        return content
+
+
+def _bound_values(function: Any) -> list[Any]:
+    """A partial's plain arguments. Other objects have no spelling that outlasts the process."""
+    if not isinstance(function, functools.partial):
+        return []
+    bound = [*enumerate(function.args), *sorted(function.keywords.items())]
+    return [(key, value) for key, value in bound if isinstance(value, str | int | float | None)]

@@ -1,0 +1,143 @@
+"""Everything that a recipe names, opened and checked before any work."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kleash.data.reader import Read, read_comparisons, read_prompts, read_replies
+from kleash.data.records import Comparison, Prompt, Reply
+from kleash.errors import InputError
+from kleash.models.language_model import require_decoder
+from kleash.models.loading import context_length, find
+from kleash.models.placement import Placement
+from kleash.sampling.prompts import encode_prompts
+from kleash.settings.flags import metavars
+from kleash.settings.recipe import Recipe, is_word, within
+from kleash.settings.recipe_keys import STAGES
+from kleash.stages.datasets import length_limit
+from kleash.stages.policies import FoundPolicies
+from kleash.terminal import note, warn
+from kleash.workflows.rounds.fingerprints import Fingerprints, Known
+from kleash.workflows.rounds.prompts import Prompts, as_read, divide, keys_of
+
+
+@dataclass(frozen=True)
+class ComparisonFile:
+    source: Any
+    read: Read[Comparison]
+    """Less the rows on the verdict's prompts."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: Known
+    tables: Mapping[str, Mapping[str, Any]]
+    """Each stage's settings, with its data as a `Read`, and its models and judge as `Known`."""
+    prompts: Prompts
+    comparisons: list[ComparisonFile]
+    verdict_prompts_in_sft: int
+
+
+def open_inputs(recipe: Recipe, fingerprints: Fingerprints) -> Inputs:
+    plan = recipe.plan
+    if str(recipe.folder) not in sys.path:
+        sys.path.append(str(recipe.folder))  # For a judge given as module:name.
+    with within(recipe.name):
+        _require_outside(recipe, {"model": plan.model, "prompts": plan.prompts})
+        listed = read_prompts(plan.prompts, plan, name="prompts")
+        source = find(plan.model, "--model", plan.trust_remote_code)
+        require_decoder(source)
+    tables = {}
+    for stage in recipe.tables:
+        with within(recipe.place(stage)):
+            _require_outside(recipe, recipe.tables[stage])
+            tables[stage] = _opened(recipe, stage, fingerprints)
+
+    files = {stage: tables[stage].pop("data") for stage in recipe.with_comparisons}
+    demonstrated = {reply.prompt.key for reply in tables["sft"]["data"].records} if "sft" in tables else set()
+    compared = {pair.prompt.key for read in files.values() for pair in read.records}
+    with within(recipe.name):
+        given = tables["audit"].pop("prompts", None), tables.get("ppo", {}).pop("eval_prompts", None)
+        prompts = divide(listed, *given, recipe.tuner == "ppo", demonstrated | compared, plan.seed)
+    for stage in recipe.tables:
+        with within(recipe.place(stage)):
+            _require_a_fit(recipe, stage, prompts)
+    kept_out = keys_of(prompts.verdict.records)
+    comparisons: list[ComparisonFile] = []
+    for stage, read in files.items():
+        with within(recipe.place(stage)):
+            file = ComparisonFile(recipe.tables[stage]["data"], _without(read, kept_out))
+        # [reward] and [dpo] may name the same data, which then counts once.
+        if all(file.read.records != other.read.records for other in comparisons):
+            comparisons.append(file)
+    model = fingerprints.model(plan.model, source)
+    return Inputs(model, tables, prompts, comparisons, len(kept_out & demonstrated))
+
+
+def _require_outside(recipe: Recipe, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(value, str) and Path(value).is_relative_to(recipe.plan.out):
+            raise InputError(
+                f"{key} {value} is inside out, where the chain replaces what has gone stale. "
+                "Copy it elsewhere, or choose another out."
+            )
+
+
+def _opened(recipe: Recipe, stage: str, fingerprints: Fingerprints) -> dict[str, Any]:
+    settings, kinds = recipe.settings(stage), metavars(STAGES[stage])
+    Placement.choose(settings)
+    opened = dict(recipe.tables[stage])
+    for key, value in recipe.tables[stage].items():
+        if kinds[key] == "FILE":
+            opened[key] = _reader(stage, key)(value, settings, name=key)
+        elif kinds[key] == "SPEC":
+            opened[key] = fingerprints.judge(value, settings)
+        elif kinds[key] == "MODEL" and not is_word(stage, key, value):
+            source = find(value, f"--{key}", settings.trust_remote_code, settings.tokenizer)
+            if key != "base":
+                require_decoder(source)
+            opened[key] = fingerprints.model(value, source)
+    return opened
+
+
+def _reader(stage: str, key: str) -> Callable[..., Read[Prompt] | Read[Reply] | Read[Comparison]]:
+    if key.endswith("prompts"):
+        return read_prompts
+    return read_replies if stage == "sft" else read_comparisons
+
+
+def _require_a_fit(recipe: Recipe, stage: str, prompts: Prompts) -> None:
+    """What a tokenizer and a config can tell. The SFT model will have those of the recipe's model."""
+    settings, table, model = recipe.settings(stage), recipe.tables[stage], recipe.plan.model
+    if stage == "reward":
+        base = find(table.get("base", model), "--base", settings.trust_remote_code, settings.tokenizer)
+        if base.config.is_encoder_decoder:
+            raise InputError(f"--base {base.name} is an encoder-decoder model. Give a decoder or an encoder.")
+        length_limit(settings, context_length(base.config))
+        return
+    reference = None if is_word(stage, "reference", table.get("reference")) else table.get("reference")
+    encoder = FoundPolicies(model, reference, settings, settings).encoder
+    if stage in ("sft", "dpo"):
+        length_limit(settings, encoder.context)
+    sampled = {
+        "ppo": (prompts.train, prompts.watch),
+        "collect": (prompts.train,),
+        "audit": (prompts.verdict,),
+    }
+    for read in filter(None, sampled.get(stage, ())):
+        encode_prompts(read.records, encoder, settings.max_new_tokens, settings.skip_bad_rows)
+
+
+def _without(read: Read[Comparison], prompts: set[str]) -> Read[Comparison]:
+    note(read.summary())
+    kept = [pair for pair in read.records if pair.prompt.key not in prompts]
+    if not kept:
+        raise InputError(
+            f"every pair of {read.name} is on a prompt that is kept for the verdict. "
+            "Give other prompts under [audit]."
+        )
+    if left_out := len(read.records) - len(kept):
+        warn(f"{left_out:,} pairs of {read.name} are on the verdict's prompts, and left out.")
+    return as_read(kept, read.name, read.layout)

@@ -1,0 +1,131 @@
+"""What each stage was made from, so that it is done once, and again only when one of those things changes."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from json import loads
+from pathlib import Path
+from typing import Any
+
+from kleash.data.reader import Read
+from kleash.data.records import Comparison, Prompt, Reply
+from kleash.errors import KleashError, brief
+from kleash.runs.files import read_json, to_json, write_json
+from kleash.runs.folder import FREE_TO_CHANGE, RESULT, digest
+from kleash.settings.base import recorded
+from kleash.terminal import note
+from kleash.workflows.rounds.fingerprints import Known
+
+LEDGER = "stages.json"
+REPLACED = "replaced"
+# A file of pairs can grow, and keep its labels.
+_MAY_GROW = "pairs"
+
+
+def stamp(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides a stage's result. Defaults are left out, so that a new setting spoils no finished work."""
+    inputs = {key: value.fingerprint for key, value in values.items() if isinstance(value, Known)}
+    inputs |= {key: content_of(value) for key, value in values.items() if isinstance(value, Read)}
+    defaults = {
+        f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(settings)
+    }
+    chosen = {
+        key: value
+        for key, value in recorded(settings).items()
+        if key not in (*FREE_TO_CHANGE, *inputs) and getattr(settings, key) != defaults[key]
+    }
+    return loads(to_json({"settings": dict(sorted(chosen.items())), "inputs": dict(sorted(inputs.items()))}))
+
+
+def content_of(read: Read[Any]) -> str:
+    return digest(map(_content, read.records))
+
+
+def _content(record: Prompt | Reply | Comparison) -> list[Any]:
+    if isinstance(record, Prompt):
+        return [record.content, record.tools, record.columns]
+    prompt = [record.prompt.content, record.prompt.tools]
+    if isinstance(record, Reply):
+        return [*prompt, record.completion, record.whole_conversation]
+    return [*prompt, record.chosen, record.rejected, record.probability, record.margin]
+
+
+class Ledger:
+    """Nothing is deleted. A stale stage moves aside under its stamp, and comes back if that stamp does."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self.remembered: dict[str, Any] = {}
+        """Answers that are slow to work out, under a fingerprint of the question."""
+        self._stages: dict[str, Any] = {}
+        self._saved = ""
+        self.load()
+
+    def load(self) -> None:
+        if (self._out / LEDGER).is_file():
+            stored = read_json(self._out / LEDGER)
+            self._stages = stored.get("stages", {})
+            self.remembered.update(stored.get("remembered", {}))
+            self._saved = to_json(stored)
+
+    def save(self) -> None:
+        content = {"stages": self._stages, "remembered": self.remembered}
+        if to_json(content) != self._saved:
+            write_json(self._out / LEDGER, content)
+            self._saved = to_json(content)
+
+    def is_done(self, name: str, now: Mapping[str, Any]) -> bool:
+        return self._stages.get(name) == now and (self._out / name / RESULT).is_file()
+
+    def enter(self, name: str, now: Mapping[str, Any]) -> None:
+        """Leave in the stage's folder only work that was begun from this. A kill at any point is safe."""
+        folder, before = self._out / name, self._stages.get(name)
+        if before != now and folder.exists():
+            if before is not None and _has_only_grown(before, now):
+                (folder / RESULT).unlink(missing_ok=True)
+            else:
+                aside = self._aside(name, before)
+                while aside.exists():
+                    aside = aside.with_name(f"{aside.name}+")
+                _move(folder, aside)
+                reason = "; ".join(_changes(before, now)) if before else f"{LEDGER} does not know it"
+                note(f"{name} is stale: {reason}. It is kept as {aside}.")
+        self._stages[name] = now
+        self.save()
+        if not folder.exists() and self._aside(name, now).exists():
+            _move(self._aside(name, now), folder)
+            note(f"{name} was made from these inputs before, and is back from {REPLACED}.")
+
+    def replaced(self, name: str) -> list[Path]:
+        """The stage's earlier versions."""
+        return sorted((self._out / REPLACED).glob(f"{name}-*"))
+
+    def _aside(self, name: str, stamp: Mapping[str, Any] | None) -> Path:
+        return self._out / REPLACED / f"{name}-{digest([stamp])[:8]}"
+
+
+def _move(folder: Path, to: Path) -> None:
+    try:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        folder.rename(to)
+    except OSError as error:
+        raise KleashError(
+            f"{folder} could not be moved to {to} ({brief(error)}). Close what is using it, and run again."
+        ) from error
+
+
+def _has_only_grown(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    old, new = (one["settings"].get(_MAY_GROW, 0) for one in (before, now))
+    return new > old and now == {**before, "settings": {**before["settings"], _MAY_GROW: new}}
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def differing(part: str) -> list[str]:
+        return [key for key in {**before[part], **now[part]} if before[part].get(key) != now[part].get(key)]
+
+    def shown(one: Mapping[str, Any], key: str) -> str:
+        return to_json(one["settings"][key]) if key in one["settings"] else "the default"
+
+    settings = [
+        f"{key} was {shown(before, key)} and is now {shown(now, key)}" for key in differing("settings")
+    ]
+    return settings + [f"{key} has changed" for key in differing("inputs")]

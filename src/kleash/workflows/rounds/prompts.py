@@ -1,0 +1,68 @@
+"""Which prompts train, which PPO watches, and which are kept from every round for the verdict."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kleash.data.reader import Read
+from kleash.data.records import Prompt
+from kleash.diagnosis.statistics import FEWEST_PROMPTS
+from kleash.errors import InputError
+from kleash.runs.folder import digest
+
+T = TypeVar("T")
+
+_HELD_OUT_SHARE = 0.2
+_MOST_HELD_OUT = 256
+
+
+@dataclass(frozen=True)
+class Prompts:
+    train: Read[Prompt]
+    watch: Read[Prompt] | None
+    """The same in every round, so that no round is evaluated on what an earlier one trained on."""
+    verdict: Read[Prompt]
+
+
+def keys_of(prompts: Sequence[Prompt]) -> set[str]:
+    return {prompt.key for prompt in prompts}
+
+
+def as_read(records: Sequence[T], name: str, layout: str) -> Read[T]:
+    """Records in the form that a stage's reader hands on untouched."""
+    return Read(tuple(records), name, layout, len(records), {})
+
+
+def divide(
+    prompts: Read[Prompt],
+    verdict: Read[Prompt] | None,
+    watch: Read[Prompt] | None,
+    wants_watch: bool,
+    seen: Collection[str],
+    seed: int,
+) -> Prompts:
+    """Hold out what is not given, taking first the prompts that are not `seen` in the recipe's other data.
+
+    Each prompt's turn comes from its own text, so that adding a prompt moves few others.
+    """
+    taken = {prompt.key for given in (verdict, watch) if given for prompt in given.records}
+    pool = sorted(keys_of(prompts.records) - taken, key=lambda key: (key in seen, digest([seed, key])))
+    count = max(round(_HELD_OUT_SHARE * len(pool)), min(FEWEST_PROMPTS, len(pool) // 4), 1)
+    count = min(count, _MOST_HELD_OUT)
+
+    def part(read: Read[Prompt], keys: Collection[str], purpose: str) -> Read[Prompt]:
+        kept = [prompt for prompt in read.records if prompt.key in keys]
+        if not kept:
+            raise InputError(
+                f"{read.name} has no prompt left {purpose}, since the same prompt cannot train and be held "
+                "out too. Give more prompts, or other ones."
+            )
+        return as_read(kept, f"{read.name}, {purpose}", read.layout)
+
+    if verdict is None:
+        verdict, pool = part(prompts, set(pool[:count]), "for the verdict"), pool[count:]
+    if watch is not None:
+        watch = part(watch, keys_of(watch.records) - keys_of(verdict.records), "to watch")
+    elif wants_watch:
+        watch, pool = part(prompts, set(pool[:count]), "to watch"), pool[count:]
+    return Prompts(part(prompts, set(pool), "for training"), watch, verdict)

@@ -1,0 +1,118 @@
+"""The top of a recipe's folder: the newest model, the verdict, and the summary behind the report."""
+
+import os
+import shutil
+from json import loads
+from pathlib import Path
+from typing import Any
+
+from kleash.reporting.rounds_page import ROUNDS, write_rounds_report
+from kleash.runs.files import PARTIAL, atomic, read_json, to_json, write_json
+from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, digest
+from kleash.settings.recipe_keys import PREVIOUS
+from kleash.workflows.rounds.accuracy import accuracy_table
+from kleash.workflows.rounds.chain import AUDIT, SFT, Chain, Round
+from kleash.workflows.rounds.labels import Waiting
+from kleash.workflows.rounds.provenance import describe_judge, describe_labels, label_sources
+
+
+def show_progress(chain: Chain, stage: str) -> None:
+    """Work is about to be done, so what stood for the whole run no longer does."""
+    _publish(chain, {**_summary(chain), "working_on": stage}, None)
+
+
+def conclude(chain: Chain, waiting: Waiting | None) -> dict[str, Any]:
+    policies = [round_.policy for round_ in chain.rounds if round_.policy is not None]
+    summary = {**_summary(chain), "accuracy": accuracy_table(chain)}
+    if policies:
+        summary["model"] = policies[-1].fingerprint
+    if waiting is not None:
+        summary["waiting"] = {"missing": waiting.missing, "command": waiting.command}
+    else:
+        summary["audit"] = {"folder": AUDIT, "fingerprint": digest([read_json(chain.out / AUDIT / VERDICT)])}
+    _publish(chain, summary, policies[-1].value if policies else None)
+    return summary
+
+
+def _summary(chain: Chain) -> dict[str, Any]:
+    recipe, inputs = chain.recipe, chain.inputs
+    sources = label_sources(chain)
+    judge_labelled, about_judge = describe_judge(chain, sources)
+    reference = inputs.tables[recipe.tuner].get("reference")
+    parts = {"train": inputs.prompts.train, "watch": inputs.prompts.watch, "verdict": inputs.prompts.verdict}
+    return {
+        "planned_rounds": recipe.plan.rounds,
+        "tuner": recipe.tuner,
+        "sft": SFT if "sft" in inputs.tables else None,
+        "leash": "start" if reference is None else PREVIOUS if reference == PREVIOUS else "other",
+        "prompts": {name: len(read.records) if read else 0 for name, read in parts.items()},
+        "verdict_prompts_in_sft": inputs.verdict_prompts_in_sft,
+        "pairs_are_mixed": "against" in inputs.tables.get("collect", {}),
+        "labels": sources,
+        "judge_labelled": judge_labelled,
+        "sentences": [describe_labels(sources), about_judge],
+        "rounds": [_round(chain, round_) for round_ in chain.rounds if round_.comparisons],
+        **dict.fromkeys(("accuracy", "model", "working_on", "waiting", "audit")),
+    }
+
+
+def _round(chain: Chain, round_: Round) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "round": round_.number,
+        "comparisons": len(round_.comparisons),
+        "collected": len(round_.collected.pairs) if round_.collected else 0,
+        "reward": None,
+        "policy": None,
+    }
+    if round_.reward is not None:
+        figures = read_json(round_.reward.value / RESULT)["figures"]
+        row["reward"] = {"folder": round_.name("reward"), "accuracy": figures["accuracy"]}
+    if round_.policy is not None:
+        verdict = read_json(round_.policy.value / VERDICT)
+        row["policy"] = {
+            "folder": round_.name(chain.recipe.tuner),
+            "steps": read_json(round_.policy.value / RESULT)["steps"],
+            **{name: verdict[name] for name in ("verdict", "exported_step", "figures")},
+        }
+    return row
+
+
+def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None:
+    """The summary goes first and comes last, so that it never vouches for files that are not its own."""
+    out = chain.out
+    is_whole = (out / REPORT).exists() and (out / MODEL).exists() == (policy is not None)
+    if is_whole and (out / ROUNDS).exists() and read_json(out / ROUNDS) == loads(to_json(summary)):
+        return
+    for name in (ROUNDS, REPORT, VERDICT, SAMPLES, TRAINED_PROMPTS):
+        (out / name).unlink(missing_ok=True)
+    _withdraw(out / MODEL)
+    if policy is not None:
+        with atomic(out / MODEL) as partial:
+            shutil.copytree(policy / MODEL, partial, copy_function=_link_or_copy)
+        # So that a later audit knows the prompts of every round, and not only the last one's.
+        stages = [out / SFT] * ("sft" in chain.inputs.tables) + [
+            r.policy.value for r in chain.rounds if r.policy
+        ]
+        digests = {one for folder in stages for one in read_json(folder / TRAINED_PROMPTS)["digests"]}
+        write_json(out / TRAINED_PROMPTS, {"digests": sorted(digests)})
+    for name in (SAMPLES, VERDICT) if chain.is_finished else ():
+        with atomic(out / name) as partial:
+            shutil.copyfile(out / AUDIT / name, partial)
+    write_json(out / ROUNDS, summary)
+    write_rounds_report(out)
+
+
+def _withdraw(folder: Path) -> None:
+    """Renamed first, so that a kill cannot leave half a model under the name."""
+    leaving = folder.with_name(f".{folder.name}{PARTIAL}")
+    shutil.rmtree(leaving, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(leaving))
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """A hard link takes no space, and outlives the round's folder."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,101 @@
+"""`kleash run`: SFT, reward model and PPO or DPO in a chain, with rounds of fresh comparisons."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kleash.diagnosis.notation import with_interval
+from kleash.diagnosis.statistics import Estimate
+from kleash.errors import InputError
+from kleash.runs.afresh import open_afresh
+from kleash.runs.files import read_json
+from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT
+from kleash.settings.base import command
+from kleash.settings.recipe import read_recipe
+from kleash.settings.run import RunSettings
+from kleash.terminal import note, printable
+from kleash.workflows.rounds.chain import AUDIT, Chain
+from kleash.workflows.rounds.fingerprints import Fingerprints
+from kleash.workflows.rounds.inputs import open_inputs
+from kleash.workflows.rounds.labels import Waiting
+from kleash.workflows.rounds.ledger import Ledger
+from kleash.workflows.rounds.summary import conclude, show_progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    out: Path
+    waiting: Path | None
+    """The file that people have to label before the run can go on."""
+    verdict: str | None = None
+    """On the last policy against the starting one. None while the run is waiting."""
+    findings: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    figures: dict[str, Any] = field(default_factory=dict, repr=False)
+    _text: str = field(repr=False)
+
+    @property
+    def model(self) -> Path:
+        return self.out / MODEL
+
+    @property
+    def report(self) -> Path:
+        return self.out / REPORT
+
+    def __str__(self) -> str:
+        return printable(self._text)
+
+
+@command(RunSettings)
+def run(settings: RunSettings) -> RunResult:
+    """Follow a recipe: SFT, then rounds of comparisons, reward model and PPO or DPO, then a verdict."""
+    recipe = read_recipe(settings.recipe, settings.out)
+    out = Path(recipe.plan.out)
+    ledger = Ledger(out)
+    inputs = open_inputs(recipe, Fingerprints(ledger.remembered))
+    chain = Chain(recipe, inputs, out, ledger, show_progress)
+    try:
+        with open_afresh("run", recipe.plan) as folder:
+            ledger.load()  # Another run may have ended since, and now none can start.
+            folder.begin({}, {})
+            train, kept = len(inputs.prompts.train.records), len(inputs.prompts.verdict.records)
+            note(f"{train:,} prompts train, and {kept:,} are kept for the verdict.")
+            waiting = None
+            try:
+                chain.follow()
+            except Waiting as stop:
+                waiting = stop
+            summary = conclude(chain, waiting)
+            ledger.save()
+            if waiting is not None:
+                return _waiting(out, waiting)
+            folder.finish({})
+            return _finished(out, summary)
+    except InputError:
+        if chain.has_worked:
+            (out / RESULT).unlink(missing_ok=True)  # An earlier run's, which no longer holds.
+        raise
+
+
+def _waiting(out: Path, waiting: Waiting) -> RunResult:
+    lines = [
+        f"Waiting for people to label {waiting.missing:,} more pair{'s' * (waiting.missing > 1)}. Run:",
+        f"  {waiting.command}",
+        "Then run this recipe again, and it goes on.",
+        f"Report: {out / REPORT}",
+    ]
+    return RunResult(out=out, waiting=waiting.file, _text="\n".join(lines))
+
+
+def _finished(out: Path, summary: Mapping[str, Any]) -> RunResult:
+    verdict = read_json(out / VERDICT)
+    lines = [read_json(out / AUDIT / RESULT)["summary"], *summary["sentences"]]
+    for row in summary["accuracy"]:
+        if "missing" not in (cell := row["cells"][-1]):
+            accuracy = with_interval(
+                Estimate(cell["mean"], cell["low"], cell["high"], cell["prompts"]), share=True
+            )
+            lines.append(f"Reward model {row['round']} is right on {accuracy} of the last policy's pairs.")
+    text = "\n".join([*lines, f"Report: {out / REPORT}", f"Model: {out / MODEL}"])
+    stored = {name: verdict[name] for name in ("verdict", "findings", "figures")}
+    return RunResult(out=out, waiting=None, _text=text, **stored)
