@@ -82,7 +82,7 @@ class Chain:
             if "reward" in inputs.tables:
                 base = inputs.tables["reward"].get("base", self.start)
                 scorer = round_.reward = self._train("reward", round_.name("reward"), base=base, data=data)
-            signal = {"data": data}
+            signal: dict[str, Any] = {"data": data}
             if recipe.tuner == "ppo":
                 signal = {
                     "reward": scorer,

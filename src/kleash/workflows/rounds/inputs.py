@@ -72,6 +72,8 @@ def open_inputs(recipe: Recipe, fingerprints: Fingerprints) -> Inputs:
         # [reward] and [dpo] may name the same data, which then counts once.
         if all(file.read.records != other.read.records for other in comparisons):
             comparisons.append(file)
+    if "collect" in tables and not recipe.pairs(plan.rounds) and not recipe.final_pairs:
+        warn("[collect] has nothing to do in one round from a file. Raise rounds, or set first_pairs.")
     model = fingerprints.model(plan.model, source)
     return Inputs(model, tables, prompts, comparisons, len(kept_out & demonstrated))
 
