@@ -28,7 +28,7 @@ def test_sides_are_shuffled_sources_are_hidden_and_the_answer_goes_to_the_right_
 
     assert 10 < sides.count("left") < 30
     assert [given["x"] for given in answers(file)] == ["a"] * 40
-    assert view["summary"][-1][1].startswith("0% of people with the model secret-judge, on 40 pairs")
+    assert view["summary"][-1][1].startswith("0% between people and the model secret-judge, on 40")
 
 
 def test_a_second_person_starts_on_what_nobody_has_labelled_and_undoes_only_their_own(tmp_path):

@@ -22,6 +22,11 @@ Votes: TypeAlias = Sequence[Mapping[str, float]]
 POWER = 0.8
 # No number of labels shows that a win rate is exactly even, so smaller leads are not chased.
 SMALLEST_LEAD = 0.05
+_BETWEEN = {
+    "reward": "between people and the reward",
+    "judge": "between people and the automatic judge",
+    "people": "among people",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +45,9 @@ class People:
     def lines(self) -> Iterator[tuple[str, str]]:
         names = ", ".join(f"{name} ({count})" for name, count in self.labellers.items())
         yield "people", f"{names or 'nobody yet'}; {self.labelled} of {self.pairs} pairs labelled"
-        for key, name in (("reward", "reward agrees"), ("judge", "judge agrees"), ("people", "people agree")):
-            if share := self.agreement[key]:
-                whom = {"reward": "with people", "judge": "with people, for the automatic judge"}
-                yield name, f"{with_interval(share, share=True)} {whom.get(key, 'with each other')}"
+        for key, share in self.agreement.items():
+            if share:
+                yield "agreement", f"{with_interval(share, share=True)} {_BETWEEN[key]}"
 
 
 def measure_people(pairing: Pairing, votes: Votes) -> People:

@@ -47,7 +47,7 @@ class LabelFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self._parsed: dict[bytes, Pair] = {}
+        self._last_read: tuple[bytes, dict[str, tuple[bytes, Pair]]] = b"", {}
 
     def pairs(self) -> list[Pair]:
         """As they are on disk now. A file that does not exist yet has none."""
@@ -100,23 +100,26 @@ class LabelFile:
 
     def _read(self) -> dict[str, tuple[bytes, Pair]]:
         try:
-            lines = self.path.read_bytes().splitlines()
+            content = self.path.read_bytes()
         except FileNotFoundError:
             return {}
         except OSError as error:
             raise InputError(f"{self.path} could not be read ({brief(error)}). Check the path.") from None
-        found: dict[str, tuple[bytes, Pair]] = {}
-        for number, line in enumerate(lines, 1):
+        # A clock cannot show that the file or a line is unchanged, but its bytes can.
+        earlier, found = self._last_read
+        if content == earlier:
+            return found
+        parsed, found = dict(found.values()), {}
+        for number, line in enumerate(content.splitlines(), 1):
             if line.strip():
-                # A clock cannot show that the file is unchanged, but the bytes of a line can.
-                pair = self._parsed.get(line) or self._parse(line, f"{self.path.name}, row {number}")
+                pair = parsed.get(line) or self._parse(line, f"{self.path.name}, row {number}")
                 if pair.id in found:
                     raise InputError(
                         f"{self.path}, row {number}: an earlier row has the pair_id {pair.id} too. "
                         "Keep one of the two, with the labels of both."
                     )
                 found[pair.id] = line, pair
-        self._parsed = dict(found.values())
+        self._last_read = content, found
         return found
 
     def _parse(self, line: bytes, place: str) -> Pair:

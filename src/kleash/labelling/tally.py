@@ -35,7 +35,7 @@ class Agreement:
     """On which both took a side."""
 
     def __str__(self) -> str:
-        who = "among people" if self.model is None else f"of people with the model {self.model}"
+        who = "among people" if self.model is None else f"between people and the model {self.model}"
         pairs = f"{self.pairs:,} pair{'s' * (self.pairs > 1)}"
         return f"{self.share:.0%} {who}, on {pairs} where both took a side"
 

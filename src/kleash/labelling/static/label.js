@@ -30,7 +30,7 @@ function showPair() {
   for (const part of ["prompt", "left", "right"]) $(part).replaceChildren(...view[part].map(turn));
   $("remark").textContent = [
     JSON.stringify(view.left) === JSON.stringify(view.right) && "The two are the same.",
-    view.is_second_opinion && "Someone has labelled this pair; your answer counts too, and measures agreement.",
+    view.is_second_opinion && "Someone else has labelled this pair. Both answers count.",
   ].filter(Boolean).join(" ");
   // A long conversation opens at its last turn, which is what the replies answer.
   $("prompt").scrollTop = $("prompt").lastChild.offsetTop - $("prompt").firstChild.offsetTop;
