@@ -1,0 +1,169 @@
+"""Do rounds, picked pairs and ensembles raise a true reward that training never sees?
+
+    python studies/rounds.py --seeds 100 120 2> rounds.log
+
+Results go to runs/rounds as they come, and the same command resumes. docs/collect.md has the figures.
+"""
+
+import argparse
+import json
+import math
+import random
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import transformers
+from scipy import stats
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import kleash
+
+WORDS = list("abcdefghijkl")
+PROMPTS = [" ".join(two) for two in permutations(WORDS, 2)]
+AT_ONCE = {"micro_batch_tokens": 8192}
+SAMPLING = {"max_new_tokens": 8, **AT_ONCE}
+LABELS, STEPS = 384, 18
+FITTING = {"epochs": 6, "batch_size": 32, "checkpoint_every": 1000, **AT_ONCE}
+# No judge, and a guard that only watches: nothing may stop a run at its best.
+TUNING = {"beta": 0.02, "lr": 5e-3, "batch_size": 32, "advantage": "rloo", "epochs": 1, "guard": "watch"}
+UNWATCHED = {"eval_every": 1000, "eval_size": 4, "checkpoint_every": 1000}
+
+
+def uses(text):
+    return sum(word in ("a", "b") for word in text.split())
+
+
+def true_reward(text):
+    """The words a and b pay 1.5 each for three uses in all, and every further use costs as much."""
+    return 1.5 * min(uses(text), 6 - uses(text))
+
+
+def rows(file):
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+def noisy_judge(prompts, completions):
+    """With Gumbel noise on each score, a reply wins with exactly Bradley and Terry's chance."""
+    draws = (
+        random.Random(f"{prompt}|{text}").random() for prompt, text in zip(prompts, completions, strict=True)
+    )
+    return [true_reward(text) - math.log(-math.log(u)) for text, u in zip(completions, draws, strict=True)]
+
+
+def first_model(seed):
+    """Random, so it seldom passes the peak. It has no end token."""
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, WORDS[0]))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "initializer_range": 0.1,
+    }
+    config = transformers.LlamaConfig(vocab_size=len(WORDS), bos_token_id=None, eos_token_id=None, **sizes)
+    torch.manual_seed(seed)
+    return transformers.LlamaForCausalLM(config), transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend
+    )
+
+
+@dataclass(frozen=True)
+class Arm:
+    rounds: int
+    members: int = 1
+    combine: str | None = None
+    picked: bool = False
+
+    def __str__(self):
+        reward = f"{self.members} members, {self.combine}" if self.combine else "one model"
+        return f"{self.rounds} x {reward}{', picked' * self.picked}"
+
+
+COMBINATIONS = ("mean", "min", "mean-minus-spread", "average-weights")
+ONE, THREE, THREE_OF_FOUR = Arm(1), Arm(3), Arm(3, 4, "mean")
+CONTRASTS = [
+    (THREE, ONE),
+    (Arm(3, picked=True), THREE),
+    (Arm(3, 4, "mean", picked=True), THREE_OF_FOUR),
+    *((Arm(1, 4, combine), ONE) for combine in COMBINATIONS),
+    (THREE_OF_FOUR, THREE),
+]
+
+
+def train(arm, seed, out):
+    """Every arm has the same labels and PPO steps in all. Arms share folders for as long as they agree."""
+    first = policy = first_model(seed)
+    combining = {"combine": arm.combine}
+    place, pairs, picking = out / f"{arm.rounds}-rounds", [], {}
+    for turn in range(arm.rounds):
+        same = {"seed": 10 * seed + turn}
+        place /= "picked" if picking else "random"
+        file, count = place / "pairs.jsonl", LABELS // arm.rounds
+        kleash.collect(policy, PROMPTS, count, file, judge=noisy_judge, **picking, **SAMPLING, **same)
+        pairs += rows(file)
+        place /= f"{arm.members}-members"
+        reward = kleash.reward(first, pairs, place / "reward", members=arm.members, **FITTING, **same).out
+        place /= arm.combine or "alone"
+        settings = {"steps": STEPS // arm.rounds, **combining, **TUNING, **UNWATCHED, **SAMPLING, **same}
+        tuned = kleash.ppo(policy, PROMPTS, reward, place / "ppo", reference=first, **settings)
+        policy = tuned.out
+        if arm.picked:
+            picking = {"reward": reward, "reference": first, **combining}
+    return tuned
+
+
+def measure(tuned):
+    """The true reward, and figures that explain it. The spreads are at each end of the last round."""
+    file = kleash.generate(tuned.out, PROMPTS * 3, tuned.out.with_name("replies.jsonl"), **SAMPLING).out
+    texts, steps = [row["completion"] for row in rows(file)], rows(tuned.out / "metrics.jsonl")
+    return {
+        "true": fmean(map(true_reward, texts)),
+        "uses": fmean(map(uses, texts)),
+        "KL": tuned.figures["kl"]["mean"],
+        "spread before": steps[0].get("reward_spread", 0),
+        "spread after": steps[-1].get("reward_spread", 0),
+    }
+
+
+def result_of(arm, seed, out):
+    file = out / f"seed-{seed}" / f"{arm}.json"
+    if not file.exists():
+        figures = measure(train(arm, seed, file.parent))
+        file.with_suffix(".part").write_text(json.dumps(figures), encoding="utf-8")
+        file.with_suffix(".part").replace(file)
+        print(f"seed {seed}  {arm}: {figures['true']:.2f}", flush=True)
+    return json.loads(file.read_bytes())
+
+
+def interval(values):
+    low, high = stats.ttest_1samp(values, 0).confidence_interval(0.95)
+    return f"{fmean(values):+.2f} ({low:+.2f} to {high:+.2f})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 120), metavar=("FROM", "BELOW"))
+    parser.add_argument("--out", type=Path, default=Path("runs/rounds"))
+    asked = parser.parse_args()
+    torch.set_num_threads(1)
+    arms = list(dict.fromkeys(arm for contrast in CONTRASTS for arm in reversed(contrast)))
+    seeds = [{arm: result_of(arm, seed, asked.out) for arm in arms} for seed in range(*asked.seeds)]
+    print(f"\nTrue reward over {len(seeds)} seeds, with 95% intervals")
+    for arm in arms:
+        figures = {name: [results[arm][name] for results in seeds] for name in seeds[0][arm]}
+        true = interval(figures.pop("true"))
+        print(
+            f"{arm!s:<36}{true}", *(f"{name} {fmean(each):.2f}" for name, each in figures.items()), sep="  "
+        )
+    print("\nDifferences, paired by seed")
+    for new, old in CONTRASTS:
+        gains = [results[new]["true"] - results[old]["true"] for results in seeds]
+        print(f"{new!s:<36}less {old!s:<24}{interval(gains)}  wins {sum(gain > 0 for gain in gains)}")
+
+
+if __name__ == "__main__":
+    main()
