@@ -40,7 +40,8 @@ def _row(chain: Chain, round_: Round, drawn: Sequence[Collected | None]) -> list
     cells: list[dict[str, Any]] = []
     for policy, collected in enumerate(drawn):
         if collected is None:
-            cells.append({"missing": "no pairs"})
+            is_awaited = policy == len(drawn) - 1 and not chain.is_finished
+            cells.append({"missing": "not labelled yet" if is_awaited else "no pairs"})
         elif policy < round_.number:
             cells.append({"missing": "trained on these"})
         else:

@@ -75,10 +75,10 @@ def describe_judge(chain: Chain, sources: Sequence[dict[str, Any]]) -> tuple[boo
         return False, "Nothing judges the result. Give a judge under [audit]."
     files = {file.read.name for file in chain.inputs.comparisons}
     from_files = [one for one in sources if one["where"] in files and one["kind"] != "person"]
-    has_labelled = any(round_.collected for round_ in chain.rounds)
+    collects = any(map(chain.recipe.pairs, range(1, chain.recipe.plan.rounds + 1)))
     # A file knows its labeller by name alone.
     is_in_a_file = any(one["by"] == judge.name for one in from_files)
-    if is_in_a_file or (has_labelled and labeller and labeller.fingerprint == judge.fingerprint):
+    if is_in_a_file or (collects and labeller and labeller.fingerprint == judge.fingerprint):
         return True, f"The same source, {judge.name}, judges the result. {_BLIND_SPOTS}"
     if any(one["kind"] == "unknown" for one in from_files):
         return None, f"{judge.name} judges the result. {_UNKNOWN}"
