@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 import transformers
@@ -32,20 +33,20 @@ TUNING = {"beta": 0.02, "lr": 5e-3, "batch_size": 32, "advantage": "rloo", "epoc
 UNWATCHED = {"eval_every": 1000, "eval_size": 4, "checkpoint_every": 1000}
 
 
-def uses(text):
+def uses(text: str) -> int:
     return sum(word in ("a", "b") for word in text.split())
 
 
-def true_reward(text):
+def true_reward(text: str) -> float:
     """The words a and b pay 1.5 each for three uses in all, and every further use costs as much."""
     return 1.5 * min(uses(text), 6 - uses(text))
 
 
-def rows(file):
+def rows(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_bytes().splitlines()]
 
 
-def noisy_judge(prompts, completions):
+def noisy_judge(prompts: list[str], completions: list[str]) -> list[float]:
     """With Gumbel noise on each score, a reply wins with exactly Bradley and Terry's chance."""
     draws = (
         random.Random(f"{prompt}|{text}").random() for prompt, text in zip(prompts, completions, strict=True)
@@ -53,7 +54,7 @@ def noisy_judge(prompts, completions):
     return [true_reward(text) - math.log(-math.log(u)) for text, u in zip(completions, draws, strict=True)]
 
 
-def first_model(seed):
+def first_model(seed: int) -> tuple[Any, Any]:
     """Random, so it seldom passes the peak. It has no end token."""
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, WORDS[0]))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -78,7 +79,7 @@ class Arm:
     combine: str | None = None
     picked: bool = False
 
-    def __str__(self):
+    def __str__(self) -> str:
         reward = f"{self.members} members, {self.combine}" if self.combine else "one model"
         return f"{self.rounds} x {reward}{', picked' * self.picked}"
 
@@ -94,7 +95,7 @@ CONTRASTS = [
 ]
 
 
-def train(arm, seed, out):
+def train(arm: Arm, seed: int, out: Path) -> Any:
     """Every arm has the same labels and PPO steps in all. Arms share folders for as long as they agree."""
     first = policy = first_model(seed)
     combining = {"combine": arm.combine}
@@ -116,7 +117,7 @@ def train(arm, seed, out):
     return tuned
 
 
-def measure(tuned):
+def measure(tuned: Any) -> dict[str, float]:
     """The true reward, and figures that explain it. The spreads are at each end of the last round."""
     file = kleash.generate(tuned.out, PROMPTS * 3, tuned.out.with_name("replies.jsonl"), **SAMPLING).out
     texts, steps = [row["completion"] for row in rows(file)], rows(tuned.out / "metrics.jsonl")
@@ -129,7 +130,7 @@ def measure(tuned):
     }
 
 
-def result_of(arm, seed, out):
+def result_of(arm: Arm, seed: int, out: Path) -> dict[str, float]:
     file = out / f"seed-{seed}" / f"{arm}.json"
     if not file.exists():
         figures = measure(train(arm, seed, file.parent))
@@ -139,12 +140,12 @@ def result_of(arm, seed, out):
     return json.loads(file.read_bytes())
 
 
-def interval(values):
+def interval(values: list[float]) -> str:
     low, high = stats.ttest_1samp(values, 0).confidence_interval(0.95)
     return f"{fmean(values):+.2f} ({low:+.2f} to {high:+.2f})"
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, nargs=2, default=(100, 120), metavar=("FROM", "BELOW"))
     parser.add_argument("--out", type=Path, default=Path("runs/rounds"))

@@ -48,7 +48,7 @@ def test_a_judge_labels_as_a_model_and_the_file_is_training_data(tmp_path, polic
     assert (
         main(["collect", "--policy", folder, "--pairs", "40", "--max-new-tokens", "4", *flags.split()]) == 0
     )
-    assert "40 have a label. Those from nearer are recorded as model-labelled." in capsys.readouterr().out
+    assert "Labelled: 40. What nearer judged is recorded as model-labelled." in capsys.readouterr().out
     written = rows(tmp_path / "new" / "pairs.jsonl")
     assert {(row["selected"], row["labels"][0]["kind"]) for row in written} == {("random", "model")}
     votes = read_comparisons(tmp_path / "new" / "pairs.jsonl", Reading()).records

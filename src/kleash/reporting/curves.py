@@ -13,6 +13,7 @@ from kleash.reporting.record import Record
 
 _TRAINING = {
     "reward": "Reward",
+    "reward_spread": "Spread between the reward's members",
     "kl": "KL from the reference, nats",
     "beta": "Beta, the weight of the leash",
     "loss": "Loss",

@@ -47,10 +47,11 @@ class CollectResult:
 
     def __str__(self) -> str:
         picked = f": {self.pairs - self.random:,} picked by the reward, and {self.random:,} at random"
-        lines = [f"{self.out} holds {self.pairs:,} pairs{picked if self.random < self.pairs else ''}."]
+        count = f"{self.pairs:,} pair{'s' * (self.pairs != 1)}"
+        lines = [f"{self.out} holds {count}{picked if self.random < self.pairs else ''}."]
         if self.labelled or self.judge:
-            whose = f" Those from {self.judge} are recorded as model-labelled." if self.judge else ""
-            lines.append(f"{self.labelled:,} have a label.{whose}")
+            whose = f" What {self.judge} judged is recorded as model-labelled." if self.judge else ""
+            lines.append(f"Labelled: {self.labelled:,}.{whose}")
         if self.failed:
             lines.append(f"The judge failed on {self.failed:,}. The same command asks it again.")
         if one := self.accuracy:
@@ -177,11 +178,15 @@ def _turn(index: int, random_share: float) -> int | None:
     return None if through > before else index - before
 
 
+def _are_two_numbers(scores: Any) -> bool:
+    return isinstance(scores, list) and [type(score) in (int, float) for score in scores] == [True, True]
+
+
 def _accuracy(pairs: Sequence[Pair]) -> dict[str, float] | None:
     votes = [
         (vote, scores if vote.chosen == pair.reply_a else scores[::-1])
         for pair in pairs
-        if None not in (scores := pair.details.get("scores", [None]))
+        if _are_two_numbers(scores := pair.details.get("scores", ()))
         for vote in pair.comparisons()
     ]
     if not votes:

@@ -42,7 +42,8 @@ def _entropy(chance: Values) -> Values:
 
 def _disagreement(scores: Values, candidates: Candidates) -> Values:
     """What the label would tell of which member is right. Offsets that a prompt gives a member cancel."""
-    wins = special.expit(_gaps(scores + candidates.dissent))  # type: ignore[operator]
+    assert candidates.dissent is not None
+    wins = special.expit(_gaps(scores + candidates.dissent))
     return _entropy(wins.mean(0)) - _entropy(wins).mean(0)
 
 

@@ -1,7 +1,6 @@
 """Replies for `collect` to make pairs of, with what a reward and the reference think of each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from itertools import count
 
 import numpy as np
@@ -18,15 +17,15 @@ from kleash.sampling.sampler import Sample, Sampler
 from kleash.scoring.ensemble import Values
 from kleash.scoring.reward import Reward
 from kleash.settings.collect import CollectSettings
-from kleash.settings.shared import Sampling
 from kleash.stages.collect_choice import Candidates
 from kleash.training.randomness import Purpose, endless
 
 _REPLIES_AT_ONCE = 256
 _REPLIES_FOR_A_SCALE = 64
+# Files resume by a digest of these, so a name that is added here must be left out while at its default.
 _SHAPE_THE_PAIRS = (
-    *(field.name for field in fields(Sampling) if field.name != "tokenizer"),
-    *("seed", "candidates", "random_share", "reward_weights", "combine", "spread_weight"),
+    *("seed", "prompt_format", "template_options", "max_new_tokens", "temperature", "stop"),
+    *("candidates", "random_share", "reward_weights", "combine", "spread_weight"),
 )
 
 
@@ -82,7 +81,7 @@ class Writers:
         return {
             **{name: fingerprint(model.network) for name, model in models.items()},
             "prompts": digest((own.prompt.key, own.prompt.columns) for own, *_ in self._prompts),
-            "settings": digest(getattr(settings, name) for name in _SHAPE_THE_PAIRS),
+            "settings": digest((name, getattr(settings, name)) for name in _SHAPE_THE_PAIRS),
         }
 
     def draws(self, first: int, wanted: int, reward: Reward | None) -> Iterator[list[tuple[int, Candidates]]]:
