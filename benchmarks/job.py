@@ -68,7 +68,7 @@ class Job:
 
     @property
     def title(self) -> str:
-        seed = f"seed {self.seed}" if self.seed else ""
+        seed = f"seed {self.seed}" if self.seed or self.target is not None else ""
         return ", ".join(filter(None, (self.part, self.case, self.name, seed)))
 
     def changed(self, changes: Mapping[str, Any]) -> "Job":

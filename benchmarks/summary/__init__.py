@@ -36,7 +36,8 @@ def _rate(machine: Result) -> float:
 
 def _provenance(results: Sequence[Result]) -> str:
     def line(result: Result) -> str:
-        who = f"kleash {result.commit}" if result.job.side == "kleash" else "The peer"
+        who = f"kleash at {', '.join(commits)}" if result.job.side == "kleash" else "The peer"
         return f"{who}: {', '.join(f'{name} {version}' for name, version in result.versions.items())}."
 
+    commits = dict.fromkeys(one.commit for one in results if one.job.side == "kleash")
     return " ".join(dict.fromkeys(map(line, results)))
