@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-gpu lint bench
 
 install: $(INSTALLED)
 
@@ -25,3 +25,10 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+HAS_CUDA = $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
+
+test-gpu: install
+	$(BIN)/pytest -m gpu tests/test_devices.py
+	@if $(HAS_CUDA); then $(BIN)/python -m benchmarks --device cuda $(ARGS); \
+	else echo "Skipped the benchmark: torch sees no CUDA device."; fi

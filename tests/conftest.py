@@ -14,6 +14,15 @@ torch.set_num_threads(1)
 transformers.utils.logging.disable_progress_bar()
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """Unless a test is marked for a GPU, `--device auto` means the CPU, in subprocesses too."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the charts takes longer than a tiny run."""

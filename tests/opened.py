@@ -12,7 +12,7 @@ from kleash.settings.shared import Prompting, Running
 
 def language_model(model, temperature=1.0, **running):
     source = find(model, "--policy", trust_remote_code=False)
-    placement = Placement.choose(Running(device="cpu", **running))
+    placement = Placement.choose(Running(**{"device": "cpu", **running}))
     return load_language_model(source, encoder_of(source, Prompting()), placement, temperature)
 
 

@@ -143,7 +143,7 @@ def test_a_models_text_cannot_steer_the_terminal(capsys):
     assert capsys.readouterr().err == "[red]hi[/nonsense] \\x1b[2J :smile:\n"
 
 
-def test_several_processes_are_refused(flags, monkeypatch, capsys):
+def test_a_command_for_one_process_refuses_several(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert main([*flags, "--reward", "r.py:size"]) == 2
+    assert main(["report", "somewhere"]) == 2
     assert "one process" in capsys.readouterr().err

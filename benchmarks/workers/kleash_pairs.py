@@ -45,7 +45,7 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
         meter.end_step(seconds=sum(phases.values()), phases=phases)
 
     length = sum(len(str(batch)) for batch in inputs.batches)
-    spy(dpo, "_with_reference_logprobs", lambda *_, **__: add_to_reference(-1), lambda _: add_to_reference(1))
+    spy(dpo, "with_reference_logprobs", lambda *_, **__: add_to_reference(-1), lambda _: add_to_reference(1))
     spy(supervised, "means", before=begin)
     on_each_step(end)
 

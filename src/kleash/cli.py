@@ -35,10 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's text may not fit the locale.
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
-    except KleashError as error:
+    except (KleashError, MemoryError) as error:
         from kleash.terminal import printable
 
-        print(printable(f"error: {error}"), file=sys.stderr)
+        print(printable(f"error: {str(error) or 'Memory ran out.'}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -59,6 +59,7 @@ def _run(arguments: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f'There is no command "{name}".{suggest(name, COMMANDS)} See kleash --help.')
 
+    from kleash.processes.launch import launched
     from kleash.runs.interrupts import interruptible
     from kleash.settings.base import validated
     from kleash.settings.flags import read_flags
@@ -67,11 +68,16 @@ def _run(arguments: list[str]) -> int:
     declaration = getattr(importlib.import_module(f"kleash.settings.{name}"), class_name)
     values = read_flags(declaration, f"kleash {name}", summary, flags)
     settings = validated(declaration, **values)  # Here too, so that a typo is not kept waiting for torch.
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("kleash runs in one process, and several would overwrite each other. Launch one.")
+    rank, processes = launched()
+    if processes > 1 and not hasattr(settings, "parallel"):
+        raise InputError(
+            f"kleash {name} runs in one process. Launch one; "
+            "ppo, dpo, sft, reward, generate and score are the commands that take several."
+        )
     with interruptible():
         result = getattr(kleash, name)(**values)
-    print(result, flush=True)
+    if rank == 0 or processes == 1:
+        print(result, flush=True)
     return 3 if getattr(result, "verdict", None) in getattr(settings, "fail_on", ()) else 0
 
 

@@ -11,6 +11,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from kleash.team import team
+
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -28,11 +30,13 @@ def excerpt(text: str, width: int = 80) -> str:
 
 
 def note(message: str) -> None:
-    _console.print(printable(message), soft_wrap=True)
+    if team().is_main:
+        _console.print(printable(message), soft_wrap=True)
 
 
-def warn(message: str) -> None:
-    _console.print(printable(f"warning: {message}"), style="yellow", soft_wrap=True)
+def warn(message: str, from_any_process: bool = False) -> None:
+    if team().is_main or from_any_process:
+        _console.print(printable(f"warning: {message}"), style="yellow", soft_wrap=True)
 
 
 class Progress:
@@ -72,7 +76,7 @@ class Progress:
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Progress]:
-    if not _console.is_terminal:
+    if not (_console.is_terminal and team().is_main):
         yield Progress(title, total, done, live=None)
         return
     with Live(Text(title), console=_console, refresh_per_second=2, redirect_stdout=False) as live:

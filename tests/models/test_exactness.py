@@ -8,8 +8,8 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from kleash.models import head
 from kleash.models.packing import Example
+from kleash.models.placement import Placement
 from kleash.sampling.drift import measure_drift
 from kleash.sampling.sampler import Sampler
 
@@ -62,7 +62,7 @@ def test_the_sampler_draws_from_the_models_own_distribution(architecture):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "lfm2"])
 def test_gradients_through_packing_and_chunks_are_the_plain_ones(architecture, monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 7 * 5)
+    monkeypatch.setattr(Placement, "logits", 7 * 5)
     network, tokenizer = tiny.language_model(architecture)
     model = opened.language_model((network, tokenizer))
     model.network.requires_grad_(True)
@@ -76,8 +76,8 @@ def test_gradients_through_packing_and_chunks_are_the_plain_ones(architecture, m
     )
 
 
-def test_no_more_than_a_chunk_of_logits_is_made_or_kept(monkeypatch):
-    monkeypatch.setattr(head, "LOGITS_PER_CHUNK", 7 * 5)
+def test_no_more_than_a_chunk_of_logits_is_made_or_two_kept(monkeypatch):
+    monkeypatch.setattr(Placement, "logits", 7 * 5)
     model = opened.language_model(tiny.language_model())
     model.network.requires_grad_(True)
     made, kept = [], {}
@@ -92,7 +92,7 @@ def test_no_more_than_a_chunk_of_logits_is_made_or_kept(monkeypatch):
         logprobs = model.logprobs(examples())
     assert max(made) == 5
     assert sum(made) == len(logprobs) > 20
-    assert sum(kept.values()) == 5
+    assert sum(kept.values()) == 10
 
 
 def test_a_head_that_the_config_does_not_describe_is_noticed(monkeypatch, capsys):

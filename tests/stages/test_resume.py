@@ -18,11 +18,12 @@ import kleash
 from kleash import InputError, KleashError
 from kleash.cli import main
 from kleash.stages import ppo_loop
-from kleash.training import checkpoints
+from kleash.training import stored_tensors
 
 # It kills its own process at a given step or, the second time, halfway through writing a checkpoint.
 REWARD = """
-import os, signal, torch
+import os, signal
+from kleash.training import stored_tensors
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
@@ -31,7 +32,7 @@ def reward(completions, trainer_state):
     if os.environ.get("DIE") == "in a step" and trainer_state.global_step == 4:
         die()
     if os.environ.get("DIE") == "in a save" and trainer_state.global_step == 7:
-        torch.save = die
+        stored_tensors.save_file = die
     return [text.count("a") - text.count("b") for text in completions]
 """
 
@@ -147,7 +148,7 @@ def test_an_update_that_is_not_finite_is_neither_applied_nor_saved(train, tmp_pa
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(train, tmp_path, monkeypatch):
     settings = {"checkpoint_every": 1, "keep_checkpoints": 1, "guard": "watch"}
-    save = checkpoints.save_file
+    save = stored_tensors.save_file
 
     def fills_up(tensors, path):
         save(tensors, path)
@@ -155,7 +156,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(train, tmp_path, monkeypatch)
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(KleashError, match=r"No space left.*Free some"):
-        patch.setattr(checkpoints, "save_file", fills_up)
+        patch.setattr(stored_tensors, "save_file", fills_up)
         train(**settings, out=tmp_path / "run")
     assert saved(tmp_path / "run") == ["step-000001"]
     assert_same_run(train(**settings, out=tmp_path / "run").out, train(**settings).out)
@@ -172,7 +173,7 @@ def unfinished(train, tmp_path):
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, unfinished, tmp_path, capsys):
-    (tmp_path / "run" / "checkpoints" / "step-000003" / "optimizer.pt").write_bytes(b"")
+    (tmp_path / "run" / "checkpoints" / "step-000003" / "tensors.safetensors").write_bytes(b"")
     resumed = train(**unfinished)
     assert "step-000003 is damaged" in capsys.readouterr().err
     assert_same_run(resumed.out, train(**{**unfinished, "out": tmp_path / "whole"}).out)

@@ -5,18 +5,23 @@ keyword argument, so that the rest of any architecture runs unchanged.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from kleash.models.packing import Indices, Pack, by_length
+from kleash.models.placement import Placement
 
 IMPLEMENTATION = "kleash"
+# Not cuDNN's, which makes a plan for each new shape: here nearly every call has one.
+_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,16 @@ def _attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, visible: Te
     """Tensors are [batch, heads, length, size]. With no `visible` mask, attention is causal."""
     groups = query.shape[1] // key.shape[1]
     if layer.softcap is None:
-        return scaled_dot_product_attention(
-            query, key, value, visible, is_causal=visible is None, scale=layer.scale, enable_gqa=groups > 1
-        )
+        with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+            return scaled_dot_product_attention(
+                query,
+                key,
+                value,
+                visible,
+                is_causal=visible is None,
+                scale=layer.scale,
+                enable_gqa=groups > 1,
+            )
     key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     scores = (query @ key.mT).float() * (layer.scale or query.shape[-1] ** -0.5)
     scores = layer.softcap * torch.tanh(scores / layer.softcap)
@@ -102,7 +114,8 @@ class KeyValueCache:
     Prompts are aligned on the right, so that every row writes its next token to the same column.
     """
 
-    def __init__(self, prompt_lengths: Sequence[int], new_tokens: int, device: torch.device) -> None:
+    def __init__(self, prompt_lengths: Sequence[int], new_tokens: int, placement: Placement) -> None:
+        device, self._dtype = placement.device, placement.dtype
         self.prompt_columns = max(prompt_lengths)
         self._shape = (len(prompt_lengths), self.prompt_columns + new_tokens)
         self._first = self.prompt_columns - torch.tensor(prompt_lengths, device=device)
@@ -114,20 +127,23 @@ class KeyValueCache:
         """Keep the prompts' [tokens, heads, size] keys and values."""
         if module not in self._layers:
             count, length = self._shape
-            self._layers[module] = [s.new_zeros(count, s.shape[1], length, s.shape[2]) for s in (key, value)]
+            self._layers[module] = [
+                s.new_zeros(count, s.shape[1], length, s.shape[2], dtype=self._dtype) for s in (key, value)
+            ]
         for kept, states in zip(self._layers[module], (key, value), strict=True):
-            kept[rows, :, columns] = states
+            kept[rows, :, columns] = states.to(self._dtype)
 
     def keep(self, rows: Sequence[int]) -> None:
         """Make row i what row `rows[i]` was, and drop the rest. Only rows that move are copied."""
-        moved = [index for index, row in enumerate(rows) if index != row]
-        sources = [rows[index] for index in moved]
+        order = torch.tensor(rows, device=self._first.device)
+        moved = order.new_tensor([index for index, row in enumerate(rows) if index != row])
+        sources = order[moved]
         for tensors in self._layers.values():
             for which, kept in enumerate(tensors):
-                if moved:
+                if len(moved):
                     kept[moved] = kept[sources]
                 tensors[which] = kept[: len(rows)]
-        self._first = self._first[list(rows)]
+        self._first = self._first[order]
 
     def next_positions(self) -> Tensor:
         """Move on one column, and return each row's position in its own sequence."""

@@ -17,10 +17,12 @@ from kleash.models.classifier_encoding import ClassifierEncoder
 from kleash.models.export import export, merged_copy
 from kleash.models.fast_path import difference, trial_sequences, try_packing
 from kleash.models.loading import Source, context_length, quietly, read_weights
-from kleash.models.packing import Query, Tokens, by_length, micro_batches
-from kleash.models.placement import Placement
-from kleash.models.trunks import PackedTrunk, padded
+from kleash.models.packing import Query, Tokens, micro_batches
+from kleash.models.placement import HOST, Placement
+from kleash.models.sharding import holding_head, in_step
+from kleash.models.trunks import PackedTrunk, padded, rectangles
 from kleash.models.tuning import Tuned
+from kleash.team import on_main, team
 from kleash.terminal import warn
 
 
@@ -38,6 +40,10 @@ class Classifier:
     def with_network(self, network: Any) -> "Classifier":
         return replace(self, network=network)
 
+    def placed(self, placement: Placement) -> "Classifier":
+        """This model, once its network has been sharded or gathered."""
+        return replace(self, placement=placement)
+
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences, labels] for one micro-batch."""
         if self.packed:
@@ -47,7 +53,7 @@ class Classifier:
                 return self.network.score(hidden).float()
         # With no pad id, a decoder cannot tell where a padded row ends.
         alone = [[index] for index in range(len(sequences))]
-        groups = alone if self._pad is None else by_length([len(tokens) for tokens in sequences], 0.1)
+        groups = alone if self._pad is None else rectangles(sequences, self.placement, 0.1)
         logits: dict[int, Tensor] = {}
         for group in groups:
             rows = padded([sequences[index] for index in group], self.placement.device, self._pad or 0)
@@ -57,11 +63,21 @@ class Classifier:
 
     @torch.no_grad()
     def all_logits(self, sequences: Sequence[Tokens]) -> Tensor:
-        """`logits` for any number of sequences, on the CPU."""
-        result = torch.empty(len(sequences), self.network.config.num_labels)
-        for group in micro_batches([[tokens] for tokens in sequences], self.placement.micro_batch_tokens):
-            result[group] = self.logits([sequences[index] for index in group]).cpu()
-        return result
+        """`logits` for any number of sequences, on the CPU. The processes share the work."""
+        own = [sequences[index] for index in team().share(len(sequences))]
+
+        def attempt() -> Tensor:
+            result = torch.empty(len(own), self.network.config.num_labels)
+            for group in micro_batches([[tokens] for tokens in own], self.placement.micro_batch_tokens):
+                result[group] = self.logits([own[index] for index in group]).cpu()
+            return result
+
+        def read_share() -> Tensor:
+            with in_step(self.network, self.placement, lambda: self.logits([(0,)])):
+                return self.placement.retrying(attempt)
+
+        with holding_head(self.network, self.placement):
+            return torch.cat(team().gather(read_share))
 
     def _read_at(self, tokens: Tokens) -> int:
         """transformers scores the last token that is not the pad id, so a model was trained on that one."""
@@ -173,8 +189,14 @@ def _ready(network: Any, source: Source, tokenizer: Any, placement: Placement) -
 
 
 def export_classifier(out: Path, source: Source, tuned: Tuned, model: Classifier) -> None:
+    whole = tuned.whole()
+    _export_whole(out, source, whole, model.with_network(whole.network).placed(model.placement.unsharded))
+
+
+@on_main
+def _export_whole(out: Path, source: Source, tuned: Tuned, model: Classifier) -> None:
     merged = merged_copy(tuned)
-    on_cpu = Placement(torch.device("cpu"), torch.float32, model.placement.micro_batch_tokens)
+    on_cpu = Placement(HOST, torch.float32, model.placement.micro_batch_tokens)
     plain, trial = Classifier(merged, model.encoder, on_cpu, packed=False), model.trial_sequences()
 
     def with_unit(scores: Tensor) -> Tensor:

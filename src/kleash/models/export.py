@@ -20,11 +20,12 @@ from kleash.models.head import Head
 from kleash.models.language_model import LanguageModel
 from kleash.models.loading import Source, merge_adapters, quietly, sharing_weights
 from kleash.models.packing import Query
-from kleash.models.placement import Placement
+from kleash.models.placement import HOST, Placement
 from kleash.models.trunks import PlainTrunk
 from kleash.models.tuning import Tuned
 from kleash.runs.files import atomic
 from kleash.runs.folder import ADAPTER, MODEL
+from kleash.team import on_main
 
 
 @contextmanager
@@ -70,12 +71,18 @@ def export(
 
 
 def export_policy(out: Path, source: Source, tuned: Tuned, policy: LanguageModel) -> None:
+    whole = tuned.whole()
+    _export_whole(out, source, whole, policy.with_network(whole.network).placed(policy.placement.unsharded))
+
+
+@on_main
+def _export_whole(out: Path, source: Source, tuned: Tuned, policy: LanguageModel) -> None:
     encoder = policy.encoder
     merged = merged_copy(tuned)
     merged.generation_config = _savable(merged.generation_config, list(encoder.stop_ids))
-    on_cpu = Placement(torch.device("cpu"), torch.float32, policy.placement.micro_batch_tokens)
-    vocabulary = min(encoder.vocabulary, merged.get_input_embeddings().weight.shape[0])
-    queries = [Query(tokens, range(len(tokens))) for tokens in trial_sequences(vocabulary, encoder.context)]
+    on_cpu = Placement(HOST, torch.float32, policy.placement.micro_batch_tokens)
+    trial = trial_sequences(encoder.vocabulary, encoder.context)
+    queries = [Query(tokens, range(len(tokens))) for tokens in trial]
 
     def exported() -> Tensor:
         head = Head(merged, on_cpu, encoder.vocabulary, policy.temperature, fast=False)

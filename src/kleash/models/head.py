@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from kleash.models.placement import Placement
 from kleash.objectives.divergence import entropy
 
-# 64 MB in float32. However large the batch, no more logits than this exist in one tensor.
-LOGITS_PER_CHUNK = 2**24
+# The backward pass makes earlier chunks' logits again, so that only this many are ever held.
+_CHUNKS_KEPT = 2
 
 
 def packed_logits(network: Any, hidden: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ class Head:
         return (logits if self._temperature == 1 else logits / self._temperature).log_softmax(-1)
 
     def chunks(self, tokens: int) -> Sequence[slice]:
-        size = max(LOGITS_PER_CHUNK // self._vocabulary, 1)
-        # Counted from the end, so that the last chunk, which `logprobs` computes only once, is a full one.
+        size = max(self._placement.logits // self._vocabulary, 1)
+        # Counted from the end, so that the last chunks, which `logprobs` computes only once, are full.
         return [slice(max(end - size, 0), end) for end in reversed(range(tokens, 0, -size))]
 
     def logprobs(self, hidden: Tensor, targets: Tensor, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
@@ -64,11 +64,8 @@ class Head:
             picked = distribution.gather(1, targets[rows, None])[:, 0]
             return picked, entropy(distribution) if with_entropy else torch.zeros_like(picked)
 
-        *earlier, last = self.chunks(len(targets))
-        if torch.is_grad_enabled():
-            # The backward pass makes these chunks' logits again, so that only one chunk's are ever held.
-            parts = [checkpoint(read, rows, hidden, use_reentrant=False) for rows in earlier]
-        else:
-            parts = [read(rows, hidden) for rows in earlier]
-        picked, entropies = zip(*parts, read(last, hidden), strict=True)
+        chunks = self.chunks(len(targets))
+        again = max(len(chunks) - _CHUNKS_KEPT, 0) if torch.is_grad_enabled() else 0
+        parts = [checkpoint(read, rows, hidden, use_reentrant=False) for rows in chunks[:again]]
+        picked, entropies = zip(*parts, *(read(rows, hidden) for rows in chunks[again:]), strict=True)
         return torch.cat(picked), torch.cat(entropies)

@@ -1,6 +1,7 @@
 """A causal language model, ready to be sampled from and to give log-probabilities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,8 +15,9 @@ from kleash.models.encoding import Encoder
 from kleash.models.fast_path import Route, choose_route, trial_sequences
 from kleash.models.head import Head
 from kleash.models.loading import Source, quietly, read_weights
-from kleash.models.packing import Example, micro_batches
+from kleash.models.packing import Example, Query, micro_batches
 from kleash.models.placement import Placement
+from kleash.models.sharding import fits_whole, gathered, holding_head, in_step
 from kleash.models.trunks import Trunk
 
 
@@ -59,16 +61,48 @@ class LanguageModel:
     def micro_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         return list(micro_batches([[e.tokens] for e in examples], self.placement.micro_batch_tokens))
 
+    def placed(self, placement: Placement) -> "LanguageModel":
+        """This model, once its network has been sharded or gathered."""
+        if placement.sharded and not self.route.fast_head:
+            raise InputError("This model's output layer cannot be run in shards. Pass --parallel ddp.")
+        return replace(self, placement=placement)
+
+    def ready(self) -> AbstractContextManager[None]:
+        """Work with no gradient, `for_each` and `sampling` included, goes in here, on every process."""
+        return holding_head(self.network, self.placement)
+
+    @contextmanager
+    def sampling(self) -> Iterator["LanguageModel"]:
+        """The model to decode with. A sharded one is gathered once, where it fits, and not for each token."""
+        with ExitStack() as stack:
+            model = self
+            if self.placement.sharded and fits_whole(self.network, self.placement):
+                stack.enter_context(gathered(self.network))
+                model = replace(self, placement=replace(self.placement, sharded=False))
+            stack.enter_context(model._in_step())
+            # Around the whole, so that trained weights are narrowed once.
+            stack.enter_context(model.placement.autocast())
+            yield model
+            self.placement.micro_batch_tokens = model.placement.micro_batch_tokens
+
+    def _in_step(self) -> AbstractContextManager[None]:
+        return in_step(self.network, self.placement, lambda: self.trunk.hidden([Query((0,), [0])]))
+
     @torch.no_grad()
     def for_each(
         self, examples: Sequence[Example], read: Callable[[Sequence[Example]], Tensor]
     ) -> list[Tensor]:
         """Apply `hidden`, `logprobs` or the like to any number of examples; one tensor for each."""
-        results: dict[int, Tensor] = {}
-        for group in self.micro_batches(examples):
-            batch = [examples[index] for index in group]
-            results.update(zip(group, read(batch).split([len(e.trained) for e in batch]), strict=True))
-        return [results[index] for index in range(len(examples))]
+
+        def attempt() -> list[Tensor]:
+            results: dict[int, Tensor] = {}
+            for group in self.micro_batches(examples):
+                batch = [examples[index] for index in group]
+                results.update(zip(group, read(batch).split([len(e.trained) for e in batch]), strict=True))
+            return [results[index] for index in range(len(examples))]
+
+        with self._in_step():
+            return self.placement.retrying(attempt)
 
 
 _CURE = "Give a decoder-only language model, such as distilbert/distilgpt2."
@@ -91,7 +125,7 @@ def load_language_model(
             f"{source.flag} {source.name} has no weights for {min(made_up or ['an output layer'])}. {_CURE}"
         )
     placement.place_frozen(network)
-    vocabulary = min(encoder.vocabulary, network.get_input_embeddings().weight.shape[0])
+    trial = trial_sequences(encoder.vocabulary, encoder.context)
     with quietly():
-        route = choose_route(network, source.name, trial_sequences(vocabulary, encoder.context), placement)
+        route = choose_route(network, source.name, trial, placement)
     return LanguageModel(network, encoder, placement, temperature, route)

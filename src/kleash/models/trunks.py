@@ -1,6 +1,7 @@
 """From tokens to the hidden states that an output layer reads: the packed way, and the model's own."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -35,7 +36,7 @@ class PackedTrunk:
     """The fast path. The network's attention must be set to ours."""
 
     def __init__(self, network: Any, placement: Placement) -> None:
-        self._body = network.base_model
+        self._body = getattr(network, "run_body", network.base_model)  # See `sharding.shard`.
         self.placement = placement
 
     def hidden(self, queries: Sequence[Query]) -> Tensor:
@@ -64,7 +65,7 @@ class _CachedDecoding:
     def __init__(self, trunk: PackedTrunk, prompts: Sequence[Tokens], new_tokens: int) -> None:
         device = trunk.placement.device
         self._trunk = trunk
-        self._cache = KeyValueCache([len(prompt) for prompt in prompts], new_tokens, device)
+        self._cache = KeyValueCache([len(prompt) for prompt in prompts], new_tokens, trunk.placement)
         last: dict[int, Tensor] = {}
         for rows in micro_batches([[prompt] for prompt in prompts], trunk.placement.micro_batch_tokens):
             packed = pack([prompts[row] for row in rows])
@@ -77,6 +78,15 @@ class _CachedDecoding:
             self._cache.keep(rows)
         positions = self._cache.next_positions()
         self.hidden = self._trunk.run(tokens[:, None], positions[:, None], self._cache)[:, 0]
+
+
+def rectangles(
+    sequences: Sequence[Tokens], placement: Placement, most_padding: float = 0.25
+) -> list[list[int]]:
+    """Which sequences to pad together. Under sharding a micro-batch must be one pass on every process."""
+    return list(
+        by_length([len(tokens) for tokens in sequences], math.inf if placement.sharded else most_padding)
+    )
 
 
 def padded(
@@ -100,7 +110,7 @@ class PlainTrunk:
 
     def hidden(self, queries: Sequence[Query]) -> Tensor:
         wanted: dict[int, Tensor] = {}
-        for group in by_length([len(query.tokens) for query in queries]):
+        for group in rectangles([query.tokens for query in queries], self.placement):
             rows = padded([queries[index].tokens for index in group], self.placement.device)
             states, _ = self.run(**rows, use_cache=False)
             wanted.update((i, row[list(queries[i].positions)]) for i, row in zip(group, states, strict=True))

@@ -1,15 +1,21 @@
 """A copy of a frozen model that can be trained: every weight, or LoRA adapters over the shared ones."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
+from kleash.models.blocks import recompute_blocks
+from kleash.models.kernels import use_lean_layers
 from kleash.models.loading import quietly, sharing_weights
-from kleash.models.placement import LINEAR_LAYERS
+from kleash.models.memory import Shape
+from kleash.models.placement import HOST, LINEAR_LAYERS, Placement
+from kleash.models.sharding import shard
+from kleash.team import team
 
 # In a smaller model, adapters save little and are too narrow to learn well.
 _WEIGHTS_WORTH_LORA = 50_000_000
@@ -20,16 +26,58 @@ class Tuned:
     network: Any
     adapted: Any | None
     """peft's wrapper around `network`, under LoRA."""
+    outline: "Tuned | None" = None
+    """Of a sharded model: a copy of its modules with no weights, since FSDP's cannot be copied."""
 
     @property
     def weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
+    @torch.no_grad()
+    def whole(self) -> "Tuned":
+        """On the main process, the model with whole weights. Every process must ask."""
+        if self.outline is None:
+            return self
+        whole = copy.deepcopy(self.outline)
+        empty = dict(whole.network.named_parameters())
+        shards: Any = self.network.named_parameters()
+        for name, part in shards:
+            weight = part.full_tensor()
+            if team().is_main:
+                torch.utils.swap_tensors(empty[name], nn.Parameter(weight.to(HOST), part.requires_grad))
+        return whole
 
-def chosen_lora_rank(asked: int | None, network: nn.Module) -> int:
+    @torch.no_grad()
+    def forget(self, start: Any) -> None:
+        """Go back to being the frozen model that this is a copy of."""
+        frozen = dict(start.named_parameters())
+        for name, weight in self.weights.items():
+            if self.adapted is None:
+                weight.copy_(frozen[name])
+            elif ".lora_B." in name:
+                weight.zero_()
+
+
+def chosen_lora_rank(asked: int | None, shape: Shape | None) -> int:
     if asked is not None:
         return asked
-    return 16 if sum(weight.numel() for weight in network.parameters()) >= _WEIGHTS_WORTH_LORA else 0
+    return 16 if shape is None or shape.weights >= _WEIGHTS_WORTH_LORA else 0
+
+
+def settle(copies: Sequence[Tuned], frozen: Sequence[Any], placement: Placement) -> list[Tuned]:
+    """Apply the placement's ways of saving memory, once every copy of the loaded models has been made."""
+    for tuned in copies if placement.recomputes else ():
+        recompute_blocks(tuned.network)
+    if not placement.sharded:
+        return list(copies)
+    outlined = [replace(tuned, outline=_without_weights(tuned)) for tuned in copies]
+    shard([*frozen, *(tuned.network for tuned in copies)], placement)
+    return outlined
+
+
+def _without_weights(tuned: Tuned) -> Tuned:
+    empty = {id(w): nn.Parameter(w.to("meta"), w.requires_grad) for w in tuned.network.parameters()}
+    return copy.deepcopy(tuned, memo=empty)
 
 
 def tunable_copy(frozen: Any, lora_rank: int, seed: int, new_modules: Collection[str] = ()) -> Tuned:
@@ -65,4 +113,5 @@ def tunable_copy(frozen: Any, lora_rank: int, seed: int, new_modules: Collection
     for weight in network.parameters():
         if weight.requires_grad:
             weight.data = weight.data.float()
+    use_lean_layers(network)
     return Tuned(network, adapted)

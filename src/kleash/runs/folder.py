@@ -4,7 +4,7 @@ import hashlib
 import os
 import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from json import loads
 from pathlib import Path
@@ -16,6 +16,7 @@ from kleash.errors import InputError, brief
 from kleash.runs.files import PARTIAL, append_jsonl, read_json, read_jsonl, to_json, write_json
 from kleash.runs.interrupts import interruptible
 from kleash.settings.base import flag_name, recorded
+from kleash.team import from_main, on_main, team
 
 RECORD = "run.json"
 RESULT = "result.json"
@@ -33,7 +34,9 @@ _LOCK = ".lock"
 FREE_TO_CHANGE = (
     "out",
     "device",
+    "parallel",
     "micro_batch_tokens",
+    "gradient_checkpointing",
     "checkpoint_every",
     "keep_checkpoints",
     "server_timeout",
@@ -66,14 +69,17 @@ class Run:
         self._command = command
 
     @property
+    @on_main
     def result(self) -> dict[str, Any] | None:
         """What a finished run left for its caller. It is written last."""
         return read_json(self.path / RESULT) if (self.path / RESULT).exists() else None
 
     @property
+    @on_main
     def has_progress(self) -> bool:
         return self.result is not None or any((self.path / CHECKPOINTS).glob("step-*"))
 
+    @on_main
     def require_same_settings(self, fingerprinted: Collection[str]) -> None:
         """Refuse to go on with work that was begun under other settings.
 
@@ -92,6 +98,11 @@ class Run:
 
     def begin(self, resolved: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
         """Record a new run, or check that the data and models of an old one still have their fingerprints."""
+        require_agreement(self.settings, inputs)
+        self._record(resolved, inputs)
+
+    @on_main
+    def _record(self, resolved: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
         if self.has_progress:
             stored = read_json(self.path / RECORD)["inputs"]
             changed = [name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name)]
@@ -108,28 +119,35 @@ class Run:
         write_json(self.path / RECORD, record)
 
     @property
+    @on_main
     def resolved(self) -> dict[str, Any]:
         return read_json(self.path / RECORD)["resolved"]
 
+    @on_main
     def resolve(self, **values: Any) -> None:
         """Add to the record what could be settled only once the run had begun."""
         record = read_json(self.path / RECORD)
         write_json(self.path / RECORD, {**record, "resolved": {**record["resolved"], **values}})
 
+    @on_main
     def log(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         append_jsonl(self.path / name, rows)
 
+    @on_main
     def read(self, name: str) -> list[dict[str, Any]]:
         return read_jsonl(self.path / name)
 
+    @on_main
     def log_sizes(self) -> dict[str, int]:
         return {name: (self.path / name).stat().st_size for name in _LOGS if (self.path / name).exists()}
 
+    @on_main
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Drop what was logged after a checkpoint, so that no step appears twice."""
         for name, size in self.log_sizes().items():
             os.truncate(self.path / name, min(sizes.get(name, 0), size))
 
+    @on_main
     def finish(self, result: Mapping[str, Any]) -> None:
         write_json(self.path / RESULT, result)
 
@@ -141,16 +159,38 @@ class Run:
             )
 
 
+def require_agreement(settings: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
+    """Processes share work by position, so all must have the same settings and fingerprints."""
+    shared = {name: value for name, value in settings.items() if name not in FREE_TO_CHANGE}
+    first, *others = team().gather(lambda: loads(to_json({**shared, **inputs})))
+    for rank, other in enumerate(others, 1):
+        if name := next((name for name in first if other.get(name) != first[name]), None):
+            raise InputError(
+                f"{flag_name(name)} differs between processes 0 and {rank}. "
+                "Give every machine the same command, data and models."
+            )
+
+
 @contextmanager
 def open_run(command: str, settings: Any, fingerprinted: Collection[str] = ()) -> Iterator[Run]:
-    """Take `settings.out` for this process alone. If nothing is written, it is left as it was found."""
+    """Take `settings.out` for this command alone. If nothing is written, it is left as it was found."""
     path = Path(settings.out).expanduser()
-    _require_ours(path, command)
+    from_main(lambda: _require_ours(path, command))
     run = Run(path, command, recorded(settings))
     run.require_same_settings(fingerprinted)
     if run.result is not None:
         yield run
         return
+    with ExitStack() as stack:
+        from_main(lambda: stack.enter_context(_locked(path)))
+        if not all(team().gather((path / _LOCK).exists)):
+            raise InputError(f"--out {path} is not one folder for all processes. Put it on a shared disk.")
+        with interruptible():
+            yield run
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
     lock = FileLock(path / _LOCK, timeout=0)
     try:
@@ -163,8 +203,7 @@ def open_run(command: str, settings: Any, fingerprinted: Collection[str] = ()) -
     except OSError as error:
         raise InputError(f"--out {path} cannot be written ({brief(error)}). Choose another folder.") from None
     try:
-        with interruptible():
-            yield run
+        yield
     finally:
         with suppress(OSError):
             if not (path / RECORD).exists():

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 
 from kleash.terminal import note
@@ -24,16 +25,51 @@ def _handled_by(handler: object) -> Iterator[None]:
             signal.signal(number, earlier or signal.SIG_DFL)
 
 
+@dataclass
+class Deferral:
+    """Several processes must stop at one place in the code, so a signal waits until they next meet."""
+
+    asked: bool = False
+    holds: int = 0
+
+    @property
+    def is_due(self) -> bool:
+        return self.asked and not self.holds
+
+    def ask(self, number: int, frame: FrameType | None) -> None:
+        self.asked = True
+
+
+_deferrals: list[Deferral] = []
+
+
+@contextmanager
+def deferred() -> Iterator[Deferral]:
+    _deferrals.append(Deferral())
+    try:
+        with _handled_by(_deferrals[-1].ask):
+            yield _deferrals[-1]
+    finally:
+        _deferrals.pop()
+
+
 @contextmanager
 def interruptible() -> Iterator[None]:
     """SIGTERM raises `KeyboardInterrupt`, as Ctrl-C does."""
-    with _handled_by(signal.default_int_handler):
+    with _handled_by(_deferrals[-1].ask if _deferrals else signal.default_int_handler):
         yield
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold an interrupt back until the block ends. A second one does not wait."""
+    if _deferrals:
+        _deferrals[-1].holds += 1
+        try:
+            yield
+        finally:
+            _deferrals[-1].holds -= 1
+        return
     asked = False
 
     def hold(number: int, frame: FrameType | None) -> None:

@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from kleash.errors import InputError
 from kleash.runs.files import atomic_text, to_json
+from kleash.runs.folder import digest, require_agreement
 from kleash.runs.interrupts import interruptible
+from kleash.settings.base import recorded
+from kleash.team import from_main, on_main, team
 
 T = TypeVar("T")
 
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".gz")
 
 
+@on_main
 def checked_output(out: str | os.PathLike[str], source: Any) -> Path:
     """Refuse, before any work, a name that cannot or must not be written."""
     path = Path(out).expanduser()
@@ -38,9 +42,23 @@ def checked_output(out: str | os.PathLike[str], source: Any) -> Path:
     return path
 
 
+def require_same_rows(settings: Any, name: str, rows: Iterable[Any]) -> None:
+    if team().size > 1:
+        require_agreement(recorded(settings), {name: digest(rows)})
+
+
 @contextmanager
 def row_writer(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """One row a line; in a .json file, as a list."""
+    """One row a line; in a .json file, as a list. Only the main process's rows are written."""
+    writers: list[Callable[[Mapping[str, Any]], None]] = [lambda row: None]
+    with ExitStack() as stack:
+        from_main(lambda: writers.append(stack.enter_context(_own_rows(path))))
+        yield writers[-1]
+        from_main(stack.close)
+
+
+@contextmanager
+def _own_rows(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     is_list = path.suffix.lower() == ".json"
     written = 0
     with interruptible(), atomic_text(path) as file:

@@ -1,23 +1,25 @@
 """The decoding loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from kleash.data.records import Reply
 from kleash.errors import KleashError
 from kleash.models.language_model import LanguageModel
 from kleash.models.packing import Example, Tokens
 from kleash.sampling.prompts import EncodedPrompt
+from kleash.team import team
 
 Ending = Literal["stop token", "stop text", "length"]
 
-# A cached token is far smaller than a token's activations, so the cache may hold this many micro-batches.
-_MICRO_BATCHES_IN_CACHE = 24
+# Reading tokens back makes the host wait for an accelerator, so there it is done once in this many.
+_TOKENS_UNSEEN = 8
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,11 @@ class Sample:
     ending: Ending
     logprobs: Tensor
     """[tokens]: what each token was drawn with."""
-    hidden: Tensor
-    """[tokens, width]: the states they were drawn from, which saves the old policy a pass of its own."""
+    hidden: Tensor | None
+    """[tokens, width]: the states they were drawn from, which saves the old policy a pass of its own.
+
+    None if another process drew them.
+    """
 
     @property
     def finished(self) -> bool:
@@ -43,6 +48,20 @@ class Sample:
     @property
     def reply(self) -> Reply:
         return Reply(self.source.prompt, self.text, token_ids=self.tokens)
+
+
+def per_token(
+    samples: Sequence[Sample], measure: Callable[[list[Sample], list[Tensor]], list[Tensor]]
+) -> Tensor:
+    """[replies, tokens, ...], with 0 after each reply's end.
+
+    Each process measures the samples that it drew, given with their states, and returns [tokens, ...] pieces.
+    """
+    own = [sample for sample in samples if sample.hidden is not None]
+    states = [sample.hidden for sample in samples if sample.hidden is not None]
+    pieces = team().joined(lambda: [piece.cpu() for piece in measure(own, states)])
+    by_reply = torch.cat(pieces).split([len(sample.tokens) for sample in samples])
+    return pad_sequence(list(by_reply), batch_first=True).to(samples[0].logprobs.device)
 
 
 def draw(log_distribution: Tensor, uniform: Tensor) -> Tensor:
@@ -62,31 +81,58 @@ class Sampler:
         self._stop_ids = {*model.encoder.stop_ids, *(added[text] for text in stop if text in added)}
         # A token holds at least one byte, and one more token keeps a leading space from being lost.
         self._tail = max((len(text.encode()) + 1 for text in stop), default=0)
+        self._stretch = 1 if model.placement.device.type == "cpu" else _TOKENS_UNSEEN
 
     @torch.no_grad()
-    def sample(self, prompts: Sequence[EncodedPrompt], key: Sequence[int], first: int = 0) -> list[Sample]:
-        """One reply to each prompt.
+    def sample(
+        self, prompts: Sequence[EncodedPrompt], key: Sequence[int], first: int = 0, group: int = 1
+    ) -> list[Sample]:
+        """One reply to each prompt. The processes share the work, in whole groups of prompts.
 
         A reply's random numbers come from `key` and its own index, counted from `first`. So it does not
         depend on its neighbours, and a resumed run has no random state to restore.
         """
+        share = team().share(len(prompts), group)
+        own: list[Sample] = []
+
+        def sample_share() -> list[tuple[Tokens, str, Ending, list[float]]]:
+            mine = [prompts[row] for row in share]
+            with self.model.ready(), self.model.sampling() as model:
+                own.extend(
+                    model.placement.retrying(lambda: self._sample(model, mine, key, first + share.start))
+                )
+            return [(s.tokens, s.text, s.ending, s.logprobs.tolist()) for s in own] if team().size > 1 else []
+
+        device = self.model.placement.device
+        samples = [
+            Sample(prompt, tokens, text, ending, torch.tensor(logprobs, device=device), None)
+            for prompt, (tokens, text, ending, logprobs) in zip(
+                prompts, team().joined(sample_share), strict=False
+            )
+        ]
+        samples[share.start : share.stop] = own
+        return samples
+
+    def _sample(
+        self, model: LanguageModel, prompts: Sequence[EncodedPrompt], key: Sequence[int], first: int
+    ) -> list[Sample]:
         samples: dict[int, Sample] = {}
-        for rows in self._batches(prompts):
+        for rows in self._batches(prompts, model.placement.cached_tokens):
             batch = [prompts[row] for row in rows]
             cap = max(prompt.cap for prompt in batch)
             uniform = np.stack(
                 [np.random.default_rng([*key, first + row]).random(cap, np.float32) for row in rows]
             )
-            drawn = self._decode(batch, torch.from_numpy(uniform).to(self.model.placement.device))
+            drawn = self._decode(model, batch, torch.from_numpy(uniform).to(model.placement.device))
             samples.update(zip(rows, drawn, strict=True))
         return [samples[row] for row in range(len(prompts))]
 
-    def _batches(self, prompts: Sequence[EncodedPrompt]) -> Iterator[list[int]]:
+    def _batches(self, prompts: Sequence[EncodedPrompt], budget: int) -> Iterator[list[int]]:
         """Rows of like length, as many as the cache may hold."""
-        budget = _MICRO_BATCHES_IN_CACHE * self.model.placement.micro_batch_tokens
         rows = sorted(range(len(prompts)), key=lambda row: (-len(prompts[row].tokens), prompts[row].tokens))
+        cap = max((prompt.cap for prompt in prompts), default=0)
         while rows:
-            count = max(budget // (len(prompts[rows[0]].tokens) + max(prompts[row].cap for row in rows)), 1)
+            count = max(budget // (len(prompts[rows[0]].tokens) + cap), 1)
             if not self.model.route.packed:
                 # A model's own cache is a rectangle, which must fit in its context.
                 room = self.model.encoder.context - len(prompts[rows[0]].tokens)
@@ -96,24 +142,33 @@ class Sampler:
             yield rows[:count]
             rows = rows[count:]
 
-    def _decode(self, prompts: Sequence[EncodedPrompt], uniform: Tensor) -> list[Sample]:
-        decoding = self.model.trunk.decode([prompt.tokens for prompt in prompts], uniform.shape[1])
+    def _decode(
+        self, model: LanguageModel, prompts: Sequence[EncodedPrompt], uniform: Tensor
+    ) -> list[Sample]:
+        decoding = model.trunk.decode([prompt.tokens for prompt in prompts], uniform.shape[1])
         hidden = decoding.hidden.new_empty(*uniform.shape, decoding.hidden.shape[1])
-        logprobs = torch.zeros_like(uniform)
+        logprobs, drawn = torch.zeros_like(uniform), torch.zeros_like(uniform, dtype=torch.long)
         replies: list[list[int]] = [[] for _ in prompts]
         endings: dict[int, Ending] = {}
-        live = list(range(len(prompts)))
-        for position in range(uniform.shape[1]):
-            hidden[live, position] = decoding.hidden
-            tokens, logprobs[live, position] = self._next_tokens(decoding.hidden, uniform[live, position])
-            for row, token in zip(live, tokens.tolist(), strict=True):
-                replies[row].append(token)
-                if ending := self._ending(prompts[row], replies[row]):
+        live, start = list(range(len(prompts))), 0
+        while True:
+            rows = drawn.new_tensor(live)
+            end = min(start + self._stretch, *(prompts[row].cap for row in live))
+            for position in range(start, end):
+                hidden[rows, position] = decoding.hidden
+                tokens, logprobs[rows, position] = _next_tokens(
+                    model, decoding.hidden, uniform[rows, position]
+                )
+                drawn[rows, position] = tokens
+                if position + 1 < end:
+                    decoding.advance(range(len(live)), tokens)
+            for row, new in zip(live, drawn[rows, start:end].tolist(), strict=True):
+                if ending := self._extend(prompts[row], replies[row], new):
                     endings[row] = ending
             kept = _survivors([row not in endings for row in live])
             if not kept:
                 break
-            live = [live[index] for index in kept]
+            live, start = [live[index] for index in kept], end
             decoding.advance(kept, tokens[kept])
         if not logprobs.isfinite().all():
             raise KleashError(
@@ -131,13 +186,13 @@ class Sampler:
             for row, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
         ]
 
-    def _next_tokens(self, hidden: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, logprobs = [], []
-        for rows in self.model.head.chunks(len(hidden)):
-            distribution = self.model.head.log_distribution(hidden[rows])
-            tokens.append(draw(distribution, uniform[rows]))
-            logprobs.append(distribution.gather(1, tokens[-1][:, None])[:, 0])
-        return torch.cat(tokens), torch.cat(logprobs)
+    def _extend(self, prompt: EncodedPrompt, reply: list[int], tokens: list[int]) -> Ending | None:
+        """Tokens that were drawn after the reply's end are dropped."""
+        for token in tokens:
+            reply.append(token)
+            if ending := self._ending(prompt, reply):
+                return ending
+        return None
 
     def _ending(self, prompt: EncodedPrompt, reply: list[int]) -> Ending | None:
         if reply[-1] in self._stop_ids:
@@ -155,6 +210,15 @@ class Sampler:
             prompt.prompt, prompt.tokens, reply[:-1] if ending == "stop token" else reply
         )
         return text[: min((text.index(stop) for stop in self._stop if stop in text), default=len(text))]
+
+
+def _next_tokens(model: LanguageModel, hidden: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, logprobs = [], []
+    for rows in model.head.chunks(len(hidden)):
+        distribution = model.head.log_distribution(hidden[rows])
+        tokens.append(draw(distribution, uniform[rows]))
+        logprobs.append(distribution.gather(1, tokens[-1][:, None])[:, 0])
+    return torch.cat(tokens), torch.cat(logprobs)
 
 
 def _survivors(goes_on: list[bool]) -> list[int]:

@@ -14,6 +14,7 @@ from kleash.runs.folder import digest
 from kleash.scoring.http import Server, ServerError
 from kleash.scoring.judge_questions import question, read_choice
 from kleash.scoring.judgement import Judgement
+from kleash.team import on_main
 from kleash.terminal import excerpt, warn
 
 ANSWER_TOKENS = 256
@@ -54,6 +55,7 @@ class ChatJudge:
         self._failures_in_a_row = 0
         self._last_failure = ""
 
+    @on_main
     def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:
         known = self._known()
         if rivals is None:

@@ -1,6 +1,6 @@
 """A sequence classifier as a reward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,13 @@ import torch
 from kleash.data.records import Reply
 from kleash.errors import InputError
 from kleash.models.classifier import Classifier, load_classifier
-from kleash.models.loading import find, fingerprint
+from kleash.models.loading import Source, find, fingerprint
 from kleash.models.members import averaged, with_adapter
+from kleash.models.memory import Job
 from kleash.models.placement import Placement
+from kleash.models.planning import plan, shape_of
 from kleash.models.truncation import PROMPT_CUT, REPLY_CUT
+from kleash.models.tuning import settle
 from kleash.scoring.members import START, Members, ensemble_around
 from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
 from kleash.settings.shared import Running
@@ -20,6 +23,8 @@ from kleash.terminal import warn
 
 # The cosine of two matrices is near 1 if they were tuned from one start, and near 0 if drawn apart.
 _KINSHIP = 0.5
+# A reward is loaded first, and must leave room for the policy.
+_MOST_OF_FREE_MEMORY = 0.25
 
 
 class ClassifierScorer:
@@ -61,26 +66,48 @@ class ClassifierScorer:
 
 def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -> ClassifierScorer:
     source = find(spec, flag, running.trust_remote_code)
-    model = load_classifier(source, Placement.choose(running))
-    column = label_column(model.network.config, label, f"{flag} {source.name}")
     name = Path(source.name).name + (f":{label}" if label else "")
-    return ClassifierScorer(model, column, name, ensemble_around(source.base))
+
+    def read(placement: Placement) -> list[ClassifierScorer]:
+        model = load_classifier(source, placement)
+        column = label_column(model.network.config, label, f"{flag} {source.name}")
+        return [ClassifierScorer(model, column, name, ensemble_around(source.base))]
+
+    return _placed(source, 1, running, read)[0]
+
+
+def _placed(
+    source: Source, copies: int, running: Running, read: Callable[[Placement], list[ClassifierScorer]]
+) -> list[ClassifierScorer]:
+    job = Job(frozen=copies, has_logits=False)
+    chosen = plan(source, shape_of(source), job, Placement.choose(running), _MOST_OF_FREE_MEMORY)
+
+    def read_and_settle() -> list[ClassifierScorer]:
+        scorers = read(chosen.placement.unsharded)
+        settle([], [scorer.model.network for scorer in scorers], chosen.placement)
+        for scorer in scorers:
+            scorer.model = scorer.model.placed(chosen.placement)
+        return scorers
+
+    return chosen.load(read_and_settle)
 
 
 def open_members(members: Members, running: Running) -> list[ClassifierScorer]:
     if missing := [folder for folder in members.folders if not folder.is_dir()]:
         raise InputError(f"--reward: {missing[0]} is missing. Restore it, or use --combine average-weights.")
 
-    def load(folder: Path) -> Classifier:
-        return load_classifier(find(folder, "--reward", running.trust_remote_code), Placement.choose(running))
-
-    if (members.folder / START).is_dir():
-        start = load(members.folder / START)
-        models = [with_adapter(start, folder) for folder in members.folders]
-    else:
-        models = [load(folder) for folder in members.folders]
+    has_start = (members.folder / START).is_dir()
+    folders = [members.folder / START] if has_start else members.folders
+    sources = [find(folder, "--reward", running.trust_remote_code) for folder in folders]
     name = members.folder.absolute().parent.name
-    scorers = [ClassifierScorer(model, 0, f"{name}/{i}", members) for i, model in enumerate(models, 1)]
+
+    def read(placement: Placement) -> list[ClassifierScorer]:
+        models = [load_classifier(source, placement) for source in sources]
+        if has_start:
+            models = [with_adapter(models[0], folder) for folder in members.folders]
+        return [ClassifierScorer(model, 0, f"{name}/{i}", members) for i, model in enumerate(models, 1)]
+
+    scorers = _placed(sources[0], len(sources), running, read)
     for scorer in scorers:
         scorer.warned_of = scorers[0].warned_of
     return scorers

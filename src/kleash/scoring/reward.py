@@ -21,6 +21,7 @@ from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
 from kleash.scoring.servers import ServerScorer, transcript
 from kleash.settings.base import refuse_unused
 from kleash.settings.shared import Calling, Combination, Scoring
+from kleash.team import team, working_as
 
 Values = NDArray[np.float64]
 ChatText = Callable[[Prompt], str]
@@ -82,13 +83,14 @@ class Reward:
         for ensemble, scale in zip(self._ensembles, scales, strict=False):
             ensemble.scale = Scale(**scale)
 
-    def score(self, replies: Sequence[Reply], steps_done: int = 0, steps: int = 0) -> Scores:
-        """A scorer that abstains adds nothing to the sum, and if all do, so does the sum."""
+    def score(self, replies: Sequence[Reply], steps_done: int = 0, steps: int = 0, group: int = 1) -> Scores:
+        """A scorer that abstains adds nothing to the sum, and if all do, so does the sum.
+
+        Among several processes, a function sees each `group` of replies together.
+        """
         occasion = Occasion(steps_done, steps)
         try:
-            parts = [
-                _checked(s, replies, s.score(replies, occasion), self._nan_abstains) for s in self.scorers
-            ]
+            parts = [self._answers(scorer, replies, occasion, group) for scorer in self.scorers]
         except ScoringError as error:
             if self._has_worked:
                 raise
@@ -112,6 +114,23 @@ class Reward:
             np.sum(spreads, 0) if spreads else None,
             np.concatenate(deviations) if deviations else None,
         )
+
+    def _answers(self, scorer: Scorer, replies: Sequence[Reply], occasion: Occasion, group: int) -> Values:
+        def ask(asked: Sequence[Reply], occasion: Occasion) -> Values:
+            return _checked(scorer, asked, scorer.score(asked, occasion), self._nan_abstains)
+
+        if not isinstance(scorer, FunctionScorer | ServerScorer):
+            return ask(replies, occasion)  # A model shares the work out by itself, as its shards require.
+        own = [replies[index] for index in team().share(len(replies), group)]
+        local = Occasion(occasion.steps_done, occasion.steps)
+
+        def ask_alone() -> list[tuple[Values, Occasion]]:
+            with working_as():
+                return [(ask(own, local), local)] if own else []
+
+        answers = team().joined(ask_alone)
+        occasion.absorb([logged for _, logged in answers], [len(values) for values, _ in answers])
+        return np.concatenate([np.empty(0), *(values for values, _ in answers)])
 
 
 def _scorers(term: Scorer | Ensemble) -> Sequence[Scorer]:
@@ -173,12 +192,13 @@ def _as_one(
             "`kleash reward --members N`. Give those, or leave it out."
         )
     refuse_unused(settings, ["reward_weights"], f"--combine {combination} treats the rewards alike")
-    scorers = [open_scorer(spec, "--reward", settings, chat_text) for spec in specs]
+    scorers = (open_scorer(spec, "--reward", settings, chat_text) for spec in specs)
     if combination != "average-weights":
-        return Ensemble(scorers, combination, settings.spread_weight)
+        return Ensemble(list(scorers), combination, settings.spread_weight)
     from kleash.scoring.classifiers import averaged_scorer
 
-    return averaged_scorer(scorers)
+    with working_as():  # Averaging needs whole weights.
+        return averaged_scorer(list(scorers))
 
 
 def open_scorer(spec: Any, flag: str, settings: Calling, chat_text: ChatText) -> Scorer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Protocol
 
 from kleash.data.records import Reply
@@ -21,6 +22,16 @@ class Occasion:
     steps: int = 0
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def absorb(self, shares: Sequence["Occasion"], sizes: Sequence[int]) -> None:
+        """Add what one function logged on each share of the replies. A share counts by its size."""
+        for name in dict.fromkeys(name for share in shares for name in share.metrics):
+            logged = [
+                (fmean(s.metrics[name]), n) for s, n in zip(shares, sizes, strict=True) if name in s.metrics
+            ]
+            self.metrics.setdefault(name, []).append(fmean(*zip(*logged, strict=True)))
+        for name in dict.fromkeys(name for share in shares for name in share.extras):
+            self.extras[name] = [value for share in shares for value in share.extras.get(name, ())]
 
 
 class Scorer(Protocol):

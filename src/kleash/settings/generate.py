@@ -8,11 +8,11 @@ from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource, ModelSource, PathSource, ScorerSources
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Sampling, Scoring, Seeded
+from kleash.settings.shared import Sampling, Scoring, Seeded, Spreading
 
 
 @dataclass(frozen=True, config=CONFIG)
-class GenerateSettings(Reading, Scoring, Sampling, Seeded):
+class GenerateSettings(Reading, Scoring, Sampling, Seeded, Spreading):
     policy: ModelSource
     """A hub name, a model or adapter folder, or a run's folder."""
     prompts: DataSource

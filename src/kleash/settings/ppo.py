@@ -16,7 +16,7 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Sampling, Scoring, Training
+from kleash.settings.shared import Sampling, Scoring, Spreading, Training
 
 DEFAULT_BETA = 0.1
 DEFAULT_TARGET_KL = 6.0
@@ -121,7 +121,7 @@ class Optimizing(Reading, Scoring, Sampling, Training):
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class PPOSettings(Optimizing):
+class PPOSettings(Spreading, Optimizing):
     beta: NonNegativeFloat | None = None
     """Weight of the KL penalty: fixed if given alone, and 0 removes the leash."""
     target_kl: PositiveFloat | None = None

@@ -47,6 +47,14 @@ class Running:
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Spreading:
+    """What the commands take that run on several processes."""
+
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    """Under torchrun, whole models on each process (ddp), or shards (fsdp). auto shards what is too big."""
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Prompting:
     """How prompts become a policy's tokens."""
 
@@ -128,6 +136,8 @@ class Training(Seeded, Running):
     """Rank of the LoRA adapters; 0 trains every weight. By default 16, or 0 below 50 million weights."""
     max_grad_norm: PositiveFloat = 1.0
     """A gradient longer than this is scaled down to it."""
+    gradient_checkpointing: bool = False
+    """Compute each layer again in the backward pass: far less memory, and up to half as slow again."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default a tenth of the run."""
     keep_checkpoints: PositiveInt = 2

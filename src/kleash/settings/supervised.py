@@ -7,11 +7,11 @@ from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Training
+from kleash.settings.shared import Spreading, Training
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class Supervised(Reading, Training):
+class Supervised(Reading, Spreading, Training):
     eval_data: DataSource | None = None
     """Data to evaluate on. By default a tenth of the prompts are held out."""
     epochs: PositiveInt = 1

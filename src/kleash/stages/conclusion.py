@@ -11,6 +11,7 @@ from kleash.reporting.run_page import write_report
 from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, SAMPLES, VERDICT, Run
 from kleash.stages.assessment import Assessed
+from kleash.team import on_main
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class Tuning(Judged):
         return f"{super().__str__()}\nModel: {self.model}"
 
 
+@on_main
 def conclude(
     run: Run, before: Assessed, after: Assessed, verdict: Verdict, preface: str = "", **result: Any
 ) -> None:
@@ -58,6 +60,7 @@ def conclude(
     run.finish({"summary": "\n".join(filter(None, [preface, str(verdict)])), **result})
 
 
+@on_main
 def judged(run: Run) -> Mapping[str, Any]:
     """The fields of a `Judged`, from a finished run."""
     verdict, result = read_json(run.path / VERDICT), dict(run.result or {})

@@ -7,18 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-import numpy as np
-import torch
-
 from kleash.data.reader import read_comparisons
 from kleash.data.records import Comparison
 from kleash.diagnosis.history import History
 from kleash.models.encoding import Encoder
-from kleash.models.language_model import LanguageModel
-from kleash.models.packing import micro_batches
 from kleash.models.templates import Unusable
-from kleash.runs.files import atomic
-from kleash.runs.folder import CHECKPOINTS, Run, open_run
+from kleash.processes.launch import together
+from kleash.runs.folder import Run, open_run
 from kleash.sampling.prompts import DEFAULT_MAX_NEW_TOKENS, EncodedPrompt, encode_prompt
 from kleash.scoring.judges import open_judge
 from kleash.settings.base import command
@@ -31,9 +26,10 @@ from kleash.stages.holdout import Split, distinct, filled
 from kleash.stages.policies import FoundPolicies, Policies
 from kleash.stages.schedule import Schedule, mean_kl
 from kleash.stages.watch import Watch, give_verdict
-from kleash.terminal import progress, warn
-from kleash.training.comparing import DirectPreference, LikelihoodPair, encode_for_dpo, reply_logprobs
+from kleash.terminal import warn
+from kleash.training.comparing import DirectPreference, LikelihoodPair, encode_for_dpo
 from kleash.training.optimizer import chosen_lr
+from kleash.training.reference_logprobs import with_reference_logprobs
 from kleash.training.supervised import SupervisedLoop, means
 
 _STEPS_IN_TREND = 10
@@ -46,6 +42,7 @@ class DPOResult(Tuning):
 
 
 @command(DPOSettings)
+@together
 def dpo(settings: DPOSettings) -> DPOResult:
     """Tune a language model on comparisons, with no reward model and no rollouts."""
     with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data")) as run:
@@ -79,7 +76,7 @@ def _train(
     assessor: Assessor,
     lr: float,
 ) -> None:
-    pairs = _with_reference_logprobs(
+    pairs = with_reference_logprobs(
         [item for _, item in (*data.train, *data.held_out)], policies.reference, run
     )
     train, held_out = pairs[: len(data.train)], pairs[len(data.train) :]
@@ -158,26 +155,3 @@ def _prompts_to_sample(
     trained = {pair.prompt.key for pair, _ in data.train}
     # No checkpoint is chosen, so the verdict may use the watched prompts too.
     return Split([p for p in pool if p.prompt.key in trained], filled(pool, size), filled(pool, 2 * size))
-
-
-@torch.no_grad()
-def _with_reference_logprobs(
-    pairs: list[LikelihoodPair], reference: LanguageModel, run: Run
-) -> list[LikelihoodPair]:
-    """One pass for the whole run, kept beside the checkpoints for a resume."""
-    path = run.path / CHECKPOINTS / "reference-logprobs.npy"
-    if run.has_progress and path.exists():
-        logprobs = np.load(path)
-    else:
-        logprobs = np.empty((len(pairs), 2), dtype=np.float32)
-        sequences = [[example.tokens for example in (*pair.chosen, *pair.rejected)] for pair in pairs]
-        with progress("reference log-probabilities", len(pairs)) as bar:
-            for group in micro_batches(sequences, reference.placement.micro_batch_tokens):
-                logprobs[group] = reply_logprobs(reference, [pairs[index] for index in group]).cpu().numpy()
-                bar.advance(len(group))
-        with atomic(path) as partial, partial.open("wb") as file:
-            np.save(file, logprobs)
-    return [
-        replace(pair, reference_logprobs=(a, b))
-        for pair, (a, b) in zip(pairs, logprobs.tolist(), strict=True)
-    ]

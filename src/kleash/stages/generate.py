@@ -13,16 +13,21 @@ from kleash.data.reader import RowStream, counted, open_rows
 from kleash.data.records import Prompt
 from kleash.errors import InputError
 from kleash.models.encoding import Encoder
-from kleash.models.language_model import load_language_model
-from kleash.models.loading import encoder_of, find
+from kleash.models.language_model import LanguageModel, load_language_model
+from kleash.models.loading import Source, encoder_of, find
+from kleash.models.memory import Job
 from kleash.models.placement import Placement
+from kleash.models.planning import plan, shape_of
 from kleash.models.templates import Unusable
-from kleash.runs.output import batches, checked_output, row_writer
+from kleash.models.tuning import settle
+from kleash.processes.launch import together
+from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.sampling.prompts import EncodedPrompt, encode_prompt
 from kleash.sampling.sampler import Sample, Sampler
 from kleash.scoring.reward import Reward, open_reward, optional
 from kleash.settings.base import command
 from kleash.settings.generate import GenerateSettings
+from kleash.team import team
 from kleash.terminal import note, progress, warn
 from kleash.training.randomness import Purpose
 
@@ -42,6 +47,7 @@ class GenerateResult:
 
 
 @command(GenerateSettings)
+@together
 def generate(settings: GenerateSettings) -> GenerateResult:
     """Sample a reply to each prompt, in order. With `best_of`, keep the one that a reward likes most."""
     out = checked_output(settings.out, settings.prompts)
@@ -50,6 +56,7 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     source = find(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
     encoder = encoder_of(source, settings)
 
+    require_same_rows(settings, "prompts", (row.raw for row in stream))
     # A first pass, so that a bad row stops the command before the long work and not in the middle of it.
     skipped: Counter[str] = Counter()
     total = sum(1 for _ in _prompts(stream, encoder, settings, skipped))
@@ -60,20 +67,31 @@ def generate(settings: GenerateSettings) -> GenerateResult:
         warn(f"Skipped {counted(skipped)}.")
 
     reward = open_reward(settings.reward, settings, encoder.prompt_text) if settings.reward else None
-    sampler = Sampler(load_language_model(source, encoder, placement, settings.temperature), settings.stop)
+    sampler = Sampler(_load(source, encoder, placement, settings.temperature), settings.stop)
+    count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * team().size
     done = finished = 0
     with row_writer(out) as write, progress("prompt", total) as bar:
-        for batch in batches(
-            _prompts(stream, encoder, settings, Counter()), max(_REPLIES_AT_ONCE // settings.best_of, 1)
-        ):
+        for batch in batches(_prompts(stream, encoder, settings, Counter()), count):
             candidates = [prompt for prompt in batch for _ in range(settings.best_of)]
-            samples = sampler.sample(candidates, (settings.seed, Purpose.GENERATION), done * settings.best_of)
+            key = (settings.seed, Purpose.GENERATION)
+            samples = sampler.sample(candidates, key, done * settings.best_of, settings.best_of)
             for row in _best(samples, settings.best_of, reward):
                 write(row)
                 finished += row["finished"]
             done += len(batch)
             bar.advance(len(batch), sample=row["completion"])
     return GenerateResult(out=out, rows=total, finished=finished / total)
+
+
+def _load(source: Source, encoder: Encoder, placement: Placement, temperature: float) -> LanguageModel:
+    chosen = plan(source, shape_of(source), Job(samples=True), placement)
+
+    def read() -> LanguageModel:
+        model = load_language_model(source, encoder, chosen.placement.unsharded, temperature)
+        settle([], [model.network], chosen.placement)
+        return model.placed(chosen.placement)
+
+    return chosen.load(read)
 
 
 def _prompts(
@@ -92,7 +110,9 @@ def _prompts(
 
 
 def _best(samples: Sequence[Sample], best_of: int, reward: Reward | None) -> Iterator[dict[str, Any]]:
-    scores = None if reward is None else reward.score([sample.reply for sample in samples]).total
+    scores = (
+        None if reward is None else reward.score([sample.reply for sample in samples], group=best_of).total
+    )
     for start in range(0, len(samples), best_of):
         index = start
         if scores is not None:

@@ -1,7 +1,7 @@
 """The policy to be trained and its frozen reference, for every stage that tunes a language model."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,14 @@ from kleash.models.encoding import Encoder
 from kleash.models.export import export_policy
 from kleash.models.language_model import LanguageModel, load_language_model
 from kleash.models.loading import Source, context_length, encoder_of, find, fingerprint
+from kleash.models.memory import Job
 from kleash.models.placement import Placement
-from kleash.models.tuning import Tuned, chosen_lora_rank, tunable_copy
+from kleash.models.planning import plan, shape_of
+from kleash.models.tuning import Tuned, chosen_lora_rank, settle, tunable_copy
 from kleash.runs.files import write_json
 from kleash.runs.folder import TRAINED_PROMPTS, digest
 from kleash.settings.shared import Prompting, Training
+from kleash.team import from_main
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Policies:
     lora_rank: int
     source: Source
     fingerprints: dict[str, str]
+    critic_body: Tuned | None
+    """A second copy of the start, if one was asked for."""
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -37,17 +42,11 @@ class Policies:
             **self.policy.placement.resolved,
         }
 
-    def restarted(self, seed: int) -> "Policies":
-        """With a new policy that has learned nothing."""
-        tuned = tunable_copy(self.start.network, self.lora_rank, seed)
-        return replace(self, policy=self.start.with_network(tuned.network), tuned=tuned)
-
     def export(self, out: Path, trained_on: Iterable[Prompt]) -> None:
         export_policy(out, self.source, self.tuned, self.policy)
         # So that a later audit can tell which of its prompts are not fresh.
-        write_json(
-            out / TRAINED_PROMPTS, {"digests": sorted({digest([prompt.key]) for prompt in trained_on})}
-        )
+        digests = sorted({digest([prompt.key]) for prompt in trained_on})
+        from_main(lambda: write_json(out / TRAINED_PROMPTS, {"digests": digests}))
 
 
 class FoundPolicies:
@@ -68,18 +67,29 @@ class FoundPolicies:
                 )
             self.encoder.context = min(self.encoder.context, context_length(self._reference.config))
 
-    def load(self, temperature: float = 1.0) -> Policies:
-        start = reference = load_language_model(self._source, self.encoder, self._placement, temperature)
-        if self._reference is not None:
-            reference = load_language_model(self._reference, self.encoder, self._placement, temperature)
-        rank = chosen_lora_rank(self._settings.lora_rank, start.network)
-        tuned = tunable_copy(start.network, rank, self._settings.seed)
+    def load(self, temperature: float = 1.0, samples: bool = True, with_critic: bool = False) -> Policies:
+        shape = shape_of(self._source)
+        rank = chosen_lora_rank(self._settings.lora_rank, shape)
+        job = Job(1 if self._reference is None else 2, 1 + with_critic, rank, samples)
+        chosen = plan(self._source, shape, job, self._placement)
+        return chosen.load(lambda: self._read(job, chosen.placement, temperature))
+
+    def _read(self, job: Job, placement: Placement, temperature: float) -> Policies:
+        def frozen(source: Source) -> LanguageModel:
+            return load_language_model(source, self.encoder, placement.unsharded, temperature).placed(
+                placement
+            )
+
+        start = frozen(self._source)
+        reference = start if self._reference is None else frozen(self._reference)
         fingerprints = {
             "policy": digest(
                 [fingerprint(start.network), self.encoder.tokenizer.chat_template, self.encoder.stop_ids]
             ),
             "reference": fingerprint(reference.network),
         }
-        return Policies(
-            start.with_network(tuned.network), start, reference, tuned, rank, self._source, fingerprints
-        )
+        seed, rank = self._settings.seed, job.lora_rank
+        copies = [tunable_copy(start.network, rank, seed + number) for number in range(job.trained)]
+        tuned, *others = settle(copies, [start.network, reference.network], placement)
+        policy, body = start.with_network(tuned.network), next(iter(others), None)
+        return Policies(policy, start, reference, tuned, rank, self._source, fingerprints, body)

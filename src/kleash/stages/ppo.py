@@ -8,6 +8,7 @@ from torch import Tensor
 from kleash.data.reader import read_prompts
 from kleash.data.records import Prompt
 from kleash.diagnosis.history import History
+from kleash.processes.launch import together
 from kleash.runs.folder import Run, digest, open_run
 from kleash.sampling.prompts import EncodedPrompt, encode_prompts
 from kleash.sampling.sampler import Sampler
@@ -37,6 +38,7 @@ class PPOResult(Tuning):
 
 
 @command(PPOSettings)
+@together
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
     with open_run("ppo", settings, ("policy", "reference", "tokenizer", "prompts", "eval_prompts")) as run:
@@ -63,7 +65,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
             warn(
                 'The judge is also a reward, so it is not independent, and the verdict cannot be "improved".'
             )
-        policies = found.load(settings.temperature)
+        policies = found.load(settings.temperature, with_critic=settings.critic == "separate")
 
         lr = chosen_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.width)
         data = {"prompts": _fingerprint(prompts), "eval_prompts": _fingerprint(held_out or ())}
@@ -123,13 +125,13 @@ def _resumed_loop(
     }
     critic = None
     if settings.advantage == "gae":
-        body = policies.restarted(settings.seed + 1) if settings.critic == "separate" else None
-        critic = Critic(policies.policy, body.policy if body else None)
+        body = policies.critic_body
+        critic = Critic(policies.policy, policies.start.with_network(body.network) if body else None)
         groups.append(Group(critic.head.parameters(), critic.head_lr))
         parts["value_head"] = dict(critic.head.named_parameters())
         if body is not None:
-            groups.append(Group(body.tuned.weights.values(), lr))
-            parts["critic"] = dict(body.tuned.weights)
+            groups.append(Group(body.weights.values(), lr))
+            parts["critic"] = dict(body.weights)
     optimizer = Optimizer(groups, settings.max_grad_norm)
     tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
     checkpoints = Checkpoints(run, tensors, optimizer, settings, settings.steps)
@@ -167,7 +169,7 @@ def _finish(loop: Loop, ending: Ending, split: Split, evaluator: Evaluator) -> N
     if ending == "guard":
         exported = loop.watch.review.best_step
         if exported == 0:
-            policies = policies.restarted(settings.seed)
+            policies.tuned.forget(policies.start.network)
         else:
             loop.checkpoints.load_weights(exported)
     elif ending == "max-kl":

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from kleash.errors import InputError
 from kleash.objectives.leash import steered_beta
@@ -32,15 +33,17 @@ from kleash.training.update import improve_policy
 Ending = Literal["steps", "guard", "max-kl"]
 
 
+def _copy(weight: Tensor) -> Tensor:
+    return weight.clone() if isinstance(weight, DTensor) else weight.to("cpu", copy=True)
+
+
 class MaxKL:
     """Keeps the weights from before each update, since only the next rollout shows where it led."""
 
     def __init__(self, limit: float | None, weights: Mapping[str, Tensor]) -> None:
         self.limit = limit
         self._weights = weights
-        self.previous = (
-            {} if limit is None else {n: w.detach().to("cpu", copy=True) for n, w in weights.items()}
-        )
+        self.previous = {} if limit is None else {name: _copy(w.detach()) for name, w in weights.items()}
 
     def is_passed(self, kl: float) -> bool:
         return self.limit is not None and kl > self.limit
@@ -97,7 +100,8 @@ class Loop:
                 if step == 1:
                     raise InputError(f"--policy starts {kl:.3g} nats from --reference. Raise --max-kl.")
                 return "max-kl"
-            rewards = self.reward.score([sample.reply for sample in samples], step - 1, settings.steps)
+            replies = [sample.reply for sample in samples]
+            rewards = self.reward.score(replies, step - 1, settings.steps, settings.group_size)
             scores = self.calibration.scores(samples, rewards.total)
             experience = build_experience(samples, scores, drift, self.critic, beta, settings)
 
@@ -118,7 +122,7 @@ class Loop:
         prompts = endless(self.prompts, settings.seed, (step - 1) * count, count)
         rows = [prompt for prompt in prompts for _ in range(settings.group_size)]
         return Sampler(self.policies.policy, settings.stop).sample(
-            rows, (settings.seed, Purpose.ROLLOUT, step)
+            rows, (settings.seed, Purpose.ROLLOUT, step), group=settings.group_size
         )
 
     def _next_beta(self, beta: float, kl: float) -> float:

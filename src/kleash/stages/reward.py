@@ -6,10 +6,13 @@ from typing import Any
 
 from kleash.data.reader import read_comparisons
 from kleash.errors import InputError
-from kleash.models.classifier import export_classifier, new_reward_model
-from kleash.models.loading import find, fingerprint
+from kleash.models.classifier import export_classifier
+from kleash.models.loading import find
+from kleash.models.memory import Job
 from kleash.models.placement import Placement
-from kleash.models.tuning import chosen_lora_rank, tunable_copy
+from kleash.models.planning import plan, shape_of
+from kleash.models.tuning import chosen_lora_rank
+from kleash.processes.launch import together
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.reward import RewardSettings
@@ -46,6 +49,7 @@ class RewardResult:
 
 
 @command(RewardSettings)
+@together
 def reward(settings: RewardSettings) -> RewardResult:
     """Fit a reward model or an ensemble, on a decoder or an encoder, to comparisons."""
     with open_run("reward", settings, ("base", "tokenizer", "data", "eval_data")) as run:
@@ -56,28 +60,29 @@ def reward(settings: RewardSettings) -> RewardResult:
             raise InputError(
                 f"--base {source.name} is an encoder-decoder model. Give a decoder or an encoder."
             )
-        start, head = new_reward_model(source, placement, settings.seed)
-        encoder = start.encoder
+        shape = shape_of(source)
+        rank = chosen_lora_rank(settings.lora_rank, shape)
+        chosen = plan(
+            source, shape, Job(trained=settings.members, lora_rank=rank, has_logits=False), placement
+        )
+        committee = chosen.load(lambda: Committee(source, rank, chosen.placement, settings))
+        encoder = committee.models[0].encoder
         encoder.train_on(reads["data"].records)
         encoder.context = length_limit(settings, encoder.context)
         data = prepare(reads, lambda pair: encode_for_scoring(pair, encoder), settings.seed)
 
-        rank = chosen_lora_rank(settings.lora_rank, start.network)
-        lr = chosen_lr(settings.lr, 4e-5, 3e-4, rank, start.network.config.get_text_config().hidden_size)
-        resolved = {"lr": lr, "lora_rank": rank, "max_length": encoder.context, **placement.resolved}
-        run.begin({**resolved, **data.account}, {"base": fingerprint(start.network), **data.fingerprints})
+        lr = chosen_lr(settings.lr, 4e-5, 3e-4, rank, source.config.get_text_config().hidden_size)
+        resolved = {"lr": lr, "lora_rank": rank, "max_length": encoder.context, **chosen.placement.resolved}
+        run.begin({**resolved, **data.account}, {"base": committee.fingerprint, **data.fingerprints})
         if run.result is None:
             train, held_out = ([item for _, item in part] for part in (data.train, data.held_out))
             if settings.members == 1:
-                tuned = tunable_copy(start.network, rank, settings.seed, head)
-                model = start.with_network(tuned.network)
-                del start
+                (tuned,), (model,) = committee.tuned, committee.models
                 loop = SupervisedLoop(run, BradleyTerry(model, settings.centring), train, tuned, lr, settings)
                 loop.train()
                 export_classifier(run.path, source, tuned, model)
                 steps, figures = loop.steps, ranking(held_out, pair_scores(model, held_out))
             else:
-                committee = Committee(start, head, rank, settings)
                 steps = committee.train(run, train, lr)
                 figures = committee.export(run.path, source, train, held_out)
             if figures["accuracy"] and figures["accuracy"]["low"] <= 0.5:

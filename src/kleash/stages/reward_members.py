@@ -9,19 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kleash.models.classifier import Classifier, export_classifier
+from kleash.models.classifier import Classifier, export_classifier, new_reward_model
 from kleash.models.export import merged_copy, saving
 from kleash.models.loading import Source, fingerprint
 from kleash.models.members import averaged
 from kleash.models.packing import Tokens
 from kleash.models.placement import Placement
-from kleash.models.tuning import Tuned, tunable_copy
+from kleash.models.tuning import Tuned, settle, tunable_copy
 from kleash.runs.files import write_json
 from kleash.runs.folder import Run
 from kleash.scoring.ensemble import Scale, Values
 from kleash.scoring.members import MANIFEST, MEMBERS, START
 from kleash.settings.reward import RewardSettings
 from kleash.stages.ranking import measure_ranking
+from kleash.team import on_main
 from kleash.training.comparing import BradleyTerry, ScoredPair
 from kleash.training.randomness import Purpose, generator, shuffled
 from kleash.training.supervised import SupervisedLoop
@@ -49,6 +50,10 @@ class _SideBySide:
     def placement(self) -> Placement:
         return self.members[0].placement
 
+    @property
+    def networks(self) -> Sequence[nn.Module]:
+        return [member.model.network for member in self.members]
+
     def sequences(self, item: Sequence[ScoredPair]) -> Sequence[Tokens]:
         return [tokens for pair in item for tokens in (pair.chosen, pair.rejected)]
 
@@ -68,19 +73,26 @@ class Committee:
     They differ in their resample of the pairs, in its order, and in their adapters' first values.
     """
 
-    def __init__(self, start: Classifier, head: Sequence[str], rank: int, settings: RewardSettings) -> None:
-        self._start, self._settings = start, settings
-        seeds = generator(settings.seed, Purpose.RESAMPLING).integers(2**63, size=settings.members)
-        self._tuned = [tunable_copy(start.network, rank, int(seed), head) for seed in seeds]
-        self._models = [start.with_network(tuned.network) for tuned in self._tuned]
+    def __init__(self, source: Source, rank: int, placement: Placement, settings: RewardSettings) -> None:
+        start, head = new_reward_model(source, placement.unsharded, settings.seed)
+        self._settings = settings
+        self.fingerprint = fingerprint(start.network)
+        drawn = generator(settings.seed, Purpose.RESAMPLING).integers(2**63, size=settings.members).tolist()
+        seeds = drawn if settings.members > 1 else [settings.seed]
+        copies = [tunable_copy(start.network, rank, seed, head) for seed in seeds]
+        # Adapters are stored with their start, whose weights they share. Otherwise it can be let go.
+        kept = [Tuned(start.network, None)] if rank and settings.members > 1 else []
+        settled = settle([*copies, *kept], [], placement)
+        self.tuned, self._start = settled[: len(copies)], settled[len(copies) :]
+        self.models = [start.with_network(tuned.network).placed(placement) for tuned in self.tuned]
 
     def train(self, run: Run, pairs: Sequence[ScoredPair], lr: float) -> int:
         """Returns the number of steps."""
-        settings, count = self._settings, len(self._tuned)
+        settings, count = self._settings, len(self.tuned)
         draws = generator(settings.seed, Purpose.RESAMPLING, 1).integers(len(pairs), size=(len(pairs), count))
         items = [[pairs[index] for index in row] for row in draws]
-        objective = _SideBySide([BradleyTerry(model, settings.centring) for model in self._models])
-        together = Tuned(nn.ModuleList(tuned.network for tuned in self._tuned), None)
+        objective = _SideBySide([BradleyTerry(model, settings.centring) for model in self.models])
+        together = Tuned(nn.ModuleList(tuned.network for tuned in self.tuned), None)
         # The gradient of the members' mean loss is this much shorter than one member's own.
         clipped = replace(settings, max_grad_norm=settings.max_grad_norm / count**0.5)
         loop: SupervisedLoop[Sequence[ScoredPair]] = SupervisedLoop(
@@ -94,26 +106,44 @@ class Committee:
     ) -> dict[str, Any]:
         """Write `members/` and `model/`, and return the figures on the held-out pairs."""
         anchors = shuffled(train, self._settings.seed, Purpose.CALIBRATION)[:_PAIRS_FOR_A_SCALE]
-        scale = Scale.shared(np.stack([pair_scores(model, anchors) for model in self._models]))
-        average = averaged(self._start, map(merged_copy, self._tuned))
-        with saving(out / MEMBERS) as folder:
-            self._save_members(folder, (out / MEMBERS / START).resolve())
-            write_json(folder / MANIFEST, {**asdict(scale), "fingerprint": fingerprint(average.network)})
-        export_classifier(out, source, Tuned(average.network, None), average)
-        scores = scale.apply(np.stack([pair_scores(model, held_out) for model in self._models]))
+        scale = Scale.shared(np.stack([pair_scores(model, anchors) for model in self.models]))
+        whole = [[tuned.whole() for tuned in group] for group in (self.tuned, self._start)]
+        averaged_weights = self._write(out, source, scale, held_out, *whole)
+        scores = scale.apply(np.stack([pair_scores(model, held_out) for model in self.models]))
         return {
             **ranking(held_out, scores.mean(0)),
             "members": [ranking(held_out, own)["accuracy"] for own in scores],
-            "averaged_weights": ranking(held_out, pair_scores(average, held_out))["accuracy"],
+            "averaged_weights": averaged_weights,
         }
 
-    def _save_members(self, folder: Path, start: Path) -> None:
+    @on_main
+    def _write(
+        self,
+        out: Path,
+        source: Source,
+        scale: Scale,
+        held_out: Sequence[ScoredPair],
+        members: Sequence[Tuned],
+        start: Sequence[Tuned],
+    ) -> Any:
+        """Returns the accuracy of the averaged weights."""
+        like = self.models[0].with_network((start or members)[0].network)
+        average = averaged(like.placed(like.placement.unsharded), map(merged_copy, members))
+        with saving(out / MEMBERS) as folder:
+            self._save_members(folder, (out / MEMBERS / START).resolve(), members, start)
+            write_json(folder / MANIFEST, {**asdict(scale), "fingerprint": fingerprint(average.network)})
+        export_classifier(out, source, Tuned(average.network, None), average)
+        return ranking(held_out, pair_scores(average, held_out))["accuracy"]
+
+    def _save_members(
+        self, folder: Path, base: Path, members: Sequence[Tuned], start: Sequence[Tuned]
+    ) -> None:
         """Adapters get their own copy of the start, since the base may be an object, or move."""
-        whole = {str(number): tuned for number, tuned in enumerate(self._tuned, 1) if tuned.adapted is None}
-        for name, tuned in (whole or {START: Tuned(self._start.network, None)}).items():
+        whole = {START: start[0]} if start else {str(i): tuned for i, tuned in enumerate(members, 1)}
+        for name, tuned in whole.items():
             merged_copy(tuned).save_pretrained(folder / name)
-            self._start.encoder.exported_tokenizer().save_pretrained(folder / name)
-        for number, tuned in enumerate(self._tuned, 1):
+            self.models[0].encoder.exported_tokenizer().save_pretrained(folder / name)
+        for number, tuned in enumerate(members, 1):
             if tuned.adapted is not None:
-                tuned.adapted.active_peft_config.base_model_name_or_path = str(start)
+                tuned.adapted.active_peft_config.base_model_name_or_path = str(base)
                 tuned.adapted.save_pretrained(folder / str(number), save_embedding_layers=False)

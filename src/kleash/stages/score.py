@@ -10,11 +10,13 @@ from typing import Any
 from kleash.data.reader import Row, counted, open_rows
 from kleash.data.records import Comparison, Reply
 from kleash.errors import InputError
+from kleash.processes.launch import together
 from kleash.runs.folder import digest
-from kleash.runs.output import batches, checked_output, row_writer
+from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.scoring.reward import open_reward, optional
 from kleash.settings.base import command
 from kleash.settings.score import ScoreSettings
+from kleash.team import team
 from kleash.terminal import note, progress, warn
 
 _ROWS_AT_ONCE = 128
@@ -41,6 +43,7 @@ class ScoreResult:
 
 
 @command(ScoreSettings)
+@together
 def score(settings: ScoreSettings) -> ScoreResult:
     """Add a reward's score to each row of replies or pairs, keeping their order."""
     out = checked_output(settings.out, settings.data)
@@ -50,6 +53,7 @@ def score(settings: ScoreSettings) -> ScoreResult:
             f"{stream.name} holds {stream.layout}, with no reply to score. Name the replies' column with "
             "--columns completion=NAME, or sample some with `kleash generate`."
         )
+    require_same_rows(settings, "data", (row.raw for row in stream))
     # A first pass, so that a bad row stops the command before the long work and not in the middle of it.
     unscored = Counter("" if row.records else row.skipped or "no reply" for row in stream)
     rows = unscored.total()
@@ -66,7 +70,7 @@ def score(settings: ScoreSettings) -> ScoreResult:
         reward.score([r for _, r in nsmallest(_REPLIES_FOR_A_SCALE, every, key=lambda one: digest(one[:1]))])
     tally: defaultdict[str, float] = defaultdict(float)
     with row_writer(out) as write, progress("row", rows) as bar:
-        for batch in batches(stream, _ROWS_AT_ONCE):
+        for batch in batches(stream, _ROWS_AT_ONCE * team().size):
             replies = [_replies(row) for row in batch]
             flat = [reply for own in replies for reply in own.values()]
             scores = iter(reward.score(flat).total if flat else ())

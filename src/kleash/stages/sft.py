@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kleash.data.reader import read_replies
+from kleash.processes.launch import together
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.sft import SFTSettings
@@ -31,6 +32,7 @@ class SFTResult:
 
 
 @command(SFTSettings)
+@together
 def sft(settings: SFTSettings) -> SFTResult:
     """Train a language model on the assistant's turns of example conversations."""
     with open_run("sft", settings, ("policy", "tokenizer", "data", "eval_data")) as run:
@@ -39,7 +41,7 @@ def sft(settings: SFTSettings) -> SFTResult:
         found.encoder.train_on(reads["data"].records)
         limit = length_limit(settings, found.encoder.context)
         data = prepare(reads, lambda reply: encode_demonstration(reply, found.encoder, limit), settings.seed)
-        policies = found.load()
+        policies = found.load(samples=False)
         lr = chosen_lr(settings.lr, 5e-5, 3e-4, policies.lora_rank, policies.policy.width)
         resolved = {"lr": lr, "max_length": limit, **policies.resolved, **data.account}
         run.begin(resolved, {**policies.fingerprints, **data.fingerprints})

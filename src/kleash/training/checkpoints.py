@@ -4,13 +4,13 @@ import pickle
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from kleash.errors import InputError, KleashError, brief
 from kleash.models.export import saving
@@ -18,8 +18,10 @@ from kleash.runs.files import PARTIAL, read_json, write_json
 from kleash.runs.folder import CHECKPOINTS, Run
 from kleash.runs.interrupts import uninterrupted
 from kleash.settings.shared import Training
+from kleash.team import from_main, on_main, team
 from kleash.terminal import note, warn
 from kleash.training.optimizer import Optimizer
+from kleash.training.stored_tensors import SHARDS, load_into, save_shards, save_whole, stored_names
 
 
 class Checkpoints:
@@ -43,26 +45,29 @@ class Checkpoints:
     def resume(self) -> None:
         """Go on from the newest checkpoint that opens, or from the start if there is none."""
         sizes: dict[str, int] = {}
-        for leftover in self._folder.glob(f".*{PARTIAL}"):
-            shutil.rmtree(leftover)
+        self._remove_leftovers()
         for step in reversed(steps := self._on_disk()):
-            record = read_json(self._path(step) / "state.json")
-            try:
-                self.load_weights(step)
-                adam = torch.load(self._path(step) / "optimizer.pt", map_location="cpu", weights_only=True)
-                self._optimizer.adam.load_state_dict(adam)
-            except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            record = from_main(partial(read_json, self._path(step) / "state.json"))
+            if damage := next(filter(None, team().gather(partial(self._damage_in_loading, step))), None):
                 if step == steps[0]:
                     raise InputError(
-                        f"{self._path(step)} is damaged ({brief(error)}). Restore it, or use another --out."
-                    ) from error
-                warn(f"{self._path(step)} is damaged ({brief(error)}). Trying the checkpoint before it.")
+                        f"{self._path(step)} is damaged ({damage}). Restore it, or use another --out."
+                    )
+                warn(f"{self._path(step)} is damaged ({damage}). Trying the checkpoint before it.")
                 continue
             self.step = self._saved = step
             self.state, sizes = record["state"], record["log_sizes"]
             note(f"Resuming {self._run.path} after step {step}.")
             break
         self._run.rewind_logs(sizes)
+
+    def _damage_in_loading(self, step: int) -> str | None:
+        try:
+            moments = self._optimizer.moments(self._tensors, stored_names(self._path(step)))
+            load_into({**self._tensors, **moments}, self._path(step))
+        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            return brief(error)
+        return None
 
     @contextmanager
     def advancing(self) -> Iterator[None]:
@@ -77,8 +82,8 @@ class Checkpoints:
     def saved_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except (KeyboardInterrupt, KleashError):
-            if self._is_consistent:
+        except (KeyboardInterrupt, KleashError) as error:
+            if self._is_consistent and team().can_go_on_after(error):
                 self.save()
             if self._saved:
                 note(f"Stopped. The same command resumes after step {self._saved}.")
@@ -91,23 +96,36 @@ class Checkpoints:
     def save(self) -> None:
         if self.step == self._saved:
             return
-        record = {"step": self.step, "state": self.state, "log_sizes": self._run.log_sizes()}
+        tensors = {**self._tensors, **self._optimizer.moments(self._tensors)}
+        is_sharded = any(isinstance(tensor, DTensor) for tensor in tensors.values())
+        shards = self._folder / f".{SHARDS}{PARTIAL}"
+
+        def write() -> None:
+            record = {"step": self.step, "state": self.state, "log_sizes": self._run.log_sizes()}
+            with saving(self._path(self.step)) as folder:
+                if is_sharded:
+                    shards.rename(folder / SHARDS)
+                else:
+                    save_whole(tensors, folder)
+                write_json(folder / "state.json", record)
+
         with uninterrupted():
             self._is_consistent = False  # A save that fails is not tried again on the way out.
-            with saving(self._path(self.step)) as folder:
-                tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self._tensors.items()}
-                save_file(tensors, folder / "weights.safetensors")
-                torch.save(self._optimizer.adam.state_dict(), folder / "optimizer.pt")
-                write_json(folder / "state.json", record)
+            if is_sharded:
+                save_shards(tensors, shards)
+            from_main(write)
             self._saved, self._is_consistent = self.step, True
             self._remove_old()
 
-    @torch.no_grad()
     def load_weights(self, step: int) -> None:
-        stored = load_file(self._path(step) / "weights.safetensors")
-        for name, tensor in self._tensors.items():
-            tensor.copy_(stored[name])
+        load_into(self._tensors, self._path(step))
 
+    @on_main
+    def _remove_leftovers(self) -> None:
+        for leftover in self._folder.glob(f".*{PARTIAL}"):
+            shutil.rmtree(leftover)
+
+    @on_main
     def _remove_old(self) -> None:
         steps = self._on_disk()
         kept = [step for step in steps if step <= self.step][-self._keep :]
@@ -118,6 +136,7 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"
 
+    @on_main
     def _on_disk(self) -> list[int]:
         numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdigit())

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kleash.data.records import Comparison
 from kleash.models.classifier import Classifier
@@ -85,6 +85,10 @@ class BradleyTerry:
     def placement(self) -> Placement:
         return self.model.placement
 
+    @property
+    def networks(self) -> Sequence[nn.Module]:
+        return [self.model.network]
+
     def sequences(self, item: ScoredPair) -> Sequence[Tokens]:
         return item.chosen, item.rejected
 
@@ -118,6 +122,10 @@ class DirectPreference:
     @property
     def placement(self) -> Placement:
         return self.policy.placement
+
+    @property
+    def networks(self) -> Sequence[nn.Module]:
+        return [self.policy.network]
 
     def sequences(self, item: LikelihoodPair) -> Sequence[Tokens]:
         return [example.tokens for example in (*item.chosen, *item.rejected)]

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from kleash.models.language_model import LanguageModel
 from kleash.models.packing import Example
-from kleash.sampling.sampler import Sample
+from kleash.sampling.sampler import Sample, per_token
 
 
 class Critic:
@@ -22,6 +21,10 @@ class Critic:
         # The head's inputs are about 1 in size, so a step at this rate moves a value by 0.2 at most.
         self.head_lr = 0.2 / policy.width
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [self.head] if self._body is None else [self.head, self._body.network]
+
     def values(self, examples: Sequence[Example], policy_hidden: Tensor) -> Tensor:
         """[tokens] for one micro-batch."""
         return self._read(policy_hidden if self._body is None else self._body.hidden(examples))
@@ -29,11 +32,15 @@ class Critic:
     @torch.no_grad()
     def values_when_sampled(self, samples: Sequence[Sample]) -> Tensor:
         """[replies, tokens], with 0 after each reply's end."""
-        states = [sample.hidden for sample in samples]
-        if self._body is not None:
-            states = self._body.for_each([sample.example for sample in samples], self._body.hidden)
-        values = self._read(torch.cat(states)).split([len(sample.tokens) for sample in samples])
-        return pad_sequence(list(values), batch_first=True)
+        body = self._body
+
+        def measure(own: list[Sample], states: list[Tensor]) -> list[Tensor]:
+            if body is not None:
+                with body.ready():
+                    states = body.for_each([sample.example for sample in own], body.hidden)
+            return [self._read(torch.cat(states))] if own else []
+
+        return per_token(samples, measure)
 
     def _read(self, hidden: Tensor) -> Tensor:
         # Models differ a hundredfold in the size of their states.

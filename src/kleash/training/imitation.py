@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kleash.data.records import Reply
 from kleash.models.encoding import Encoder
@@ -29,6 +29,10 @@ class Imitation:
     @property
     def placement(self) -> Placement:
         return self.policy.placement
+
+    @property
+    def networks(self) -> Sequence[nn.Module]:
+        return [self.policy.network]
 
     def sequences(self, item: Sequence[Example]) -> Sequence[Tokens]:
         return [example.tokens for example in item]

@@ -1,12 +1,15 @@
 """Adam with an annealed rate, gradient clipping, and no step that is not finite."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from kleash.errors import KleashError
+from kleash.processes.gradients import sum_gradients
+from kleash.team import team
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,7 @@ class Optimizer:
 
     def step(self) -> float:
         """Apply and clear the gradients. Returns the first group's norm before clipping."""
-        norms = [
-            nn.utils.clip_grad_norm_(g["params"], self._max_grad_norm).item() for g in self.adam.param_groups
-        ]
+        norms = [self._summed_and_clipped(group["params"]) for group in self.adam.param_groups]
         if not torch.tensor(norms).isfinite().all():
             raise KleashError(
                 "A gradient was not finite, so it was not applied; the last checkpoint is intact. "
@@ -60,3 +61,23 @@ class Optimizer:
         self.adam.step()
         self.adam.zero_grad()
         return norms[0]
+
+    def _summed_and_clipped(self, weights: Sequence[nn.Parameter]) -> float:
+        if team().size > 1:
+            # FSDP has summed the sharded ones during the backward passes.
+            sum_gradients([weight for weight in weights if not isinstance(weight, DTensor)])
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        nn.utils.clip_grads_with_norm_(weights, self._max_grad_norm, norm)
+        return (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
+
+    def moments(self, weights: Mapping[str, Tensor], stored: Collection[str] = ()) -> dict[str, Tensor]:
+        """Adam's state, named after the weights. What is named in `stored` is made first, to be read into."""
+        for name, weight in weights.items():
+            if f"adam.{name}.step" in stored:
+                moments = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
+                self.adam.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+        return {
+            f"adam.{name}.{kind}": tensor
+            for name, weight in weights.items()
+            for kind, tensor in self.adam.state.get(weight, {}).items()
+        }

@@ -2,14 +2,12 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from kleash.models.packing import Tokens, micro_batches
+from kleash.models.packing import Tokens
 from kleash.models.placement import Placement
 from kleash.models.tuning import Tuned
 from kleash.runs.folder import Run
@@ -18,6 +16,7 @@ from kleash.settings.supervised import Supervised
 from kleash.terminal import progress
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.optimizer import Group, Optimizer
+from kleash.training.passes import make_passes
 from kleash.training.randomness import endless
 from kleash.training.trackers import recording
 
@@ -30,6 +29,9 @@ _WARMUP = 0.05
 class Objective(Protocol[Item]):
     @property
     def placement(self) -> Placement: ...
+
+    @property
+    def networks(self) -> Sequence[nn.Module]: ...
 
     def sequences(self, item: Item) -> Sequence[Tokens]:
         """What the model must read for an item."""
@@ -44,17 +46,14 @@ class Objective(Protocol[Item]):
 def means(objective: Objective[T], items: Sequence[T], learn: bool) -> dict[str, float]:
     """Each figure's mean over all the items' terms. To learn is also to add that mean loss's gradient."""
     terms = sum(map(objective.terms, items))
-    totals: dict[str, Any] = defaultdict(float)
-    for group in micro_batches(
-        [objective.sequences(item) for item in items], objective.placement.micro_batch_tokens
-    ):
-        with torch.set_grad_enabled(learn):
-            sums = objective.sums([items[index] for index in group])
-            if learn:
-                (sums["loss"] / terms).backward()
-        for name, value in sums.items():
-            totals[name] += value.detach()
-    return {name: total.item() / terms for name, total in totals.items()}
+    figures = make_passes(
+        [objective.sequences(item) for item in items],
+        lambda group: objective.sums([items[index] for index in group]),
+        objective.networks,
+        objective.placement,
+        terms if learn else None,
+    )
+    return {name: sum(sums) / terms for name, sums in figures.items()}
 
 
 class SupervisedLoop(Generic[T]):

@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from kleash.errors import InputError, brief
 from kleash.runs.folder import METRICS, Run
+from kleash.team import from_main, on_main
 
 Sink = Callable[[int, Mapping[str, float]], None]
 
@@ -57,8 +58,11 @@ def recording(
 ) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """A function that writes a step's row to `metrics.jsonl`, and its numbers to each tracker."""
     with ExitStack() as stack:
-        sinks = [stack.enter_context(_TRACKERS[name](run, steps_done)) for name in dict.fromkeys(trackers)]
+        sinks: list[Sink] = []
+        opened = (stack.enter_context(_TRACKERS[name](run, steps_done)) for name in dict.fromkeys(trackers))
+        from_main(lambda: sinks.extend(opened))
 
+        @on_main
         def record(row: Mapping[str, Any]) -> None:
             run.log(METRICS, [row])
             for sink in sinks:

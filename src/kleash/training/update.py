@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kleash.models.language_model import LanguageModel
 from kleash.objectives.clipping import clipped_surrogate, clipped_value_loss, is_clipped, overshoot
@@ -13,6 +14,7 @@ from kleash.settings.ppo import PPOSettings
 from kleash.training.critic import Critic
 from kleash.training.experience import Experience
 from kleash.training.optimizer import Optimizer
+from kleash.training.passes import make_passes
 
 
 @dataclass(frozen=True)
@@ -75,39 +77,53 @@ def accumulate_gradient(
     replies: Sequence[int],
     settings: PPOSettings,
 ) -> _Minibatch:
-    """The gradient of the mean loss over the replies' tokens, one micro-batch at a time."""
-    tokens = sum(len(experience.examples[reply].trained) for reply in replies)
-    totals = torch.zeros(3, device=policy.placement.device)
-    gaps = []
-    for group in policy.micro_batches([experience.examples[reply] for reply in replies]):
-        rows = [replies[index] for index in group]
-        examples, mask = [experience.examples[row] for row in rows], experience.mask[rows]
-        advantages = experience.advantages[rows][mask]
-
-        hidden = policy.hidden(examples)
-        logprobs, entropy = policy.head.logprobs(hidden, policy.targets(examples), settings.entropy_bonus > 0)
-        log_ratio = logprobs - experience.logprobs[rows][mask]
-        value_loss = torch.zeros_like(logprobs)
-        if critic is not None:
-            old_values, returns = experience.values[rows][mask], experience.returns[rows][mask]
-            value_loss = clipped_value_loss(
-                critic.values(examples, hidden), old_values, returns, settings.value_clip
-            )
-        loss = (
-            clipped_surrogate(log_ratio, advantages, settings.clip)
-            + settings.value_weight * value_loss / experience.value_scale
-            - settings.entropy_bonus * entropy
-        )
-        (loss.sum() / tokens).backward()
-
-        with torch.no_grad():
-            clipped = is_clipped(log_ratio, advantages, settings.clip)
-            totals += torch.stack([clipped.float().sum(), value_loss.sum(), overshoot(log_ratio).sum()])
-            gaps.append((logprobs - experience.sampler_logprobs[rows][mask]).abs().max())
-    clipped_tokens, value_losses, distance = totals.tolist()
-    return _Minibatch(
-        clipped_tokens / tokens,
-        value_losses / tokens,
-        distance / len(replies),
-        torch.stack(gaps).max().item(),
+    """The gradient of the mean loss over the replies' tokens."""
+    examples = [experience.examples[reply] for reply in replies]
+    tokens = sum(len(example.trained) for example in examples)
+    figures = make_passes(
+        [[example.tokens] for example in examples],
+        lambda group: _losses(policy, critic, experience, [replies[index] for index in group], settings),
+        [policy.network, *(critic.modules if critic else ())],
+        policy.placement,
+        tokens,
     )
+    return _Minibatch(
+        clip_fraction=sum(figures["clipped"]) / tokens,
+        value_loss=sum(figures["value_loss"]) / tokens,
+        update_kl=sum(figures["overshoot"]) / len(replies),
+        sampler_gap=max(figures["sampler_gap"]),
+    )
+
+
+def _losses(
+    policy: LanguageModel,
+    critic: Critic | None,
+    experience: Experience,
+    rows: list[int],
+    settings: PPOSettings,
+) -> dict[str, Tensor]:
+    """For one micro-batch of replies, summed over their tokens."""
+    examples, mask = [experience.examples[row] for row in rows], experience.mask[rows]
+    advantages = experience.advantages[rows][mask]
+
+    hidden = policy.hidden(examples)
+    logprobs, entropy = policy.head.logprobs(hidden, policy.targets(examples), settings.entropy_bonus > 0)
+    log_ratio = logprobs - experience.logprobs[rows][mask]
+    value_loss = torch.zeros_like(logprobs)
+    if critic is not None:
+        old_values, returns = experience.values[rows][mask], experience.returns[rows][mask]
+        value_loss = clipped_value_loss(
+            critic.values(examples, hidden), old_values, returns, settings.value_clip
+        )
+    loss = (
+        clipped_surrogate(log_ratio, advantages, settings.clip)
+        + settings.value_weight * value_loss / experience.value_scale
+        - settings.entropy_bonus * entropy
+    )
+    return {
+        "loss": loss.sum(),
+        "clipped": is_clipped(log_ratio, advantages, settings.clip).sum(),
+        "value_loss": value_loss.sum(),
+        "overshoot": overshoot(log_ratio).sum(),
+        "sampler_gap": (logprobs - experience.sampler_logprobs[rows][mask]).abs().max(),
+    }

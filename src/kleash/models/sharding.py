@@ -1,0 +1,102 @@
+"""Models that are too large for one device, spread over the processes by FSDP2.
+
+A sharded block gathers its weights each time it runs, so every process must make the same number of passes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+from kleash.errors import KleashError
+from kleash.models.blocks import blocks_of
+from kleash.models.capacity import free_memory
+from kleash.models.placement import Placement
+from kleash.processes.joined import group_for
+from kleash.team import team
+
+# The rest is for the weights' half-precision copy, the cache and the reference's pass.
+_MOST_OF_FREE_MEMORY = 0.4
+
+
+def shard(networks: Sequence[Any], placement: Placement) -> None:
+    """In place, from the host to the devices. Networks that share frozen weights go on sharing them."""
+    mesh = DeviceMesh.from_group(group_for(placement.device), placement.device.type)
+    networks = list(dict.fromkeys(networks))
+    addresses = [
+        {name: w.data_ptr() for name, w in n.named_parameters(remove_duplicate=False) if not w.requires_grad}
+        for n in networks
+    ]
+    shards: dict[int, nn.Parameter] = {}
+    for network, frozen in zip(networks, addresses, strict=True):
+        for module in (*blocks_of(network), network):
+            part: Any = fully_shard(module, mesh=mesh)
+            # Losses are already divided by the whole minibatch's count.
+            part.set_gradient_divide_factor(1.0)
+            part.set_force_sum_reduction_for_comms(True)
+            if hasattr(part, "set_reduce_scatter_unused_params"):  # An expert may be idle on one process.
+                part.set_reduce_scatter_unused_params(True)
+        # The packed trunk calls the body alone, and FSDP must see that as a pass of the whole.
+        network.run_body = network.base_model.__call__
+        register_fsdp_forward_method(network, "run_body")
+        own = dict(network.named_parameters(remove_duplicate=False))
+        shared = {name: shards.setdefault(address, own[name]) for name, address in frozen.items()}
+        network.load_state_dict(shared, strict=False, assign=True)
+
+
+@contextmanager
+def holding_head(network: Any, placement: Placement) -> Iterator[None]:
+    """Keep whole what lies outside the blocks, such as the output layer. For work with no gradient."""
+    if not placement.sharded:
+        yield
+        return
+    network.unshard()
+    try:
+        yield
+    finally:
+        network.reshard()
+
+
+@contextmanager
+def in_step(network: Any, placement: Placement, idle: Callable[[], object]) -> Iterator[None]:
+    """Inside `holding_head`, let each process make any number of passes: who is done makes `idle` ones."""
+    if not placement.sharded:
+        yield
+        return
+
+    def ask_for_a_pass(*_: object) -> None:
+        team().most(1)
+
+    failure = None
+    with network.base_model.register_forward_pre_hook(ask_for_a_pass):
+        try:
+            yield
+        except KleashError as error:
+            failure = error
+    while team().most(0):
+        idle()
+    if failure is not None:
+        raise failure
+
+
+def fits_whole(network: Any, placement: Placement) -> bool:
+    size = sum(weight.numel() * weight.element_size() for weight in network.parameters())
+    return not team().most(size > _MOST_OF_FREE_MEMORY * free_memory(placement.device))
+
+
+@contextmanager
+def gathered(network: Any) -> Iterator[None]:
+    """Inside `holding_head`, keep every block whole too, so that passes need no other process."""
+    blocks: list[Any] = blocks_of(network)
+    for block in blocks:
+        block.set_reshard_after_forward(False)
+        block.unshard()
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.set_reshard_after_forward(True)
+            block.reshard()

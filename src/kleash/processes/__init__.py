@@ -1,0 +1,1 @@
+"""Several processes under torchrun: joining them, and making sure that none waits for ever."""

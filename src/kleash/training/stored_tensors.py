@@ -1,0 +1,62 @@
+"""A checkpoint's tensors: whole, or in each process's shards. Any number of processes reads either."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from kleash.errors import KleashError, brief
+from kleash.models.placement import HOST
+from kleash.processes.joined import group_for
+
+WHOLE, SHARDS = "tensors.safetensors", "shards"
+
+
+def save_whole(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, folder / WHOLE)
+
+
+def save_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Every process writes its own part."""
+    try:
+        dcp.save(dict(tensors), checkpoint_id=folder, process_group=group_for(HOST))
+    except dcp.CheckpointException as error:
+        raise KleashError(
+            f"{folder} could not be written ({_first_cause(error)}). Free some disk space, and run the same "
+            "command again."
+        ) from None
+
+
+def stored_names(folder: Path) -> Collection[str]:
+    if (folder / SHARDS).is_dir():
+        return dcp.FileSystemReader(folder / SHARDS).read_metadata().state_dict_metadata.keys()
+    with safe_open(folder / WHOLE, "pt") as file:
+        return set(file.keys())
+
+
+@torch.no_grad()
+def load_into(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Each process reads what it holds, with no word to the others."""
+    if (folder / SHARDS).is_dir():
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Of being asked to work in one process.
+                dcp.load(dict(tensors), checkpoint_id=folder / SHARDS, no_dist=True)
+        except dcp.CheckpointException as error:
+            raise OSError(_first_cause(error)) from None
+        return
+    with safe_open(folder / WHOLE, "pt") as file:
+        for name, tensor in tensors.items():
+            stored = file.get_tensor(name)
+            if isinstance(tensor, DTensor):
+                stored = distribute_tensor(stored, tensor.device_mesh, tensor.placements, src_data_rank=None)
+            tensor.copy_(stored)
+
+
+def _first_cause(error: dcp.CheckpointException) -> str:
+    return brief(next(iter(error.failures.values()))[0])

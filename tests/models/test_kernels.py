@@ -1,0 +1,43 @@
+"""The lean layers give the values and gradients of the layers that they stand in for."""
+
+import copy
+
+import peft
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from kleash.models.kernels import use_lean_layers
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2"])
+@pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_values_and_gradients(architecture, rank):
+    plain, _ = tiny.language_model(architecture, attention_bias=True)
+    if rank:
+        plain = peft.get_peft_model(plain, peft.LoraConfig(r=rank, lora_alpha=5, target_modules="all-linear"))
+    for weight in plain.eval().parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    lean = copy.deepcopy(plain)
+    use_lean_layers(lean)
+    tokens = torch.randint(7, (3, 9))
+    with torch.no_grad():
+        assert_close(lean(tokens).logits, plain(tokens).logits, atol=2e-5, rtol=1e-4)
+    for network in (plain, lean):
+        network(tokens, labels=tokens).loss.backward()
+    assert_close(*([weight.grad for weight in n.parameters()] for n in (lean, plain)), atol=1e-5, rtol=1e-3)
+
+
+def test_only_a_norm_that_computes_the_usual_thing_is_replaced():
+    usual = tiny.language_model()[0].model.norm
+
+    class ShiftedRMSNorm(type(usual)):
+        def forward(self, states):
+            return super().forward(states) + 1
+
+    kinds = type(usual), ShiftedRMSNorm
+    norms = torch.nn.ModuleList(kind(32) for kind in kinds)
+    use_lean_layers(norms)
+    assert [type(norm) in kinds for norm in norms] == [False, True]

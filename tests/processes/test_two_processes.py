@@ -1,0 +1,124 @@
+"""Two processes, with whole models or with shards, do what one process does."""
+
+import json
+import shutil
+
+import pytest
+import scenarios
+import tiny
+from enumerable import distance, log_probabilities, optimum, order_reward, table
+from filelock import FileLock
+from launching import assert_same_work, run_on_two_processes
+from outputs import metrics
+
+EQUAL_TO_ONE_PROCESS = [
+    "ppo:ddp",
+    "ppo:fsdp",
+    "lora_with_models_for_critic_and_reward:fsdp",
+    "one_group_for_two_processes:ddp",
+    "one_group_for_two_processes:fsdp",
+    "rolled_back_to_the_start:fsdp",
+    "reward_that_calls_kleash:ddp",
+    "sft:fsdp",
+    "reward:ddp",
+    "reward:fsdp",
+    "ensemble:fsdp",
+    "dpo:ddp",
+    "dpo:fsdp",
+    "generate:fsdp",
+]
+OTHERS = [
+    "half_precision:fsdp",
+    "reward_fails:ddp",
+    "resumed:fsdp:reward_fails-ddp",
+    "interrupted:fsdp",
+    "other_data:ddp",
+    "other_rows:ddp",
+    "out_is_a_file:ddp",
+    "optimum:ddp",
+    "optimum:fsdp",
+]
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory, worker_id):
+    """One launch serves every test and every worker, since starting costs more than the jobs."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "two-processes"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            folder.mkdir()
+            run_on_two_processes(folder, EQUAL_TO_ONE_PROCESS + OTHERS, CUDA_VISIBLE_DEVICES="")
+    return folder
+
+
+def outcomes(made, job):
+    return [json.loads((made / f"{job}-{rank}.json").read_text(encoding="utf-8")) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("job", EQUAL_TO_ONE_PROCESS)
+def test_the_result_is_that_of_one_process(made, job, tmp_path):
+    name, parallel = job.split(":")
+    assert "error" not in scenarios.run(name, tmp_path / "alone")
+    assert_same_work(made / f"{name}-{parallel}", tmp_path / "alone")
+    if name != "generate":
+        resolved = json.loads((made / f"{name}-{parallel}" / "run.json").read_bytes())["resolved"]
+        assert (resolved["processes"], resolved["sharded"]) == (2, parallel == "fsdp")
+
+
+def test_a_reward_function_sees_a_group_whole(made):
+    assert [row["group"] for row in metrics(made / "one_group_for_two_processes-ddp")] == [4, 4]
+
+
+def test_each_process_holds_half_of_the_sharded_weights_and_moments(made):
+    for whole, sharded in zip(outcomes(made, "ppo-ddp"), outcomes(made, "ppo-fsdp"), strict=True):
+        for kind in ("weights", "moments"):
+            assert 0.49 < sharded[kind] / whole[kind] < 0.51
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_the_known_optimum_is_reached(made, parallel):
+    prompts = scenarios.FOUR_PROMPTS
+    reference = log_probabilities(tiny.language_model(initializer_range=0.02)[0], prompts)
+    best = optimum(reference, table(order_reward, prompts), 1.0)
+    assert distance(reference, best) > 0.15
+    assert distance(log_probabilities(made / f"optimum-{parallel}" / "model", prompts), best) < 0.02
+
+
+def test_half_precision_works_in_shards(made, tmp_path):
+    scenarios.run("half_precision", tmp_path / "alone")
+    (sharded,), (alone,) = metrics(made / "half_precision-fsdp"), metrics(tmp_path / "alone")
+    assert sharded["kl"] < 1e-6
+    assert sharded["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.1)
+
+
+def test_a_reward_that_fails_on_one_process_stops_both_and_shards_resume_from_whole_weights(made, tmp_path):
+    for outcome in outcomes(made, "reward_fails-ddp"):
+        assert "ZeroDivisionError" in outcome["error"]
+        assert "(process 1)" in outcome["error"]
+    assert (made / "reward_fails-ddp" / "checkpoints" / "step-000002" / "tensors.safetensors").exists()
+    scenarios.run("resumed", tmp_path / "alone")
+    assert_same_work(made / "reward_fails-ddp", tmp_path / "alone")
+
+
+def test_a_signal_to_one_process_stops_both_and_one_process_resumes_from_the_shards(made, tmp_path, capsys):
+    assert [outcome["error"] for outcome in outcomes(made, "interrupted-fsdp")] == ["KeyboardInterrupt: "] * 2
+    run = shutil.copytree(made / "interrupted-fsdp", tmp_path / "run")
+    assert len(list((run / "checkpoints" / "step-000002" / "shards").glob("*.distcp"))) == 2
+    scenarios.run("resumed", run)
+    assert "after step 2" in capsys.readouterr().err
+    scenarios.run("resumed", tmp_path / "alone")
+    assert_same_work(run, tmp_path / "alone")
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ("other_data", "InputError: --prompts differs between processes 0 and 1"),
+        ("other_rows", "InputError: --data differs between processes 0 and 1"),
+        ("out_is_a_file", "InputError: --out"),
+    ],
+)
+def test_bad_input_is_named_as_that_on_every_process(made, job, message):
+    for outcome in outcomes(made, f"{job}-ddp"):
+        assert outcome["error"].startswith(message)

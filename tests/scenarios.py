@@ -1,0 +1,193 @@
+"""Jobs that tests run both alone and under torchrun, which starts this file: FOLDER JOB...
+
+A job is NAME:PARALLEL, or NAME:PARALLEL:RUN to go on with another job's run.
+"""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import tiny
+import torch
+from enumerable import order_reward
+
+import kleash
+from kleash.models import sharding
+from kleash.training.optimizer import Optimizer
+
+RANK = int(os.environ.get("RANK", "0"))
+FOUR_PROMPTS = ["a b", "c d", "e f", "b a"]
+UNEVEN = [" ".join((tiny.WORDS * 3)[start : start + 1 + 2 * start]) for start in range(6)] + tiny.prompts()
+PAIRS = [
+    {"prompt": prompt, "chosen": " a b c"[: 2 + 2 * (i % 3)], "rejected": " f e"}
+    for i, prompt in enumerate(UNEVEN)
+]
+SUPERVISED = {"batch_size": 11, "micro_batch_tokens": 24, "checkpoint_every": 100}
+
+
+def ppo(out, **settings):
+    """Seven replies of unlike lengths, in minibatches of 4 and 3 and in several micro-batches."""
+    defaults = {
+        "policy": tiny.language_model(),
+        "prompts": UNEVEN,
+        "reward": order_reward,
+        "steps": 2,
+        "batch_size": 7,
+        "micro_batch_tokens": 16,
+        "max_new_tokens": 6,
+        "eval_size": 3,
+        "eval_every": 100,
+        "checkpoint_every": 100,
+    }
+    return kleash.ppo(out=out, **{**defaults, **settings})
+
+
+def lora_with_models_for_critic_and_reward(out, **settings):
+    reward = tiny.classifier("llama", tiny.word_tokenizer(), seed=1)
+    policy = tiny.language_model("gpt2")
+    # No room to gather the policy: each token is a sharded pass, and replies end at different times.
+    with patch.object(sharding, "free_memory", lambda device: 0):
+        ppo(out, policy=policy, reward=reward, lora_rank=2, critic="separate", max_kl=50, **settings)
+
+
+def one_group_for_two_processes(out, **settings):
+    def reward(prompts, completions, log_metric):
+        log_metric("group", len(prompts) if len(set(prompts)) == 1 else 0)
+        return order_reward(prompts, completions)
+
+    ppo(out, reward=reward, advantage="grpo", batch_size=4, minibatches=4, epochs=1, **settings)
+
+
+def half_precision(out, **settings):
+    ppo(out, steps=1, **{**settings, "dtype": "bfloat16"})
+
+
+def rolled_back_to_the_start(out, **settings):
+    ppo(out, max_kl=1e-7, steps=3, **settings)
+
+
+def sft(out, **settings):
+    policy = tiny.language_model("bloom")
+    kleash.sft(policy, PAIRS, out, gradient_checkpointing=True, **SUPERVISED, **settings)
+
+
+def reward(out, **settings):
+    kleash.reward(tiny.classifier("bert"), PAIRS, out, **SUPERVISED, **settings)
+
+
+def ensemble(out, **settings):
+    kleash.reward(tiny.language_model(), PAIRS, out, members=2, lora_rank=2, **SUPERVISED, **settings)
+    kleash.score(out, PAIRS, out / "rows.jsonl", **settings)
+
+
+def dpo(out, **settings):
+    reference = tiny.language_model(seed=1)
+    kleash.dpo(
+        tiny.language_model(), PAIRS, out, reference=reference, max_new_tokens=3, **SUPERVISED, **settings
+    )
+
+
+def generate(out, **settings):
+    best = {"best_of": 3, "reward": order_reward, "max_new_tokens": 5}
+    kleash.generate(tiny.language_model(), UNEVEN[:7], out / "rows.jsonl", **best, **settings)
+
+
+def optimum(out, beta=1.0, steps=100, **settings):
+    policy = tiny.language_model(initializer_range=0.02)
+    plain = {
+        "normalize_reward": False,
+        "unfinished_penalty": 0,
+        "micro_batch_tokens": 512,
+        "max_new_tokens": 4,
+    }
+    sizes = {"steps": steps, "batch_size": 128, "lr": 1e-3}
+    return ppo(out, policy=policy, prompts=FOUR_PROMPTS, beta=beta, **plain, **sizes, **settings)
+
+
+def stopping(out, how=None, **settings):
+    """Four steps, of which the third goes wrong on the second process alone."""
+
+    def reward(prompts, completions, trainer_state):
+        if how and RANK == 1 and trainer_state.global_step == 2:
+            how()
+        return order_reward(prompts, completions)
+
+    return ppo(out, reward=reward, steps=4, **settings)
+
+
+def reward_fails(out, **settings):
+    stopping(out, lambda: 1 / 0, **settings)
+
+
+def interrupted(out, **settings):
+    stopping(out, lambda: signal.raise_signal(signal.SIGTERM), **settings)
+
+
+def resumed(out, **settings):
+    stopping(out, **settings)
+
+
+def other_data(out, **settings):
+    ppo(out, prompts=UNEVEN[RANK:], **settings)
+
+
+def optimum_of_a_loose_leash(out, **settings):
+    optimum(out, 0.3, 300, **settings)
+
+
+def other_rows(out, **settings):
+    kleash.score(lambda completions: [0] * len(completions), PAIRS[RANK:], out / "rows.jsonl", **settings)
+
+
+def out_is_a_file(out, **settings):
+    ppo(Path(__file__), **settings)
+
+
+def reward_that_calls_kleash(out, **settings):
+    def reward(prompts, completions, log_metric):
+        log_metric("letters", sum(map(len, completions)) / len(completions))
+        rows = [{"prompt": p, "completion": c + " a"} for p, c in zip(prompts, completions, strict=True)]
+        path = kleash.score(order_reward, rows, out.parent / f"inner-{RANK}.jsonl").out
+        return [json.loads(line)["score"] for line in path.read_text(encoding="utf-8").splitlines()]
+
+    ppo(out, reward=reward, steps=1, **settings)
+
+
+def _held_by(optimizer, held):
+    """Bytes on this process, of the trained weights and of Adam's moments."""
+    weights = optimizer.adam.param_groups[0]["params"]
+    moments = [optimizer.adam.state[w][kind] for w in weights for kind in ("exp_avg", "exp_avg_sq")]
+    for name, tensors in (("weights", weights), ("moments", moments)):
+        local = (t.to_local() if hasattr(t, "to_local") else t for t in tensors)
+        held[name] = sum(tensor.untyped_storage().nbytes() for tensor in local)
+
+
+def run(name, out, **settings):
+    """What happened on this process."""
+    outcome = {}
+    step = Optimizer.step
+
+    def measured(optimizer):
+        norm = step(optimizer)
+        if name == "ppo":
+            _held_by(optimizer, outcome)
+        return norm
+
+    with patch.object(Optimizer, "step", measured), patch("kleash.stages.conclusion.write_report"):
+        try:
+            globals()[name](out, dtype="float32", **settings)
+        except (kleash.KleashError, KeyboardInterrupt) as error:
+            outcome["error"] = f"{type(error).__name__}: {error}"
+    return outcome
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    folder, *jobs = sys.argv[1:]
+    for job in jobs:
+        name, parallel, *earlier = job.split(":")
+        outcome = run(name, Path(folder, *earlier or [f"{name}-{parallel}"]), parallel=parallel)
+        Path(folder, f"{name}-{parallel}-{RANK}.json").write_text(json.dumps(outcome), encoding="utf-8")
