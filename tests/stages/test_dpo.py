@@ -8,7 +8,7 @@ from enumerable import CAP, REPLIES, TEXTS, distance, log_probabilities, optimum
 from outputs import column, metrics, rows, weights
 
 import kleash
-from kleash.stages import dpo as stage
+from kleash.training import reference_logprobs
 
 PROMPTS = ["a b", "c d", "e f", "b a"]
 # A pair can hold neither a reply that was cut off nor an empty one.
@@ -69,9 +69,11 @@ def test_the_loss_sums_log_probabilities_over_the_reply_and_its_terminator(dpo):
 
 
 def test_the_reference_is_read_once_whatever_the_epochs(dpo, monkeypatch):
-    read, logprobs = [], stage.reply_logprobs
+    read, logprobs = [], reference_logprobs.reply_logprobs
     monkeypatch.setattr(
-        stage, "reply_logprobs", lambda model, pairs: (read.extend(pairs), logprobs(model, pairs))[1]
+        reference_logprobs,
+        "reply_logprobs",
+        lambda model, pairs: (read.extend(pairs), logprobs(model, pairs))[1],
     )
     dpo(epochs=3)
     assert len(read) == len(PAIRS)
