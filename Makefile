@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-gpu lint bench
+.PHONY: install demo test test-long test-gpu lint bench
 
 install: $(INSTALLED)
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-long: install
+	$(BIN)/pytest -m long -rP --show-capture=stdout
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import itertools
 from pathlib import Path
 
@@ -12,6 +13,10 @@ import kleash
 # Tiny models gain nothing from threads, and tests run side by side.
 torch.set_num_threads(1)
 transformers.utils.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import enumerable
 import tiny
 import torch
-from enumerable import order_reward
+from enumerable import distance, log_probabilities, order_reward, table
 
 import kleash
 from kleash.models import sharding
@@ -105,6 +106,13 @@ def optimum(out, beta=1.0, steps=100, **settings):
     }
     sizes = {"steps": steps, "batch_size": 128, "lr": 1e-3}
     return ppo(out, policy=policy, prompts=FOUR_PROMPTS, beta=beta, **plain, **sizes, **settings)
+
+
+def distances(model, beta):
+    """From the best policy for `optimum`'s task: the reference's, and this model's."""
+    reference = log_probabilities(tiny.language_model(initializer_range=0.02)[0], FOUR_PROMPTS)
+    best = enumerable.optimum(reference, table(order_reward, FOUR_PROMPTS), beta)
+    return distance(reference, best), distance(log_probabilities(model, FOUR_PROMPTS), best)
 
 
 def stopping(out, how=None, **settings):

@@ -5,7 +5,6 @@ import pytest
 import scenarios
 import tiny
 import torch
-from enumerable import distance, log_probabilities, optimum, order_reward, table
 from launching import assert_same_work, run_on_two_processes
 from outputs import column
 from torch.overrides import TorchFunctionMode
@@ -32,15 +31,13 @@ def test_sampler_and_update_agree_with_the_models_own_forward(device, architectu
         assert_close([sample.logprobs.cpu(), again.cpu()], [expected] * 2, atol=tolerance, rtol=0)
 
 
+@pytest.mark.long
 @on_each_device
 def test_half_precision_starts_on_the_reference_and_reaches_the_optimum(device, tmp_path, no_report):
-    prompts = scenarios.FOUR_PROMPTS
-    reference = log_probabilities(tiny.language_model(initializer_range=0.02)[0], prompts)
-    best = optimum(reference, table(order_reward, prompts), 1.0)
     result = scenarios.optimum(tmp_path / "run", device=device, dtype="bfloat16")
     assert column(result, "kl")[0] < 1e-6
     assert max(column(result, "sampler_gap")) < 0.1
-    assert distance(log_probabilities(result.model, prompts), best) < 0.02
+    assert scenarios.distances(result.model, 1.0)[1] < 0.02
 
 
 class CountedReads(TorchFunctionMode):

@@ -5,8 +5,6 @@ import shutil
 
 import pytest
 import scenarios
-import tiny
-from enumerable import distance, log_probabilities, optimum, order_reward, table
 from filelock import FileLock
 from launching import assert_same_work, run_on_two_processes
 from outputs import metrics
@@ -35,8 +33,6 @@ OTHERS = [
     "other_data:ddp",
     "other_rows:ddp",
     "out_is_a_file:ddp",
-    "optimum:ddp",
-    "optimum:fsdp",
 ]
 
 
@@ -76,13 +72,16 @@ def test_each_process_holds_half_of_the_sharded_weights_and_moments(made):
             assert 0.49 < sharded[kind] / whole[kind] < 0.51
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_the_known_optimum_is_reached(made, parallel):
-    prompts = scenarios.FOUR_PROMPTS
-    reference = log_probabilities(tiny.language_model(initializer_range=0.02)[0], prompts)
-    best = optimum(reference, table(order_reward, prompts), 1.0)
-    assert distance(reference, best) > 0.15
-    assert distance(log_probabilities(made / f"optimum-{parallel}" / "model", prompts), best) < 0.02
+@pytest.mark.long
+def test_the_known_optimum_is_reached(tmp_path):
+    betas = {"optimum": 1.0, "optimum_of_a_loose_leash": 0.3}
+    jobs = [(name, parallel) for name in betas for parallel in ("ddp", "fsdp")]
+    run_on_two_processes(tmp_path, map(":".join, jobs), CUDA_VISIBLE_DEVICES="")
+    for name, parallel in jobs:
+        before, after = scenarios.distances(tmp_path / f"{name}-{parallel}" / "model", betas[name])
+        print(f"beta {betas[name]}, {parallel}: from {before:.3f} to {after:.4f} nats")
+        assert before > 0.15
+        assert after < 0.02
 
 
 def test_half_precision_works_in_shards(made, tmp_path):
