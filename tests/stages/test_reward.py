@@ -140,3 +140,13 @@ def test_the_interval_covers_the_truth_when_pairs_of_a_prompt_err_together():
         accuracy = measure_ranking(pairs, right, 1 - right)["accuracy"]
         covered += accuracy["low"] <= 0.7 <= accuracy["high"]
     assert 180 <= covered < 200
+
+
+def test_the_interval_of_few_pairs_is_about_their_mean_and_a_second_vote_is_no_new_pair():
+    def accuracy(prompts, right):
+        pairs = [Comparison(Prompt(prompt), " a", " b") for prompt in prompts]
+        return measure_ranking(pairs, np.array(right), 1 - np.array(right))["accuracy"]
+
+    half = accuracy("ab", [1, 0])
+    assert half["low"] == pytest.approx(1 - half["high"])
+    assert accuracy("aabbcc", [1] * 6)["low"] == pytest.approx(accuracy("abc", [1] * 3)["low"])

@@ -44,15 +44,18 @@ def _accuracy(right: Values, prompts: NDArray[np.intp]) -> dict[str, float] | No
         return None
     mean, count = right.mean(), len(right)
     residuals = np.bincount(prompts, right - mean)[np.unique(prompts)]
-    worth = float(count)
+    # With all right or all wrong, nothing shows that a prompt's pairs are independent.
+    worth = float(len(residuals) if mean in (0, 1) else count)
     if len(residuals) > 1 and residuals.any():
         variance = np.square(residuals).sum() * len(residuals) / (len(residuals) - 1) / count**2
         # Korn and Graubard's allowance for a variance that is estimated from few prompts.
         few = (stats.t.ppf(0.975, count - 1) / stats.t.ppf(0.975, len(residuals) - 1)) ** 2
         worth = min(mean * (1 - mean) / variance * few, count)
-    trials = max(round(worth), 1)
-    interval = stats.binomtest(round(mean * trials), trials).proportion_ci(method="wilson")
-    low, high = min(interval.low, mean), max(interval.high, mean)
+    # By hand, since SciPy's takes whole counts, and rounding few pairs moves the interval off their mean.
+    prior = stats.norm.ppf(0.975) ** 2 / max(worth, 1)
+    centre = (mean + prior / 2) / (1 + prior)
+    half = np.sqrt(prior * mean * (1 - mean) + prior**2 / 4) / (1 + prior)
+    low, high = np.clip(centre - half, 0, mean), np.clip(centre + half, mean, 1)
     return {"mean": mean, "low": low, "high": high, "pairs": count, "prompts": len(residuals)}
 
 
