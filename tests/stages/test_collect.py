@@ -48,7 +48,9 @@ def test_a_judge_labels_as_a_model_and_the_file_is_training_data(tmp_path, polic
     assert (
         main(["collect", "--policy", folder, "--pairs", "40", "--max-new-tokens", "4", *flags.split()]) == 0
     )
-    assert "Labelled: 40. What nearer judged is recorded as model-labelled." in capsys.readouterr().out
+    assert (
+        "Labelled: 40. What judge.py:nearer judged is recorded as model-labelled." in capsys.readouterr().out
+    )
     written = rows(tmp_path / "new" / "pairs.jsonl")
     assert {(row["selected"], row["labels"][0]["kind"]) for row in written} == {("random", "model")}
     votes = read_comparisons(tmp_path / "new" / "pairs.jsonl", Reading()).records
@@ -156,6 +158,14 @@ def test_a_chat_judge_is_asked_in_both_orders_and_a_failure_is_no_tie(collect, t
         assert label.a_wins == (1 + np.sign(len(pair.reply_a) - len(pair.reply_b))) / 2
         assert label.by.startswith("llm:mock@")
     assert not list(tmp_path.glob("*answers*"))
+
+
+def test_functions_of_one_name_in_two_files_are_two_judges(collect, tmp_path):
+    for name in ("one.py", "two.py"):
+        (tmp_path / name).write_text("def score(completions): return list(map(len, completions))", "utf-8")
+    collect(2, judge=f"{tmp_path}/one.py:score")
+    with pytest.raises(InputError, match=r"labelled by one\.py:score, and --judge is two\.py:score"):
+        collect(4, judge=f"{tmp_path}/two.py:score")
 
 
 def test_a_file_that_was_made_another_way_is_left_alone(collect, tmp_path):

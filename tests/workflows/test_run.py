@@ -19,7 +19,7 @@ from kleash.data.reader import read_prompts, read_replies
 from kleash.data.records import Prompt
 from kleash.labelling.store import Label, LabelFile
 from kleash.runs.folder import digest
-from kleash.settings.recipe import read_recipe
+from kleash.settings.recipe import read_recipe, within
 from kleash.stages import audit
 from kleash.training.checkpoints import Checkpoints
 from kleash.workflows.rounds import chain, ledger, summary
@@ -154,7 +154,7 @@ def test_accuracy_is_on_random_pairs_that_the_reward_model_did_not_train_on(whol
 
 def test_the_report_names_the_labeller_and_can_be_rebuilt(whole, tmp_path):
     page = whole.report.read_text(encoding="utf-8")
-    for text in ("model-labelled, by likes_a", "The same source, likes_a, judges the result"):
+    for text in ("model-labelled, by taste.py:likes_a", "The same source, taste.py:likes_a, judges the"):
         assert text in page and text in str(whole)
     assert "a person" not in page
     assert kleash.report(whole.out, out=tmp_path / "again.html").path.read_text(encoding="utf-8") == page
@@ -294,7 +294,7 @@ def test_it_waits_for_people_and_never_loses_their_labels(recipe, work, capsys):
     assert [source["labels"] for source in stored["labels"]] == [16, 16, 16 - len(again)]
     assert stored["rounds"][1]["comparisons"] > 32
     page = result.report.read_text(encoding="utf-8")
-    for text in ("given by people (&lt;ann&gt;)", "Another source, likes_a", "accuracy on them is known"):
+    for text in ("given by people (&lt;ann&gt;)", "Another source, taste.py", "accuracy on them is known"):
         assert text in page
 
 
@@ -328,6 +328,13 @@ def test_a_dict_runs_dpo_from_a_file_and_fresh_pairs_with_a_moving_leash(tmp_pat
     first, second = (read(result.out / f"round-{n}/dpo/run.json") for n in (1, 2))
     assert 27 < first["resolved"]["data"]["used"] <= 31
     assert first["inputs"]["reference"] != second["inputs"]["reference"]
+    learned = set(read(result.out / "round-1/dpo/trained-prompts.json")["digests"])
+    evaluated = {
+        digest([Prompt(row["prompt"]).key]) for row in rows(result.out / "round-2/dpo/samples.jsonl")
+    }
+    assert evaluated
+    assert not evaluated & learned
+    assert "Nothing will judge the result" in said
     audited = read(result.out / "audit/run.json")["settings"]
     assert (audited["after"], audited["max_new_tokens"]) == (str(result.out / "round-2/dpo"), 4)
     assert "does not say who gave them" in str(result)
@@ -377,6 +384,11 @@ def test_a_fault_anywhere_is_found_before_any_work(whole, tmp_path, capsys, old,
     assert main(["run", str(project / "recipe.toml")]) == 2
     assert message in capsys.readouterr().err
     assert not (project / "it's out").exists()
+
+
+def test_a_complaint_spells_flags_as_keys_except_in_a_command():
+    with pytest.raises(InputError, match=r"max_length, or run kleash collect --judge\."), within("here"):
+        raise InputError("Lower --max-length, or run kleash collect --judge.")
 
 
 def test_the_example_is_a_valid_recipe():

@@ -1,33 +1,43 @@
 """Independent measures of quality: any scorer, or a chat model that compares two replies."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kleash.data.records import Reply
 from kleash.scoring.chat_judge import ChatJudge
+from kleash.scoring.functions import FunctionScorer
 from kleash.scoring.judgement import Judge, Judgement
 from kleash.scoring.reward import ChatText, Reward, open_scorer, optional
+from kleash.scoring.scorer import Scorer
 from kleash.scoring.servers import transcript
 from kleash.settings.shared import Calling
 
-__all__ = ["Judge", "Judgement", "open_judge"]
+__all__ = ["Judge", "Judgement", "judge_name", "open_judge"]
 
 CACHE = "judge-answers.jsonl"
 
 
 class ScoringJudge:
-    def __init__(self, reward: Reward) -> None:
-        self._reward = reward
-        self.name, self.identity = reward.scorers[0].name, reward.scorers[0].identity
+    def __init__(self, scorer: Scorer, name: str) -> None:
+        self._reward = Reward([scorer], [1.0], nan_abstains=True)
+        self.name, self.identity = name, scorer.identity
 
     def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:
         scores = map(optional, self._reward.score(replies).total if replies else ())
         return [Judgement(score=score, failed=score is None) for score in scores]
 
 
+def judge_name(spec: Any, scorer: Scorer) -> str:
+    """What its labels are recorded under. Many files have a function `score`, so the file is part of it."""
+    is_from_a_file = isinstance(scorer, FunctionScorer) and isinstance(spec, str | os.PathLike)
+    return Path(spec).name if is_from_a_file else scorer.name
+
+
 def open_judge(spec: Any, settings: Calling, folder: Path | None, chat_text: ChatText = transcript) -> Judge:
     """A chat model's answers are kept in `folder`, so that no question is paid for twice."""
     if isinstance(spec, str) and spec.startswith("llm:"):
         return ChatJudge(spec, settings.server_timeout, folder / CACHE if folder else None)
-    return ScoringJudge(Reward([open_scorer(spec, "--judge", settings, chat_text)], [1.0], nan_abstains=True))
+    scorer = open_scorer(spec, "--judge", settings, chat_text)
+    return ScoringJudge(scorer, judge_name(spec, scorer))

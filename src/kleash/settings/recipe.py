@@ -17,6 +17,8 @@ from kleash.settings.shared import Calling, Sampling, Scoring
 
 _STAND_IN = "filled in by the chain"
 _ABOUT_THE_PROMPTS = ("columns", "winners")
+# The first form is a command for the user to run, whose flags stay flags.
+_FLAG = re.compile(r"kleash [a-z]+(?: --[a-z-]+)+|(?<![\w/-])--([a-z][a-z-]*)")
 
 
 def _names(declaration: type) -> list[str]:
@@ -33,7 +35,7 @@ def within(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        keys = re.sub(r"(?<![\w/-])--([a-z][a-z-]*)", lambda flag: flag[1].replace("-", "_"), str(error))
+        keys = _FLAG.sub(lambda flag: flag[1].replace("-", "_") if flag[1] else flag[0], str(error))
         raise InputError(f"{place}: {keys}") from error
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kleash.data.reader import Read
 from kleash.data.records import Comparison
 from kleash.errors import InputError, KleashError
-from kleash.runs.files import write_json
-from kleash.runs.folder import MODEL, RESULT
+from kleash.runs.files import read_json, write_json
+from kleash.runs.folder import MODEL, RESULT, TRAINED_PROMPTS
 from kleash.settings.base import validated
 from kleash.settings.recipe import COMBINING, Recipe, within
 from kleash.settings.recipe_keys import PREVIOUS, STAGES, START
@@ -23,7 +24,7 @@ from kleash.workflows.rounds.fingerprints import Fingerprints, Known
 from kleash.workflows.rounds.inputs import Inputs
 from kleash.workflows.rounds.labels import PAIRS, Collected, Waiting, read_collected, reuse_answers
 from kleash.workflows.rounds.ledger import Ledger, stamp
-from kleash.workflows.rounds.prompts import as_read, keys_of
+from kleash.workflows.rounds.prompts import as_read, keys_of, split_unseen
 
 SFT, FINAL_PAIRS, AUDIT = "sft", "final-pairs", "audit"
 _TRAINERS: dict[str, Callable[..., Any]] = {"sft": sft, "reward": reward, "ppo": ppo, "dpo": dpo}
@@ -82,18 +83,36 @@ class Chain:
             if "reward" in inputs.tables:
                 base = inputs.tables["reward"].get("base", self.start)
                 scorer = round_.reward = self._train("reward", round_.name("reward"), base=base, data=data)
-            signal: dict[str, Any] = {"data": data}
+            signal: dict[str, Any]
             if recipe.tuner == "ppo":
                 signal = {
                     "reward": scorer,
                     "prompts": inputs.prompts.train,
                     "eval_prompts": inputs.prompts.watch,
                 }
+            else:
+                signal = self._for_dpo(data)
             policy = round_.policy = self._tune(round_, policy, signal)
         if recipe.final_pairs:
             self.final = self._collect(FINAL_PAIRS, len(self.rounds) + 1, policy, None, recipe.final_pairs)
         self._audit(policy, scorer if recipe.tuner == "ppo" else None)
         self.is_finished = True
+
+    def trained_prompts(self) -> set[str]:
+        """The digests of those that the rounds so far have trained a policy on."""
+        folders = [round_.policy.value for round_ in self.rounds if round_.policy]
+        return {one for folder in folders for one in read_json(folder / TRAINED_PROMPTS)["digests"]}
+
+    def _for_dpo(self, data: Read[Comparison]) -> dict[str, Any]:
+        """Left to itself, a later round would hold out pairs that the policy has already learned."""
+        if len(self.rounds) > 1 and "eval_data" not in self.inputs.tables["dpo"]:
+            train, held_out = split_unseen(data.records, self.trained_prompts(), self.recipe.plan.seed)
+            if held_out:
+                return {
+                    "data": as_read(train, data.name, data.layout),
+                    "eval_data": as_read(held_out, "Those that no round has trained on", data.layout),
+                }
+        return {"data": data}
 
     def _tune(self, round_: Round, policy: Known, signal: dict[str, Any]) -> Known:
         tuner = self.recipe.tuner

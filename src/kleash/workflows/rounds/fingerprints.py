@@ -17,7 +17,7 @@ from kleash.models.loading import Source, find, fingerprint
 from kleash.runs.folder import MODEL, digest
 from kleash.scoring.classifiers import label_column
 from kleash.scoring.functions import FunctionScorer, load_function
-from kleash.scoring.judges import open_judge
+from kleash.scoring.judges import judge_name, open_judge
 from kleash.scoring.members import MANIFEST, MEMBERS
 from kleash.scoring.reward import find_scorer
 from kleash.scoring.servers import transcript
@@ -76,7 +76,7 @@ class Fingerprints:
         # The whole file, since a function's helpers and constants are part of what it does.
         place, _, name = os.fspath(spec).rpartition(":")
         code = self._code(place, load_function(place, name, "--judge"))
-        return Known(spec, digest([name, code]), found.name)
+        return Known(spec, digest([name, code]), judge_name(spec, found))
 
     def _code(self, place: str, function: Callable[..., Any]) -> str | None:
         if place.endswith(".py"):

@@ -72,10 +72,20 @@ def open_inputs(recipe: Recipe, fingerprints: Fingerprints) -> Inputs:
         # [reward] and [dpo] may name the same data, which then counts once.
         if all(file.read.records != other.read.records for other in comparisons):
             comparisons.append(file)
-    if "collect" in tables and not recipe.pairs(plan.rounds) and not recipe.final_pairs:
-        warn("[collect] has nothing to do in one round from a file. Raise rounds, or set first_pairs.")
+    _warn_of_gaps(recipe)
     model = fingerprints.model(plan.model, source)
     return Inputs(model, tables, prompts, comparisons, len(kept_out & demonstrated))
+
+
+def _warn_of_gaps(recipe: Recipe) -> None:
+    """What is allowed, but would be a poor surprise at the end of a long run."""
+    collect, rounds = recipe.tables.get("collect"), recipe.plan.rounds
+    if collect is not None and not recipe.pairs(rounds) and not recipe.final_pairs:
+        warn("[collect] has nothing to do in one round from a file. Raise rounds, or set first_pairs.")
+    elif rounds == 1 and (idle := [key for key in ("candidates", "random_share") if key in (collect or ())]):
+        warn(f"[collect] {idle[0]} does nothing in one round: a reward model picks pairs from round 2 on.")
+    if recipe.tables["audit"].get("judge") is None and not recipe.people_judge:
+        warn('Nothing will judge the result, so it cannot be "improved". Give [audit] a judge or people.')
 
 
 def _require_outside(recipe: Recipe, values: Mapping[str, Any]) -> None:

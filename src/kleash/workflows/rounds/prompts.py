@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kleash.data.reader import Read
-from kleash.data.records import Prompt
+from kleash.data.records import Comparison, Prompt
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
 from kleash.errors import InputError
 from kleash.runs.folder import digest
@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _HELD_OUT_SHARE = 0.2
 _MOST_HELD_OUT = 256
+_EVALUATED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,16 @@ def keys_of(prompts: Sequence[Prompt]) -> set[str]:
 def as_read(records: Sequence[T], name: str, layout: str) -> Read[T]:
     """Records in the form that a stage's reader hands on untouched."""
     return Read(tuple(records), name, layout, len(records), {})
+
+
+def split_unseen(
+    pairs: Sequence[Comparison], trained: Collection[str], seed: int
+) -> tuple[list[Comparison], list[Comparison]]:
+    """Pairs to train on, and pairs to evaluate on, whose prompts are not among the `trained` digests."""
+    keys = {pair.prompt.key for pair in pairs}
+    unseen = sorted((key for key in keys if digest([key]) not in trained), key=lambda k: digest([seed, k]))
+    held = set(unseen[: min(round(_EVALUATED_SHARE * len(keys)), _MOST_HELD_OUT)])
+    return [p for p in pairs if p.prompt.key not in held], [p for p in pairs if p.prompt.key in held]
 
 
 def divide(

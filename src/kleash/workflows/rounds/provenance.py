@@ -76,13 +76,17 @@ def describe_judge(chain: Chain, sources: Sequence[dict[str, Any]]) -> tuple[boo
     files = {file.read.name for file in chain.inputs.comparisons}
     from_files = [one for one in sources if one["where"] in files and one["kind"] != "person"]
     collects = any(map(chain.recipe.pairs, range(1, chain.recipe.plan.rounds + 1)))
-    # A file knows its labeller by name alone.
-    is_in_a_file = any(one["by"] == judge.name for one in from_files)
+    is_in_a_file = any(one["by"] and _are_alike(one["by"], judge.name) for one in from_files)
     if is_in_a_file or (collects and labeller and labeller.fingerprint == judge.fingerprint):
         return True, f"The same source, {judge.name}, judges the result. {_BLIND_SPOTS}"
     if any(one["kind"] == "unknown" for one in from_files):
         return None, f"{judge.name} judges the result. {_UNKNOWN}"
     return False, f"Another source, {judge.name}, judges the result."
+
+
+def _are_alike(one: str, other: str) -> bool:
+    """A file knows its labeller by name alone, and `taste.py:score` is `score` when given as a callable."""
+    return one == other or one.endswith(f":{other}") or other.endswith(f":{one}")
 
 
 def _describe_people(judges: Sequence[str], sources: Sequence[dict[str, Any]]) -> tuple[bool | None, str]:

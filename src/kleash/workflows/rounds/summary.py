@@ -90,10 +90,9 @@ def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None
         with atomic(out / MODEL) as partial:
             shutil.copytree(policy / MODEL, partial, copy_function=_link_or_copy)
         # So that a later audit knows the prompts of every round, and not only the last one's.
-        stages = [out / SFT] * ("sft" in chain.inputs.tables) + [
-            r.policy.value for r in chain.rounds if r.policy
-        ]
-        digests = {one for folder in stages for one in read_json(folder / TRAINED_PROMPTS)["digests"]}
+        digests = chain.trained_prompts()
+        if "sft" in chain.inputs.tables:
+            digests.update(read_json(out / SFT / TRAINED_PROMPTS)["digests"])
         write_json(out / TRAINED_PROMPTS, {"digests": sorted(digests)})
     for name in (SAMPLES, VERDICT) if chain.is_finished else ():
         with atomic(out / name) as partial:
