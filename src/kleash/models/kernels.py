@@ -14,7 +14,8 @@ _FEW_ROWS = range(6, 129)
 def mix_in(module: nn.Module, mixin: type) -> None:
     """Put a method in front of a module's own. Its weights, names and copies are unaffected."""
     if not isinstance(module, mixin):
-        module.__class__ = _mixed(mixin, type(module))
+        own: type = type(module)
+        module.__class__ = _mixed(mixin, own)
 
 
 @functools.cache
