@@ -52,10 +52,10 @@ def _fixed() -> Iterator[Job]:
 
 
 def _learning() -> Iterator[Job]:
-    job = Job(part="learning", workload="demo", policy=_SMALL_MODEL, max_new_tokens=16, micro_batch=16)
-    job = replace(job, target=0.3, most_replies=640, batch_size=32, lr=1e-3)
+    job = Job(part="learning", workload="demo", policy=_SMALL_MODEL, max_new_tokens=16, micro_batch=8)
+    job = replace(job, target=0.4, most_replies=640, epochs=1, lr=2e-3)
     for seed in range(3):
-        yield replace(_peer(job), seed=seed)
+        yield replace(_peer(job), seed=seed, critic_lr=2e-5)
         yield replace(job, seed=seed)
 
 
