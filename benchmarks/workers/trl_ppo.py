@@ -64,7 +64,7 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
 
 def _give_critic_its_own_rate(trainer: Any, job: Job, rate: float) -> None:
     """A rate that suits adapters is far too high for a critic whose every weight trains."""
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [weight for weight in trainer.policy_model.parameters() if weight.requires_grad]},
         {"params": list(trainer.value_model.parameters()), "lr": rate},
     ]
