@@ -37,6 +37,8 @@ def read(path: Path) -> list[Result]:
     """The newest result of each job."""
     newest = {}
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        if not line.strip():
+            continue
         try:
             stored = json.loads(line)
             if stored.pop("format") > _FORMAT:
