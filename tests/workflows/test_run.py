@@ -267,6 +267,8 @@ def test_it_waits_for_people_and_never_loses_their_labels(recipe, work, capsys):
     assert main(["run", str(recipe)]) == 0
     command = capsys.readouterr().out.splitlines()[1]
     assert shlex.split(command) == ["kleash", "label", str(out / "round-1/collect/pairs.jsonl")]
+    assert main(["run", str(recipe), "--fail-on", "hacked"]) == 1
+    assert command in capsys.readouterr().err
 
     answer(out / "round-1/collect/pairs.jsonl", 11)
     result, done, _ = work(recipe)
@@ -296,6 +298,27 @@ def test_it_waits_for_people_and_never_loses_their_labels(recipe, work, capsys):
     page = result.report.read_text(encoding="utf-8")
     for text in ("given by people (&lt;ann&gt;)", "Another source, taste.py", "accuracy on them is known"):
         assert text in page
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cure"),
+    [
+        ('judge = "taste.py:likes_a"\n[reward]', 'judge = "people"\n[reward]', "people label"),
+        ("[ppo]", '[ppo]\nreference = "sft"', "it is the SFT model"),
+    ],
+)
+def test_a_word_that_is_no_model_is_not_looked_up(recipe, old, new, cure):
+    edit(recipe, old, new)
+    with pytest.raises(InputError, match=cure):
+        read_recipe(recipe)
+
+
+def test_a_round_of_ties_alone_trains_nothing(recipe):
+    (recipe.parent / "taste.py").write_text(
+        "def likes_a(completions): return [1] * len(completions)", "utf-8"
+    )
+    with pytest.raises(InputError, match="every pair is a tie"):
+        kleash.run(recipe)
 
 
 def test_people_can_give_the_verdict(finished, work):

@@ -53,4 +53,5 @@ def _to_settle(wins: Values, how: str) -> tuple[int, str]:
     if left >= more:
         return more, f"{need} Go on with {how}."
     rest = f"Only {left:,} prompts here have no label" if left else "Every prompt here has a label"
-    return more, f"{need} {rest}, so audit {len(wins) - left + more:,} prompts or more in a new --out."
+    where = "in a new --out, or by a recipe's [audit] table"
+    return more, f"{need} {rest}, so audit {len(wins) - left + more:,} prompts or more {where}."

@@ -20,7 +20,7 @@ from transformers.utils import find_adapter_config_file
 
 from kleash.errors import InputError, brief
 from kleash.models.encoding import Encoder
-from kleash.runs.folder import exported_model
+from kleash.runs.folder import MODEL, exported_model
 from kleash.settings.shared import Prompting
 
 _UNLIMITED = 2**31
@@ -39,6 +39,12 @@ class Source:
     adapters: tuple[str, ...]
     """To merge into the base, in this order."""
     trust_remote_code: bool
+
+    @property
+    def title(self) -> str:
+        """A short name. Every run exports to a folder of one name, so that comes with its run's."""
+        parts = Path(self.name).parts
+        return "/".join(parts[-2:] if parts[-1:] == (MODEL,) else parts[-1:])
 
 
 @contextmanager

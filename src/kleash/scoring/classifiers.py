@@ -1,7 +1,6 @@
 """A sequence classifier as a reward."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,7 +65,7 @@ class ClassifierScorer:
 
 def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -> ClassifierScorer:
     source = find(spec, flag, running.trust_remote_code)
-    name = Path(source.name).name + (f":{label}" if label else "")
+    name = source.title + (f":{label}" if label else "")
 
     def read(placement: Placement) -> list[ClassifierScorer]:
         model = load_classifier(source, placement)

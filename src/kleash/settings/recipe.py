@@ -11,7 +11,7 @@ from typing import Any
 from kleash.errors import InputError, suggest
 from kleash.settings.base import refuse_unused, validated
 from kleash.settings.flags import read_toml
-from kleash.settings.recipe_keys import FILLED, STAGES, WORDS, Plan
+from kleash.settings.recipe_keys import FILLED, GUESSES, STAGES, WORDS, Plan
 from kleash.settings.recipe_paths import absolute, anchored
 from kleash.settings.shared import Calling, Sampling, Scoring
 
@@ -167,6 +167,8 @@ def _table_keys(stage: str, table: Any) -> dict[str, Any]:
             raise InputError(f'"{key}" is a key of the whole recipe. Move it above the first table.')
         if key not in known:
             raise InputError(f'unknown key "{key}".{suggest(key, known)}')
+        if isinstance(word := values[key], str) and (cure := GUESSES.get((stage, key), {}).get(word)):
+            raise InputError(f'{key} = "{word}" names no model. {cure}. A folder of that name is "./{word}".')
     return values
 
 

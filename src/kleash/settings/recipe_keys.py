@@ -45,6 +45,17 @@ STAGES: dict[str, type] = {
 PREVIOUS = "previous"
 START = "start"
 WORDS = {("ppo", "reference"): PREVIOUS, ("dpo", "reference"): PREVIOUS, ("collect", "against"): START}
+_TO_PEOPLE = ("people", "human", "humans")
+_TO_START = dict.fromkeys((START, "sft"), "Leave it out, and it is the SFT model")
+GUESSES: dict[tuple[str, str], dict[str, str]] = {
+    ("collect", "judge"): dict.fromkeys(_TO_PEOPLE, "Leave it out, and people label"),
+    ("audit", "judge"): dict.fromkeys(_TO_PEOPLE, "Write people = true"),
+    ("collect", "against"): {"sft": f'Write "{START}"', PREVIOUS: f'The only word is "{START}"'},
+    ("ppo", "reference"): _TO_START,
+    ("dpo", "reference"): _TO_START,
+    ("reward", "base"): _TO_START,
+}
+"""Words that would otherwise be looked up as a hub's models, and what to write instead."""
 
 _OUT = {"out": "every stage has its folder inside the recipe's own out"}
 _POLICY = {"policy": "each stage takes the newest policy, and the first is the model above the tables"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from kleash.diagnosis.notation import with_interval
 from kleash.diagnosis.statistics import Estimate
-from kleash.errors import InputError
+from kleash.errors import InputError, KleashError
 from kleash.runs.afresh import open_afresh
 from kleash.runs.files import read_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT
@@ -67,6 +67,8 @@ def run(settings: RunSettings) -> RunResult:
                 waiting = stop
             summary = conclude(chain, waiting)
             ledger.save()
+            if waiting is not None and settings.fail_on:
+                raise KleashError(f"--fail-on has no verdict to check yet. {_waiting(out, waiting)}")
             if waiting is not None:
                 return _waiting(out, waiting)
             folder.finish({})

@@ -73,10 +73,10 @@ class Chain:
             if pairs := recipe.pairs(number):
                 round_.collected = self._collect(name, number, policy, scorer, pairs)
                 comparisons = [*comparisons, *round_.collected.comparisons]
-            if not comparisons:
+            if all(pair.probability == 0.5 for pair in comparisons):
                 raise InputError(
-                    f"{self.out / name / PAIRS} has no usable comparison: every pair was skipped, or has an "
-                    "empty reply. Label some, or collect more."
+                    f"{self.out / name / PAIRS} has no usable comparison: every pair is a tie, was skipped "
+                    "or has an empty reply. Raise [collect] pairs, or label the file under another name."
                 )
             round_.comparisons = comparisons
             data = as_read(comparisons, "All comparisons so far", "pairs")

@@ -67,7 +67,7 @@ class Fingerprints:
                     raise InputError(f"--judge {source.name} is a {kinds[0]}. Give a sequence classifier.")
                 column = label_column(source.config, found[1], f"--judge {source.name}")
             label = found[1] if column is None else column
-            name = Path(source.name).name + (f":{found[1]}" if found[1] else "")
+            name = source.title + (f":{found[1]}" if found[1] else "")
             return Known(spec, digest([self.model(spec, source).fingerprint, label]), name)
         if not isinstance(found, FunctionScorer):
             return Known(spec, digest([found.version]), found.name)
