@@ -1,6 +1,6 @@
 """Do rounds, picked pairs and ensembles raise a true reward that training never sees?
 
-    python studies/rounds.py --seeds 100 120 2> rounds.log
+    python studies/rounds.py --seeds 100 116 2> rounds.log
 
 Results go to runs/rounds as they come, and the same command resumes. docs/collect.md has the figures.
 """
@@ -147,7 +147,7 @@ def interval(values: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 120), metavar=("FROM", "BELOW"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 116), metavar=("FROM", "BELOW"))
     parser.add_argument("--out", type=Path, default=Path("runs/rounds"))
     asked = parser.parse_args()
     torch.set_num_threads(1)
