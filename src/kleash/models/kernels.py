@@ -39,16 +39,26 @@ def _is_exact_on_cpu(states: Tensor, weight: Tensor) -> bool:
     return states.is_cpu and is_float32 and not torch.is_autocast_enabled("cpu")
 
 
-class _ThinProducts(nn.Linear):
-    """Decoding multiplies a few rows by each weight."""
+def _thin_columns(states: Tensor, layer: Any) -> Tensor | None:
+    """The states as columns, if they are the few rows that decoding multiplies by each weight."""
+    if torch.is_grad_enabled() or not isinstance(layer, _ThinProducts):
+        return None
+    rows = states.numel() // layer.in_features
+    return (
+        states.reshape(rows, -1).t() if rows in _FEW_ROWS and _is_exact_on_cpu(states, layer.weight) else None
+    )
 
+
+def _as_rows(product: Tensor, states: Tensor, bias: Tensor | None) -> Tensor:
+    output = product.t().contiguous().view(*states.shape[:-1], -1)
+    return output if bias is None else output.add_(bias)
+
+
+class _ThinProducts(nn.Linear):
     def forward(self, states: Tensor) -> Tensor:
-        weight = self.weight
-        rows = states.numel() // self.in_features
-        if rows not in _FEW_ROWS or torch.is_grad_enabled() or not _is_exact_on_cpu(states, weight):
+        if (columns := _thin_columns(states, self)) is None:
             return super().forward(states)
-        output = torch.mm(weight, states.reshape(rows, -1).T).T.contiguous().view(*states.shape[:-1], -1)
-        return output if self.bias is None else output.add_(self.bias)
+        return _as_rows(torch.mm(self.weight, columns), states, self.bias)
 
 
 def _is_plain_lora(layer: Any) -> bool:
@@ -60,11 +70,15 @@ class _AccumulatedLoRA:
     """Adds the adapter's product into the layer's output, where peft makes three tensors of that size."""
 
     def forward(self: Any, states: Tensor) -> Tensor:
+        base, scaling = self.base_layer, self.scaling["default"]
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        if (columns := _thin_columns(states, base)) is not None:
+            product = torch.mm(base.weight, columns).addmm_(up, torch.mm(down, columns), alpha=scaling)
+            return _as_rows(product, states, base.bias)
         rows = states.reshape(-1, states.shape[-1])
-        output = self.base_layer(rows)
-        low = nn.functional.linear(rows, self.lora_A["default"].weight)
-        up = self.lora_B["default"].weight.to(output.dtype)
-        return output.addmm_(low, up.T, alpha=self.scaling["default"]).view(*states.shape[:-1], len(up))
+        output = base(rows)
+        output.addmm_(nn.functional.linear(rows, down), up.to(output.dtype).t(), alpha=scaling)
+        return output.view(*states.shape[:-1], len(up))
 
 
 def _is_plain_rms_norm(module: Any) -> bool:
@@ -83,7 +97,14 @@ class _LeanRMSNorm:
     def forward(self: Any, states: Tensor) -> Tensor:
         if not _is_exact_on_cpu(states, self.weight):
             return super().forward(states)  # type: ignore[misc]
+        if not torch.is_grad_enabled():
+            return (states * _inverse_rms(states, self.variance_epsilon)).mul_(self.weight)
         return _RMSNorm.apply(states, self.weight, self.variance_epsilon)
+
+
+def _inverse_rms(states: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    return length.square_().div_(states.shape[-1]).add_(eps).rsqrt_()
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -91,8 +112,7 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, states: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        inverse = length.square_().div_(len(weight)).add_(eps).rsqrt_()
+        inverse = _inverse_rms(states, eps)
         context.save_for_backward(states, weight, inverse)
         return (states * inverse).mul_(weight)
 

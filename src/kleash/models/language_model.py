@@ -80,8 +80,10 @@ class LanguageModel:
                 stack.enter_context(gathered(self.network))
                 model = replace(self, placement=replace(self.placement, sharded=False))
             stack.enter_context(model._in_step())
-            # Around the whole, so that trained weights are narrowed once.
-            stack.enter_context(model.placement.autocast())
+            if not self.placement.is_exact:
+                stack.enter_context(model.placement.autocast())  # So that trained weights are narrowed once.
+            elif not self.placement.sharded:
+                stack.enter_context(torch.inference_mode())  # Small operations cost less.
             yield model
             self.placement.micro_batch_tokens = model.placement.micro_batch_tokens
 
