@@ -313,6 +313,12 @@ def test_a_word_that_is_no_model_is_not_looked_up(recipe, old, new, cure):
         read_recipe(recipe)
 
 
+def test_pairs_are_picked_only_when_the_recipe_asks(whole, finished):
+    edit(finished, "random_share = 0.5", "")
+    asked, unasked = (rows(run.out / "round-2/collect/pairs.jsonl") for run in (whole, kleash.run(finished)))
+    assert {row["selected"] for row in unasked} == {"random"} != {row["selected"] for row in asked}
+
+
 def test_a_round_of_ties_alone_trains_nothing(recipe):
     (recipe.parent / "taste.py").write_text(
         "def likes_a(completions): return [1] * len(completions)", "utf-8"

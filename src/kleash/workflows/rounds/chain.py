@@ -134,7 +134,9 @@ class Chain:
         if scorer is None:
             values |= dict.fromkeys(_ABOUT_PICKING)
         else:
-            picks = self.recipe.settings("collect").random_share < 1
+            if not {"candidates", "random_share"} & values.keys():
+                values["random_share"] = 1.0  # Picked pairs have not been shown to teach more.
+            picks = values.get("random_share") != 1
             values |= {"reward": scorer, "reference": self.start if picks else None}
         if name == FINAL_PAIRS:
             values["against"] = None
