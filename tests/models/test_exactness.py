@@ -61,13 +61,15 @@ def test_the_sampler_draws_from_the_models_own_distribution(architecture):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "lfm2"])
-def test_gradients_through_packing_and_chunks_are_the_plain_ones(architecture, monkeypatch):
+@pytest.mark.parametrize("output_layer", ["trained", "frozen"])
+def test_gradients_through_packing_and_chunks_are_the_plain_ones(architecture, output_layer, monkeypatch):
     monkeypatch.setattr(Placement, "logits", 7 * 5)
     network, tokenizer = tiny.language_model(architecture)
-    model = opened.language_model((network, tokenizer))
-    model.network.requires_grad_(True)
+    model = opened.language_model((network, tokenizer), 0.7)
+    for one in (model.network, network):
+        one.requires_grad_(True).lm_head.requires_grad_(output_layer == "trained")
     model.logprobs(examples()).sum().backward()
-    sum(opened.plain_logprobs.__wrapped__(network, example).sum() for example in examples()).backward()
+    sum(opened.plain_logprobs.__wrapped__(network, example, 0.7).sum() for example in examples()).backward()
     assert_close(
         [w.grad for w in model.network.parameters()],
         [w.grad for w in network.parameters()],
@@ -76,7 +78,7 @@ def test_gradients_through_packing_and_chunks_are_the_plain_ones(architecture, m
     )
 
 
-def test_no_more_than_a_chunk_of_logits_is_made_or_two_kept(monkeypatch):
+def test_no_more_than_a_chunk_of_logits_is_made_or_four_kept(monkeypatch):
     monkeypatch.setattr(Placement, "logits", 7 * 5)
     model = opened.language_model(tiny.language_model())
     model.network.requires_grad_(True)
@@ -92,7 +94,7 @@ def test_no_more_than_a_chunk_of_logits_is_made_or_two_kept(monkeypatch):
         logprobs = model.logprobs(examples())
     assert max(made) == 5
     assert sum(made) == len(logprobs) > 20
-    assert sum(kept.values()) == 10
+    assert sum(kept.values()) == 20
 
 
 def test_a_head_that_the_config_does_not_describe_is_noticed(monkeypatch, capsys):

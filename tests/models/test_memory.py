@@ -80,7 +80,7 @@ def test_a_job_that_cannot_fit_is_refused_before_any_weights_are_read(train, tmp
 def test_a_job_that_may_not_fit_gets_advice_and_runs(train, monkeypatch, capsys):
     monkeypatch.setattr(planning, "free_memory", lambda device: 1000)
     assert train(steps=1).steps == 1
-    assert "needs less: --micro-batch-tokens 256 (" in capsys.readouterr().err
+    assert "needs less: --micro-batch-tokens 512 (" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def fail_above(monkeypatch):
 def test_running_out_of_memory_halves_the_micro_batch_and_changes_nothing(
     train, fail_above, when_learning, capsys
 ):
-    settings = {"batch_size": 48, "steps": 2, "critic": "separate"}
+    settings = {"batch_size": 48, "steps": 2, "micro_batch_tokens": 512, "critic": "separate"}
     expected = train(**settings)
     failures = fail_above(30, when_learning)
     retried = train(**settings)

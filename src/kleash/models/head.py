@@ -11,7 +11,8 @@ from kleash.models.placement import Placement
 from kleash.objectives.divergence import entropy
 
 # The backward pass makes earlier chunks' logits again, so that only this many are ever held.
-_CHUNKS_KEPT = 2
+_CHUNKS_KEPT = 4
+_ADJUSTMENTS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
 
 def packed_logits(network: Any, hidden: Tensor) -> Tensor:
@@ -43,6 +44,8 @@ class Head:
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._logits = packed_logits if fast else own_logits
+        config = network.config.get_text_config()
+        self._is_linear = fast and not any(getattr(config, name, None) for name in _ADJUSTMENTS)
 
     def log_distribution(self, hidden: Tensor) -> Tensor:
         """[tokens, width] to [tokens, vocabulary] in float32. Call it on `chunks`."""
@@ -58,6 +61,11 @@ class Head:
 
     def logprobs(self, hidden: Tensor, targets: Tensor, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Each target's log-probability and, if asked, its distribution's entropy (else 0). [tokens]."""
+        is_frozen = not self._network.get_output_embeddings().weight.requires_grad
+        if hidden.requires_grad and self._is_linear and is_frozen and not with_entropy:
+            picked, slopes = self._logprobs_and_slopes(hidden, targets)
+            # The second term is 0, and has the gradient.
+            return picked + ((hidden - hidden.detach()) * slopes).sum(-1), torch.zeros_like(picked)
 
         def read(rows: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
             distribution = self.log_distribution(hidden[rows])
@@ -69,3 +77,15 @@ class Head:
         parts = [checkpoint(read, rows, hidden, use_reentrant=False) for rows in chunks[:again]]
         picked, entropies = zip(*parts, *(read(rows, hidden) for rows in chunks[again:]), strict=True)
         return torch.cat(picked), torch.cat(entropies)
+
+    @torch.no_grad()
+    def _logprobs_and_slopes(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """d log p(target) / d hidden = (onehot - p) W / temperature. Taken now, it lets the logits go."""
+        weight = self._network.get_output_embeddings().weight[: self._vocabulary]
+        picked, slopes = [], []
+        for rows in self.chunks(len(targets)):
+            distribution, wanted = self.log_distribution(hidden[rows]), targets[rows, None]
+            picked.append(distribution.gather(1, wanted))
+            with self._placement.autocast():
+                slopes.append(distribution.exp_().scatter_(1, wanted, picked[-1].expm1()) @ weight)
+        return torch.cat(picked)[:, 0], torch.cat(slopes).float() / -self._temperature

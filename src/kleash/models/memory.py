@@ -13,8 +13,8 @@ from kleash.models.placement import LINEAR_LAYERS, Placement
 
 # Weight, gradient and Adam's two moments, in float32.
 _BYTES_TO_TRAIN = 16
-# Two chunks are kept for the backward pass, which makes three more of that size.
-_CHUNKS_OF_LOGITS = 5
+# Four chunks are kept for the backward pass, which makes three more of that size.
+_CHUNKS_OF_LOGITS = 7
 
 
 @dataclass(frozen=True)

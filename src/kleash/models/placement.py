@@ -21,7 +21,7 @@ T = TypeVar("T")
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 HOST = torch.device("cpu")
 # For each token of a micro-batch. A cached token is far smaller than a token's activations.
-_CACHED_TOKENS, _LOGITS = 24, 16_000
+_CACHED_TOKENS, _LOGITS = 16, 8000
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
@@ -43,7 +43,7 @@ class Placement:
             is_half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             is_half = settings.dtype == "bfloat16"
-        tokens = settings.micro_batch_tokens or (4096 if device.type == "cuda" else 512)
+        tokens = settings.micro_batch_tokens or (4096 if device.type == "cuda" else 1024)
         checkpointing = isinstance(settings, Training) and settings.gradient_checkpointing
         return cls(device, torch.bfloat16 if is_half else torch.float32, tokens, checkpointing)
 

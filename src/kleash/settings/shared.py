@@ -35,7 +35,7 @@ class Running:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of matrix products; trained weights stay float32. auto is bfloat16 on CUDA, else float32."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one pass through a model: memory and speed only. By default 512, or 4096 on CUDA."""
+    """Tokens in one pass through a model: memory and speed only. By default 1024, or 4096 on CUDA."""
     trust_remote_code: bool = False
     """Let a model run the Python code that comes with it."""
 
