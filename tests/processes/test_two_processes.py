@@ -29,6 +29,8 @@ OTHERS = [
     "half_precision:fsdp",
     "reward_fails:ddp",
     "resumed:fsdp:reward_fails-ddp",
+    "reward_fails:fsdp",
+    "resumed:fsdp:reward_fails-fsdp",
     "interrupted:fsdp",
     "other_data:ddp",
     "other_rows:ddp",
@@ -91,13 +93,15 @@ def test_half_precision_works_in_shards(made, tmp_path):
     assert sharded["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.1)
 
 
-def test_a_reward_that_fails_on_one_process_stops_both_and_shards_resume_from_whole_weights(made, tmp_path):
-    for outcome in outcomes(made, "reward_fails-ddp"):
+@pytest.mark.parametrize(("parallel", "stored"), [("ddp", "tensors.safetensors"), ("fsdp", "shards")])
+def test_a_reward_that_fails_on_one_process_stops_both_and_shards_resume(made, parallel, stored, tmp_path):
+    run = made / f"reward_fails-{parallel}"
+    for outcome in outcomes(made, run.name):
         assert "ZeroDivisionError" in outcome["error"]
         assert "(process 1)" in outcome["error"]
-    assert (made / "reward_fails-ddp" / "checkpoints" / "step-000002" / "tensors.safetensors").exists()
+    assert (run / "checkpoints" / "step-000002" / stored).exists()
     scenarios.run("resumed", tmp_path / "alone")
-    assert_same_work(made / "reward_fails-ddp", tmp_path / "alone")
+    assert_same_work(run, tmp_path / "alone")
 
 
 def test_a_signal_to_one_process_stops_both_and_one_process_resumes_from_the_shards(made, tmp_path, capsys):

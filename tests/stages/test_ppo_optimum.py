@@ -27,9 +27,17 @@ def distances(train):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"critic": "head"}, {"critic": "separate"}, {"advantage": "rloo"}], ids=str
+    ("beta", "steps", "start", "settings"),
+    [
+        (0.3, 300, 2.0, {"critic": "head"}),
+        pytest.param(0.3, 300, 2.0, {"critic": "separate"}, marks=pytest.mark.long),
+        pytest.param(0.3, 300, 2.0, {"advantage": "rloo"}, marks=pytest.mark.long),
+        (1.0, 100, 0.15, {"critic": "head"}),
+        (1.0, 100, 0.15, {"critic": "separate"}),
+        (1.0, 100, 0.15, {"advantage": "rloo"}),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize(("beta", "steps", "start"), [(0.3, 300, 2.0), (1.0, 100, 0.15)])
 def test_it_reaches_the_known_optimum(distances, beta, steps, start, settings):
     before, after = distances(beta, steps, **settings)
     print(f"{after:.4f} nats from the optimum")

@@ -38,7 +38,7 @@ class Shape:
                 type(config).from_dict(config.to_dict()), trust_remote_code=trust_remote_code
             )
         text, blocks = config.get_text_config(), blocks_of(body)
-        width, heads = text.hidden_size, text.num_attention_heads
+        width, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
         own_head = 0 if getattr(text, "tie_word_embeddings", True) else text.vocab_size * width
         head_width = getattr(text, "head_dim", None) or width // heads
         matrices: list[Any] = [m.weight for m in body.modules() if isinstance(m, LINEAR_LAYERS)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kleash.models.language_model import LanguageModel
 from kleash.objectives.divergence import entropy, kl_divergence
-from kleash.sampling.sampler import Sample, per_token
+from kleash.sampling.samples import Sample, per_token
 
 
 @dataclass(frozen=True)

@@ -1,67 +1,19 @@
 """The decoding loop."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from kleash.data.records import Reply
 from kleash.errors import KleashError
 from kleash.models.language_model import LanguageModel
-from kleash.models.packing import Example, Tokens
 from kleash.sampling.prompts import EncodedPrompt
+from kleash.sampling.samples import Ending, Sample, pooled
 from kleash.team import team
-
-Ending = Literal["stop token", "stop text", "length"]
 
 # Reading tokens back makes the host wait for an accelerator, so there it is done once in this many.
 _TOKENS_UNSEEN = 8
-
-
-@dataclass(frozen=True)
-class Sample:
-    source: EncodedPrompt
-    tokens: Tokens
-    """Everything that was drawn, the stop token or stop text included."""
-    text: str
-    ending: Ending
-    logprobs: Tensor
-    """[tokens]: what each token was drawn with."""
-    hidden: Tensor | None
-    """[tokens, width]: the states they were drawn from, which saves the old policy a pass of its own.
-
-    None if another process drew them.
-    """
-
-    @property
-    def finished(self) -> bool:
-        return self.ending != "length"
-
-    @property
-    def example(self) -> Example:
-        return Example.of(self.source.tokens, self.tokens)
-
-    @property
-    def reply(self) -> Reply:
-        return Reply(self.source.prompt, self.text, token_ids=self.tokens)
-
-
-def per_token(
-    samples: Sequence[Sample], measure: Callable[[list[Sample], list[Tensor]], list[Tensor]]
-) -> Tensor:
-    """[replies, tokens, ...], with 0 after each reply's end.
-
-    Each process measures the samples that it drew, given with their states, and returns [tokens, ...] pieces.
-    """
-    own = [sample for sample in samples if sample.hidden is not None]
-    states = [sample.hidden for sample in samples if sample.hidden is not None]
-    pieces = team().joined(lambda: [piece.cpu() for piece in measure(own, states)])
-    by_reply = torch.cat(pieces).split([len(sample.tokens) for sample in samples])
-    return pad_sequence(list(by_reply), batch_first=True).to(samples[0].logprobs.device)
 
 
 def draw(log_distribution: Tensor, uniform: Tensor) -> Tensor:
@@ -93,25 +45,13 @@ class Sampler:
         depend on its neighbours, and a resumed run has no random state to restore.
         """
         share = team().share(len(prompts), group)
-        own: list[Sample] = []
+        own, first = [prompts[row] for row in share], first + share.start
 
-        def sample_share() -> list[tuple[Tokens, str, Ending, list[float]]]:
-            mine = [prompts[row] for row in share]
+        def draw_share() -> list[Sample]:
             with self.model.ready(), self.model.sampling() as model:
-                own.extend(
-                    model.placement.retrying(lambda: self._sample(model, mine, key, first + share.start))
-                )
-            return [(s.tokens, s.text, s.ending, s.logprobs.tolist()) for s in own] if team().size > 1 else []
+                return model.placement.retrying(lambda: self._sample(model, own, key, first))
 
-        device = self.model.placement.device
-        samples = [
-            Sample(prompt, tokens, text, ending, torch.tensor(logprobs, device=device), None)
-            for prompt, (tokens, text, ending, logprobs) in zip(
-                prompts, team().joined(sample_share), strict=False
-            )
-        ]
-        samples[share.start : share.stop] = own
-        return samples
+        return pooled(prompts, share, draw_share, self.model.placement.device)
 
     def _sample(
         self, model: LanguageModel, prompts: Sequence[EncodedPrompt], key: Sequence[int], first: int

@@ -137,7 +137,7 @@ class Training(Seeded, Running):
     max_grad_norm: PositiveFloat = 1.0
     """A gradient longer than this is scaled down to it."""
     gradient_checkpointing: bool = False
-    """Compute each layer again in the backward pass: far less memory, and up to half as slow again."""
+    """Compute each layer again in the backward pass: far less memory, for one more forward pass."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default a tenth of the run."""
     keep_checkpoints: PositiveInt = 2

@@ -13,7 +13,8 @@ from kleash.models.placement import Placement
 from kleash.runs.folder import digest
 from kleash.sampling.drift import measure_drift
 from kleash.sampling.prompts import EncodedPrompt, encode_prompts
-from kleash.sampling.sampler import Sample, Sampler
+from kleash.sampling.sampler import Sampler
+from kleash.sampling.samples import Sample
 from kleash.scoring.ensemble import Values
 from kleash.scoring.reward import Reward
 from kleash.settings.collect import CollectSettings

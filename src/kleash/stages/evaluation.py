@@ -9,7 +9,8 @@ from kleash.diagnosis.observation import Observation
 from kleash.models.language_model import LanguageModel
 from kleash.sampling.drift import measure_drift
 from kleash.sampling.prompts import EncodedPrompt
-from kleash.sampling.sampler import Sample, Sampler
+from kleash.sampling.sampler import Sampler
+from kleash.sampling.samples import Sample
 from kleash.stages.assessment import Assessed, Assessor
 from kleash.training.randomness import Purpose
 

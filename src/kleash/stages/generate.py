@@ -23,7 +23,8 @@ from kleash.models.tuning import settle
 from kleash.processes.launch import together
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.sampling.prompts import EncodedPrompt, encode_prompt
-from kleash.sampling.sampler import Sample, Sampler
+from kleash.sampling.sampler import Sampler
+from kleash.sampling.samples import Sample
 from kleash.scoring.reward import Reward, open_reward, optional
 from kleash.settings.base import command
 from kleash.settings.generate import GenerateSettings

@@ -15,7 +15,8 @@ from kleash.objectives.leash import steered_beta
 from kleash.runs.folder import Run
 from kleash.sampling.drift import Drift, measure_drift
 from kleash.sampling.prompts import EncodedPrompt
-from kleash.sampling.sampler import Sample, Sampler
+from kleash.sampling.sampler import Sampler
+from kleash.sampling.samples import Sample
 from kleash.scoring.reward import Reward, Scores, known_mean
 from kleash.settings.ppo import PPOSettings
 from kleash.stages.policies import Policies

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kleash.errors import InputError
-from kleash.sampling.sampler import Sample
+from kleash.sampling.samples import Sample
 from kleash.settings.ppo import PPOSettings
 from kleash.terminal import warn
 

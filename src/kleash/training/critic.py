@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from kleash.models.language_model import LanguageModel
 from kleash.models.packing import Example
-from kleash.sampling.sampler import Sample, per_token
+from kleash.sampling.samples import Sample, per_token
 
 
 class Critic:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kleash.models.packing import Example
 from kleash.objectives.advantages import gae, group_relative, leashed_rewards, leave_one_out, whiten
 from kleash.sampling.drift import Drift
-from kleash.sampling.sampler import Sample
+from kleash.sampling.samples import Sample
 from kleash.settings.ppo import PPOSettings
 from kleash.training.critic import Critic
 
