@@ -75,8 +75,8 @@ class Head:
         chunks = self.chunks(len(targets))
         again = max(len(chunks) - _CHUNKS_KEPT, 0) if torch.is_grad_enabled() else 0
         parts = [checkpoint(read, rows, hidden, use_reentrant=False) for rows in chunks[:again]]
-        picked, entropies = zip(*parts, *(read(rows, hidden) for rows in chunks[again:]), strict=True)
-        return torch.cat(picked), torch.cat(entropies)
+        picks, entropies = zip(*parts, *(read(rows, hidden) for rows in chunks[again:]), strict=True)
+        return torch.cat(picks), torch.cat(entropies)
 
     @torch.no_grad()
     def _logprobs_and_slopes(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
