@@ -3,6 +3,7 @@
 A sharded block gathers its weights each time it runs, so every process must make the same number of passes.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -42,6 +43,10 @@ def shard(networks: Sequence[Any], placement: Placement) -> None:
         # The packed trunk calls the body alone, and FSDP must see that as a pass of the whole.
         network.run_body = network.base_model.__call__
         register_fsdp_forward_method(network, "run_body")
+        # It warns against changing the body's output in place, which nothing here does.
+        warnings.filterwarnings(
+            "ignore", rf"FSDP2-wrapped module \({type(network).__name__}\) returned a view"
+        )
         own = dict(network.named_parameters(remove_duplicate=False))
         shared = {name: shards.setdefault(address, own[name]) for name, address in frozen.items()}
         network.load_state_dict(shared, strict=False, assign=True)
