@@ -1,5 +1,7 @@
 """The estimate before loading, running out of memory in a step, and the ways of using less."""
 
+from unittest.mock import Mock
+
 import opened
 import pytest
 import tiny
@@ -9,7 +11,7 @@ from launching import assert_same_work
 from outputs import resolved, weights
 
 from kleash import InputError, KleashError
-from kleash.models import planning
+from kleash.models import blocks, planning
 from kleash.models.memory import Job, Shape, estimate
 from kleash.models.packing import Example
 from kleash.models.placement import HOST, Placement
@@ -63,8 +65,13 @@ def test_the_estimate_is_near_what_a_pass_keeps_and_checkpointing_keeps_far_less
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-def test_gradient_checkpointing_changes_nothing(train, rank):
-    plain, saving = (train(lora_rank=rank, gradient_checkpointing=on) for on in (False, True))
+def test_gradient_checkpointing_recomputes_blocks_and_changes_no_result(train, rank, monkeypatch):
+    checkpoint = Mock(wraps=blocks.checkpoint)
+    monkeypatch.setattr(blocks, "checkpoint", checkpoint)
+    plain = train(lora_rank=rank)
+    assert checkpoint.call_count == 0
+    saving = train(lora_rank=rank, gradient_checkpointing=True)
+    assert checkpoint.call_count == 3 * 4 * 2  # Steps, minibatches in each, and blocks.
     assert_same_work(saving.out, plain.out)
 
 
