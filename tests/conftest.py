@@ -31,7 +31,7 @@ def on_the_cpu(request, monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the charts takes longer than a tiny run."""
-    monkeypatch.setattr("kleash.stages.conclusion.write_report", lambda folder: None)
+    monkeypatch.setattr("kleash.evaluation.conclusion.write_report", lambda folder: None)
 
 
 @pytest.fixture

@@ -184,7 +184,7 @@ def run(name, out, **settings):
             _held_by(optimizer, outcome)
         return norm
 
-    with patch.object(Optimizer, "step", measured), patch("kleash.stages.conclusion.write_report"):
+    with patch.object(Optimizer, "step", measured), patch("kleash.evaluation.conclusion.write_report"):
         try:
             globals()[name](out, dtype="float32", **settings)
         except (kleash.KleashError, KeyboardInterrupt) as error:

@@ -58,6 +58,14 @@ def test_the_export_is_in_trl_layout_and_reads_back(table, tmp_path):
         check(first, export=first)
 
 
+def test_an_export_may_go_under_the_home_folder(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert check(table, export="~/out.jsonl").export == tmp_path / "out.jsonl"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.jsonl", "votes.csv"]
+
+
 def test_a_bad_row_leaves_no_export(tmp_path):
     with pytest.raises(InputError, match="row 2"):
         check(["fine", ""], export=tmp_path / "out.jsonl")
@@ -91,13 +99,11 @@ def test_only_the_assistant_and_its_terminator_are_shown_as_trained(policy):
     ]
     long = [chat[0], {"role": "assistant", "content": "x" * 200}]
     result = check([chat, long], policy=policy)
-    [sequence] = result.tokens.first
-    assert [text for trained, text in sequence.spans if trained] == ["b<|end|>", "d<|end|>"]
-    assert (len(sequence.trained), result.tokens.over_context) == (4, 1)
+    [sequence] = result.tokens["first"]
+    assert [text for trained, text in sequence["spans"] if trained] == ["b<|end|>", "d<|end|>"]
+    assert (len(sequence["trained"]), result.tokens["over_context"]) == (4, 1)
     assert "'d<|end|>'" in str(result)
-    assert json.loads(str(check([chat], policy=policy, json=True)))["tokens"]["first"][0]["ids"] == list(
-        sequence.ids
-    )
+    assert json.loads(str(check([chat], policy=policy, json=True)))["tokens"]["first"] == [sequence]
 
 
 def test_equivalent_layouts_give_equal_ids(policy):
@@ -111,13 +117,13 @@ def test_equivalent_layouts_give_equal_ids(policy):
             **{name: [user, {"role": "assistant", "content": text}] for name, text in sides.items()},
         },
     ]
-    plain, *others = (check([row], policy=policy).tokens.first for row in rows)
+    plain, *others = (check([row], policy=policy).tokens["first"] for row in rows)
     assert others == [plain, plain]
 
 
 def test_the_prompt_format_changes_the_tokens(policy):
-    [sequence] = check(["say"], policy=policy, prompt_format="raw").tokens.first
-    assert sequence.spans == ((False, "say"),)
+    [sequence] = check(["say"], policy=policy, prompt_format="raw").tokens["first"]
+    assert sequence["spans"] == [[False, "say"]]
 
 
 def test_the_command_line_names_the_flag_that_settles_a_label(tmp_path, capsys):

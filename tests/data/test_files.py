@@ -10,11 +10,12 @@ import openpyxl
 import pyarrow
 import pytest
 
-from kleash.data.reader import open_rows, read_comparisons, read_prompts, read_replies
+from kleash.data.reader import read_comparisons, read_prompts, read_replies
 from kleash.data.sources import binary, json_files, text
+from kleash.data.stream import open_rows
 from kleash.errors import InputError
 from kleash.settings.base import validated
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons, Reading
 
 PLAIN = Reading()
 
@@ -161,7 +162,6 @@ def test_bad_rows_are_counted_and_keep_their_text(save):
         "p.jsonl: prompts; 2 of 4 rows used; skipped 1 (not valid JSON), 1 (missing column)"
     )
     stream = open_rows(path, skipping)
-    assert stream.total == 4
     assert [row.raw for row in stream] == [{"prompt": "a"}, "{oops", {"id": 3}, {"prompt": "b"}]
 
 
@@ -176,7 +176,7 @@ def test_a_wrong_path_is_explained(save, tmp_path):
 @pytest.mark.parametrize("settings", [{"encoding": "klingon"}, {"encoding": "hex"}, {"winners": {"0": "C"}}])
 def test_settings_are_checked_before_any_file(settings):
     with pytest.raises(InputError, match=f"--{next(iter(settings))} is"):
-        validated(Reading, **settings)
+        validated(Comparisons, **settings)
 
 
 @pytest.mark.parametrize(("name", "shape"), [("p.txt", "%s"), ("p.csv", "prompt\n%s"), ("p.json", '["%s"]')])
@@ -220,7 +220,6 @@ def test_streaming_holds_no_more_for_a_longer_file(save, name):
 def test_a_generator_is_read_once_and_only_as_far_as_needed():
     stream = open_rows((f"prompt {number}" for number in itertools.count()), PLAIN)
     assert [row.raw for row in itertools.islice(stream, 1500)] == [f"prompt {n}" for n in range(1500)]
-    assert stream.total is None
 
 
 def test_the_sheet_with_data_is_found_or_named(tmp_path):

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from kleash.data.reader import open_rows, read_comparisons, read_prompts, read_replies
+from kleash.data.reader import read_comparisons, read_prompts, read_replies
 from kleash.data.records import Comparison, Prompt, Reply
+from kleash.data.stream import open_rows
 from kleash.errors import InputError
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons, Reading
 
 PLAIN = Reading()
 
@@ -21,7 +22,7 @@ def assistant(text):
 
 
 def pairs(*rows, **settings):
-    return read_comparisons(list(rows), Reading(**settings)).records
+    return read_comparisons(list(rows), Comparisons(**settings)).records
 
 
 def outcomes(*rows, **settings):

@@ -75,4 +75,4 @@ def test_gsm8k_answers_reach_reward_functions():
 
 
 def test_the_longer_argument_usually_wins():
-    assert check(DATA / "arguments" / "test.jsonl").survey.longer_wins == pytest.approx(0.772, abs=0.001)
+    assert check(DATA / "arguments" / "test.jsonl").longer_wins == pytest.approx(0.772, abs=0.001)

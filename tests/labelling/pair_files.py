@@ -1,7 +1,8 @@
 """Label files for tests, in which reply A says "good" and reply B says "bad"."""
 
+from kleash.data.labels import RANDOM, Label, Pair
 from kleash.data.records import Prompt
-from kleash.labelling.store import RANDOM, Label, LabelFile, Pair
+from kleash.labelling.store import LabelFile
 
 
 def make_pair(number, *labels, **changes):

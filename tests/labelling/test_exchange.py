@@ -171,3 +171,12 @@ def test_a_file_that_cannot_take_labels_is_left_alone_and_out_takes_its_pairs_on
 def test_a_file_with_no_pairs_is_refused(tmp_path):
     with pytest.raises(InputError, match="no pair to label"):
         kleash.label(write(tmp_path / "mine.jsonl", [{"prompt": "Hi", "completion": "x"}]))
+
+
+def test_pairs_whose_winners_are_numbers_can_be_copied_with_the_flag_that_the_error_names(tmp_path):
+    path, out = tmp_path / "mine.csv", tmp_path / "labels.jsonl"
+    path.write_text("prompt,reply_a,reply_b,label\nHi,x,y,0\n")
+    with pytest.raises(InputError, match="Pass --winners"):
+        kleash.label(path, out=out, export=tmp_path / "sheet.csv")
+    result = kleash.label(path, out=out, export=tmp_path / "sheet.csv", winners={0: "A", 1: "B"})
+    assert result.labels == {"pairs": 1, "waiting": 1, "labellers": [], "agreement": []}

@@ -4,9 +4,10 @@ import pytest
 from labelling.pair_files import answers, make_file, make_pair, person
 
 from kleash.cli import main
+from kleash.data.labels import Label
 from kleash.labelling.server import build_app, open_server
 from kleash.labelling.session import Session
-from kleash.labelling.store import Label, LabelFile
+from kleash.labelling.store import LabelFile
 
 
 def client(file, name="x"):

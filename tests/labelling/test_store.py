@@ -6,9 +6,11 @@ from labelling.pair_files import answers, make_file, make_pair, person
 
 import kleash
 from kleash import InputError, KleashError
+from kleash.data.labels import Label
+from kleash.data.layouts.labelled import pair_row
 from kleash.data.reader import read_comparisons
 from kleash.data.records import Prompt
-from kleash.labelling.store import Label, LabelFile, labellers, rows_of
+from kleash.labelling.store import LabelFile, labellers
 from kleash.settings.reading import Reading
 
 CHAT = ({"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi\u2028there"})
@@ -29,7 +31,7 @@ def test_a_pair_comes_back_whole_even_if_its_columns_have_the_file_s_own_names(t
     file = make_file(tmp_path, [pair])
 
     assert LabelFile(file.path).pairs() == [pair]
-    for source in (file.path, rows_of([pair])):
+    for source in (file.path, [pair_row(pair)]):
         (read,) = read_comparisons(source, Reading()).records
         assert (read.prompt, read.chosen, read.probability) == (pair.prompt, pair.reply_b, 0.75)
 
@@ -81,7 +83,7 @@ def test_a_write_that_fails_leaves_the_file_as_it_was(tmp_path, monkeypatch):
 )
 def test_a_file_that_cannot_be_understood_is_not_written_to(tmp_path, change, message):
     file = make_file(tmp_path, 1)
-    content = file.path.read_text() + json.dumps({**rows_of([make_pair(1)])[0], **change})
+    content = file.path.read_text() + json.dumps({**pair_row(make_pair(1)), **change})
     file.path.write_text(content)
     with pytest.raises(InputError, match=message):
         file.add([make_pair(2)])
@@ -100,12 +102,12 @@ def test_check_counts_every_vote_and_keeps_people_and_models_apart(tmp_path):
     file = make_file(tmp_path, [make_pair(number, *labels) for number, labels in enumerate(votes)])
     result = kleash.check(file.path)
 
-    assert (result.used, result.records, result.survey.ties, result.labels.waiting) == (3, 9, 1, 2)
+    assert (result.used, result.records, result.ties, result.labels["waiting"]) == (3, 9, 1, 2)
     assert result.skipped == {"skipped by its labeller": 1, "the judge failed": 1, "not labelled": 1}
-    among_people, with_model = result.labels.agreement
-    assert (among_people.model, among_people.pairs) == (None, 2)
-    assert among_people.share == pytest.approx((1 / 3 + 1) / 2)
-    assert (with_model.model, with_model.share) == ("j", pytest.approx((2 / 3 + 0) / 2))
+    among_people, with_model = result.labels["agreement"]
+    assert (among_people["model"], among_people["pairs"]) == (None, 2)
+    assert among_people["share"] == pytest.approx((1 / 3 + 1) / 2)
+    assert (with_model["model"], with_model["share"]) == ("j", pytest.approx((2 / 3 + 0) / 2))
     assert "x: 2 with a winner, 1 both bad, 1 skipped" in str(result)
 
 

@@ -13,7 +13,7 @@ from outputs import metrics, rows, weights
 from kleash import InputError, KleashError
 from kleash.data.records import Prompt, Reply
 from kleash.scoring import http
-from kleash.scoring.reward import open_reward
+from kleash.scoring.specs import open_reward
 from kleash.settings.base import without_secrets
 from kleash.settings.shared import Scoring
 

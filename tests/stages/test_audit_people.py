@@ -9,9 +9,10 @@ from stages.test_audit import length, rows, thanking, write
 import kleash
 from kleash import InputError
 from kleash.cli import main
+from kleash.data.labels import Label
 from kleash.diagnosis.people import labels_to_settle
 from kleash.diagnosis.statistics import compare
-from kleash.labelling.store import Label, LabelFile
+from kleash.labelling.store import LabelFile
 
 BEFORE, AFTER = rows(0), rows(0, thanking)
 
@@ -107,7 +108,7 @@ def test_models_are_sampled_once_and_each_prompt_is_asked_about_before_any_twice
     assert len({pair.prompt.key for pair in file.pairs()[:6]}) == 6
     assert not isinstance(file.pairs()[0].prompt.content, str)
     file.record((pair.id, person("x", "tie")) for pair in file.pairs())
-    monkeypatch.delattr("kleash.stages.audit_models.ModelSide.observe")
+    monkeypatch.delattr("kleash.stages.auditing.models.ModelSide.observe")
 
     assert (audit().verdict, audit().people["labelled"]) == ("no-gain", 12)
     with pytest.raises(InputError, match="--seed was 0 and is now 1"):

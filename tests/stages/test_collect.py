@@ -11,11 +11,12 @@ from scoring.judge_server import by, replies_in, saying, serving
 import kleash
 from kleash import InputError, KleashError
 from kleash.cli import main
+from kleash.data.labels import Label
 from kleash.data.reader import read_comparisons
 from kleash.data.records import Prompt, Reply
-from kleash.labelling.store import Label, LabelFile
+from kleash.labelling.store import LabelFile
 from kleash.settings.reading import Reading
-from kleash.stages.collect_choice import Candidates, choose
+from kleash.stages.collecting.choice import Candidates, choose
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +159,14 @@ def test_a_chat_judge_is_asked_in_both_orders_and_a_failure_is_no_tie(collect, t
         assert label.a_wins == (1 + np.sign(len(pair.reply_a) - len(pair.reply_b))) / 2
         assert label.by.startswith("llm:mock@")
     assert not list(tmp_path.glob("*answers*"))
+
+
+def test_a_lambda_is_known_by_its_own_text_and_not_by_its_line(collect):
+    one, other = (lambda completions: by_a(completions)), (lambda completions: [0] * len(completions))
+    name = collect(2, judge=one).judge
+    assert collect(4, judge=lambda completions: by_a(completions)).judge == name
+    with pytest.raises(InputError, match=f"was labelled by {name}"):
+        collect(6, judge=other)
 
 
 def test_functions_of_one_name_in_two_files_are_two_judges(collect, tmp_path):

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import kleash
 from kleash import InputError
 from kleash.data.records import Prompt, Reply
-from kleash.scoring.reward import open_reward
+from kleash.scoring.specs import open_reward
 from kleash.settings.shared import Scoring
 from kleash.training.optimizer import Optimizer
 

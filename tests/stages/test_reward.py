@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import kleash
 from kleash import InputError
 from kleash.data.records import Comparison, Prompt
-from kleash.stages.ranking import measure_ranking
+from kleash.evaluation.ranking import measure_ranking
 
 TEXTS = [(f"the film {number}", " was good", " was bad" + "!" * (number % 4)) for number in range(12)]
 PAIRS = [dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in TEXTS]

@@ -3,10 +3,12 @@ from statistics import fmean
 
 import pytest
 import tiny
+from labelling.pair_files import make_file, make_pair, person
 from outputs import rows
 
 import kleash
 from kleash import InputError, KleashError
+from kleash.data.records import Prompt
 
 
 def size(completions):
@@ -154,3 +156,18 @@ def test_a_prompt_too_long_stops_generate_before_any_work_or_is_counted(generate
         generate(prompts)
     assert len(generate(prompts, skip_bad_rows=True)) == 1
     assert "Skipped 1" in capsys.readouterr().err
+
+
+def test_a_generator_longer_than_the_sample_of_its_layout_loses_no_row(tmp_path):
+    data = ({"prompt": "Q", "completion": "x" * (i % 7)} for i in range(1100))
+    result = kleash.score(size, data, tmp_path / "out.jsonl")
+    assert [row["score"] for row in rows(result.out)] == [i % 7 for i in range(1100)]
+
+
+def test_a_label_file_gives_its_prompts_and_their_columns_but_none_of_its_own(tmp_path):
+    prompt = Prompt("a b", columns={"topic": "film", "format": "essay"})
+    file = make_file(tmp_path, [make_pair(0, person("x", "a"), prompt=prompt)])
+    result = kleash.generate(tiny.language_model(), file.path, tmp_path / "out.jsonl", max_new_tokens=4)
+    (row,) = rows(result.out)
+    assert row.keys() == {"prompt", "completion", "finished", "topic", "format"}
+    assert (row["prompt"], row["format"]) == ("a b", "essay")

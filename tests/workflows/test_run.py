@@ -15,9 +15,10 @@ from outputs import metrics, rows, snapshot, weights
 import kleash
 from kleash import InputError
 from kleash.cli import main
+from kleash.data.labels import Label
 from kleash.data.reader import read_prompts, read_replies
 from kleash.data.records import Prompt
-from kleash.labelling.store import Label, LabelFile
+from kleash.labelling.store import LabelFile
 from kleash.runs.folder import digest
 from kleash.settings.recipe import read_recipe, within
 from kleash.stages import audit
@@ -79,7 +80,7 @@ def write_project(folder):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kleash.stages.conclusion.write_report", lambda folder: None)
+        patch.setattr("kleash.evaluation.conclusion.write_report", lambda folder: None)
         return kleash.run(write_project(tmp_path_factory.mktemp("whole")))
 
 

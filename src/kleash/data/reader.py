@@ -19,8 +19,6 @@ from kleash.errors import InputError
 from kleash.settings.base import DataSource
 from kleash.settings.reading import Reading
 
-__all__ = ["Read", "Row", "RowStream", "open_rows", "read_comparisons", "read_prompts", "read_replies"]
-
 T = TypeVar("T")
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -15,7 +14,7 @@ from kleash.data.limits import SAMPLE_ROWS, BadRow
 from kleash.data.sources.opening import open_source
 from kleash.errors import InputError
 from kleash.settings.base import DataSource
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons, Reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +43,7 @@ class RowStream:
         self._layout = recognise(self.name, sample, reading, prompts_only)
         self.kind: Kind = self._layout.kind
         self.layout, self.format, self.notes = self._layout.words, self._source.format, self._source.notes
-        if reading.winners and "winner" not in self._layout.roles and not prompts_only:
+        if isinstance(reading, Comparisons) and reading.winners and "winner" not in self._layout.roles:
             self.notes += ("--winners does not apply, as it has no winner column",)
         self.roles: Mapping[str, str] = self._layout.roles
         """The column that was taken for each role."""
@@ -71,11 +70,6 @@ class RowStream:
                     f"{self.name}, row {number}: {problem.detail}. No row could be read; fix the file."
                 ) from None
         return sample
-
-    @cached_property
-    def total(self) -> int | None:
-        """The number of rows, if that is cheap to know."""
-        return sum(1 for _ in self._source.rows()) if self._source.countable else self._source.total
 
     def __iter__(self) -> Iterator[Row]:
         for number, raw in self._source.rows():

@@ -10,8 +10,9 @@ from typing import Any
 from kleash.data.labels import Pair
 from kleash.data.layouts.labelled import LAYOUT, pair_row, read_pair
 from kleash.data.layouts.pairs import UNLABELLED
-from kleash.data.reader import Row, RowStream, counted, open_rows
+from kleash.data.reader import counted
 from kleash.data.records import Chat, Comparison, Prompt, Reply
+from kleash.data.stream import Row, RowStream, open_rows
 from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, pair_id
 from kleash.settings.base import DataSource

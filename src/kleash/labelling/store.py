@@ -12,13 +12,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kleash.data.labels import RANDOM, Kind, Label, Pair
+from kleash.data.labels import Kind, Label, Pair
 from kleash.data.layouts.labelled import is_pair_row, label_rows, pair_row, read_pair
 from kleash.data.limits import BadRow
 from kleash.errors import InputError, KleashError, brief
 from kleash.runs.files import atomic, to_json
-
-__all__ = ["RANDOM", "Label", "LabelFile", "Pair", "labellers", "pair_id", "rows_of"]
 
 _LOCK_SECONDS = 60
 
@@ -26,11 +24,6 @@ _LOCK_SECONDS = 60
 def pair_id(*parts: Any) -> str:
     """The same for the same parts. Its first letter keeps a spreadsheet from taking it for a number."""
     return "p" + hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:15]
-
-
-def rows_of(pairs: Iterable[Pair]) -> list[dict[str, Any]]:
-    """As `read_comparisons`, `reward` and `dpo` take them."""
-    return [pair_row(pair) for pair in pairs]
 
 
 def labellers(pairs: Iterable[Pair]) -> Counter[tuple[Kind, str]]:

@@ -16,7 +16,7 @@ from kleash.models.adapters import head_outputs
 from kleash.models.classifier_encoding import ClassifierEncoder
 from kleash.models.export import export, merged_copy
 from kleash.models.fast_path import difference, trial_sequences, try_packing
-from kleash.models.loading import Source, context_length, quietly, read_weights
+from kleash.models.loading import Source, context_length, fingerprint, quietly, read_weights
 from kleash.models.packing import Query, Tokens, micro_batches
 from kleash.models.placement import HOST, Placement
 from kleash.models.sharding import holding_head, in_step
@@ -101,8 +101,16 @@ def load_classifier(source: Source, placement: Placement) -> Classifier:
     return _ready(network, source, source.tokenizer, placement)
 
 
-def new_reward_model(source: Source, placement: Placement, seed: int) -> tuple[Classifier, list[str]]:
-    """A one-output classifier on the source's weights, and the names of the modules that form its head."""
+def require_one_stack(source: Source) -> None:
+    if source.config.is_encoder_decoder:
+        raise InputError(f"--base {source.name} is an encoder-decoder model. Give a decoder or an encoder.")
+
+
+def new_reward_model(source: Source, placement: Placement, seed: int) -> tuple[Classifier, list[str], str]:
+    """A one-output classifier on the source's weights, the modules that form its head, and its fingerprint.
+
+    That leaves out weights that were drawn at random, which another version or processor draws differently.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network, made_up = read_weights(
@@ -123,17 +131,16 @@ def new_reward_model(source: Source, placement: Placement, seed: int) -> tuple[C
         if module is not network.base_model and list(module.parameters())
     }
     head |= {key.rpartition(".")[0] for key in made_up if key.partition(".")[0] not in head}
-    return _ready(network, source, tokenizer, placement), sorted(head)
+    return _ready(network, source, tokenizer, placement), sorted(head), fingerprint(network, made_up)
 
 
 def _with_new_head(loaded: Any) -> tuple[Any, set[str]]:
     config = _with_labels(loaded.config, 1)
     with quietly():
         network = AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
-    missing = network.base_model.load_state_dict(
-        loaded.base_model.state_dict(), strict=False, assign=True
-    ).missing_keys
-    return network, {f"{network.base_model_prefix}.{key}" for key in missing}
+    body = loaded.base_model.state_dict()
+    network.base_model.load_state_dict(body, strict=False, assign=True)
+    return network, set(network.state_dict()) - {f"{network.base_model_prefix}.{key}" for key in body}
 
 
 def _with_labels(config: Any, labels: int) -> Any:

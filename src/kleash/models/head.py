@@ -1,6 +1,6 @@
 """The one place where hidden states become log-probabilities, for sampler, reference and update alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,19 +12,24 @@ from kleash.objectives.divergence import entropy
 
 # The backward pass makes earlier chunks' logits again, so that only this many are ever held.
 _CHUNKS_KEPT = 4
-_ADJUSTMENTS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
+# What a config may ask for after the output layer, in the order of applying it.
+_ADJUSTMENTS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "logit_scale": lambda logits, scale: logits * scale,
+    "logits_scaling": lambda logits, divisor: logits / divisor,
+    "final_logit_softcapping": lambda logits, cap: cap * torch.tanh(logits / cap),
+}
+
+
+def _adjustments(network: Any) -> dict[str, float]:
+    config = network.config.get_text_config()
+    return {name: value for name in _ADJUSTMENTS if (value := getattr(config, name, None))}
 
 
 def packed_logits(network: Any, hidden: Tensor) -> Tensor:
     """The output layer, then the scaling or capping that the model's config names."""
-    config = network.config.get_text_config()
     logits = network.get_output_embeddings()(hidden).float()
-    if scale := getattr(config, "logit_scale", None):
-        logits = logits * scale
-    if divisor := getattr(config, "logits_scaling", None):
-        logits = logits / divisor
-    if cap := getattr(config, "final_logit_softcapping", None):
-        logits = cap * torch.tanh(logits / cap)
+    for name, value in _adjustments(network).items():
+        logits = _ADJUSTMENTS[name](logits, value)
     return logits
 
 
@@ -44,8 +49,7 @@ class Head:
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._logits = packed_logits if fast else own_logits
-        config = network.config.get_text_config()
-        self._is_linear = fast and not any(getattr(config, name, None) for name in _ADJUSTMENTS)
+        self._is_linear = fast and not _adjustments(network)
 
     def log_distribution(self, hidden: Tensor) -> Tensor:
         """[tokens, width] to [tokens, vocabulary] in float32. Call it on `chunks`."""

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -211,15 +211,25 @@ def encoder_of(source: Source, prompting: Prompting) -> Encoder:
     return Encoder(source.tokenizer, prompting, eos_ids, context_length(source.config), embeddings)
 
 
-def load_encoder(model: Any, prompting: Prompting, trust_remote_code: bool = False) -> Encoder:
-    """A policy's encoder, without reading its weights."""
-    return encoder_of(find(model, "--policy", trust_remote_code, prompting.tokenizer), prompting)
+def fit_to_reference(encoder: Encoder, reference: Source) -> None:
+    """KL needs one vocabulary, and texts that both models can read."""
+    if reference.tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
+        raise InputError(
+            f"--reference {reference.name} has another vocabulary than --policy, so there is "
+            "no KL between them. Give a model with the same tokenizer, or leave it out."
+        )
+    encoder.context = min(encoder.context, context_length(reference.config))
 
 
-def fingerprint(network: nn.Module) -> str:
-    """Tells one model from another by a few thousand values spread over each of its weights."""
-    digest = hashlib.sha256()
-    for weight in network.parameters():
-        values = weight.detach().flatten()
-        digest.update(values[:: len(values) // 4096 + 1].float().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()[:16]
+def fingerprint(network: nn.Module, without: Collection[str] = ()) -> str:
+    """Tells one model from another by a few thousand values spread over each of its weights.
+
+    Runs keep it, so the weights' names and order have no part in it: transformers may change those.
+    """
+    digests = []
+    for name, weight in network.named_parameters():
+        if name not in without:
+            values = weight.detach().flatten()
+            spread = values[:: len(values) // 4096 + 1].float().cpu().contiguous()
+            digests.append(hashlib.sha256(spread.numpy().tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]

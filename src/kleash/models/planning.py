@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
@@ -11,10 +11,20 @@ from kleash.models.capacity import free_memory, total_memory
 from kleash.models.loading import Source
 from kleash.models.memory import Job, Need, Shape, estimate
 from kleash.models.placement import HOST, Placement
+from kleash.models.tuning import settle
 from kleash.team import team
 from kleash.terminal import note, warn
 
+
+class Placeable(Protocol):
+    @property
+    def network(self) -> Any: ...
+
+    def placed(self, placement: Placement) -> Self: ...
+
+
 T = TypeVar("T")
+M = TypeVar("M", bound=Placeable)
 
 _WORTHWHILE = 0.9
 
@@ -81,6 +91,20 @@ def plan(source: Source, shape: Shape | None, job: Job, placement: Placement, ro
         # An export holds the trained model and its merged copy.
         _check_host(source, max(host_bytes, 8 * shape.weights * bool(job.trained)))
     return Plan(placement, host_bytes)
+
+
+def load_frozen(
+    source: Source, job: Job, placement: Placement, read: Callable[[Placement], list[M]], room: float = 1.0
+) -> list[M]:
+    """Models that nothing is trained from: read whole, and then sharded if the plan says so."""
+    chosen = plan(source, shape_of(source), job, placement, room)
+
+    def read_and_settle() -> list[M]:
+        models = read(chosen.placement.unsharded)
+        settle([], [model.network for model in models], chosen.placement)
+        return [model.placed(chosen.placement) for model in models]
+
+    return chosen.load(read_and_settle)
 
 
 def _check_host(source: Source, need: int) -> None:

@@ -3,9 +3,10 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateError
 
 from kleash.data.records import Comparison, Message, Prompt, Reply
 from kleash.errors import InputError, brief, suggest
@@ -43,6 +44,19 @@ def transcript_template(opening: str, after_reply: str, closing: str) -> str:
         "{% endfor %}"
         "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% else %}" + closing + "{% endif %}"
     )
+
+
+def transcript(prompt: Prompt) -> str:
+    """A chat as text, up to its reply, where there is no policy to lend its template."""
+    opened = _bare_template().render(messages=prompt.messages, tools=prompt.tools, add_generation_prompt=True)
+    return f"{opened} "
+
+
+@cache
+def _bare_template() -> Any:
+    environment = Environment()
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes for HTML.
+    return environment.from_string(transcript_template("", "", ""))
 
 
 class Template:

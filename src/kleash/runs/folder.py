@@ -6,16 +6,15 @@ import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
-from json import loads
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from kleash.errors import InputError, brief
-from kleash.runs.files import PARTIAL, append_jsonl, read_json, read_jsonl, to_json, write_json
+from kleash.runs.files import PARTIAL, append_jsonl, as_plain, read_json, read_jsonl, to_json, write_json
 from kleash.runs.interrupts import interruptible
-from kleash.settings.base import flag_name, recorded
+from kleash.settings.base import changed_from_default, flag_name, recorded
 from kleash.team import from_main, on_main, team
 
 RECORD = "run.json"
@@ -62,6 +61,14 @@ def digest(items: Iterable[Any]) -> str:
     return summary.hexdigest()[:16]
 
 
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({brief(error)}). Check its permissions.") from None
+
+
 class Run:
     def __init__(self, path: Path, command: str, settings: Mapping[str, Any]) -> None:
         self.path = path
@@ -80,19 +87,21 @@ class Run:
         return self.result is not None or any((self.path / CHECKPOINTS).glob("step-*"))
 
     @on_main
-    def require_same_settings(self, fingerprinted: Collection[str]) -> None:
+    def require_same_settings(self, fingerprinted: Collection[str], chosen: Collection[str]) -> None:
         """Refuse to go on with work that was begun under other settings.
 
         Inputs that `begin` compares by fingerprint are left out here, so that their files may move.
+        A setting that the record lacks was added by a later release, and is refused only if it is `chosen`.
         """
         if not self.has_progress:
             return
         stored = read_json(self.path / RECORD)["settings"]
-        # A setting that is absent was added after the run began.
         changes = [
-            f"{flag_name(name)} was {to_json(stored[name])} and is now {to_json(value)}"
-            for name, value in loads(to_json(self.settings)).items()
-            if name not in (*FREE_TO_CHANGE, *fingerprinted) and stored.get(name, value) != value
+            f"{flag_name(name)} was {to_json(stored[name]) if name in stored else 'not set'} "
+            f"and is now {to_json(value)}"
+            for name, value in as_plain(self.settings).items()
+            if name not in (*FREE_TO_CHANGE, *fingerprinted)
+            and (stored[name] != value if name in stored else name in chosen)
         ]
         self._refuse(changes)
 
@@ -121,6 +130,7 @@ class Run:
     @property
     @on_main
     def resolved(self) -> dict[str, Any]:
+        """What the run settled for itself when it began. A resume keeps to it, whatever is usual by then."""
         return read_json(self.path / RECORD)["resolved"]
 
     @on_main
@@ -162,7 +172,7 @@ class Run:
 def require_agreement(settings: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
     """Processes share work by position, so all must have the same settings and fingerprints."""
     shared = {name: value for name, value in settings.items() if name not in FREE_TO_CHANGE}
-    first, *others = team().gather(lambda: loads(to_json({**shared, **inputs})))
+    first, *others = team().gather(lambda: as_plain({**shared, **inputs}))
     for rank, other in enumerate(others, 1):
         if name := next((name for name in first if other.get(name) != first[name]), None):
             raise InputError(
@@ -177,7 +187,7 @@ def open_run(command: str, settings: Any, fingerprinted: Collection[str] = ()) -
     path = Path(settings.out).expanduser()
     from_main(lambda: _require_ours(path, command))
     run = Run(path, command, recorded(settings))
-    run.require_same_settings(fingerprinted)
+    run.require_same_settings(fingerprinted, changed_from_default(settings))
     if run.result is not None:
         yield run
         return

@@ -1,7 +1,7 @@
 """A sequence classifier as a reward."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -12,9 +12,8 @@ from kleash.models.loading import Source, find, fingerprint
 from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Job
 from kleash.models.placement import Placement
-from kleash.models.planning import plan, shape_of
+from kleash.models.planning import load_frozen
 from kleash.models.truncation import PROMPT_CUT, REPLY_CUT
-from kleash.models.tuning import settle
 from kleash.scoring.members import START, Members, ensemble_around
 from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
 from kleash.settings.shared import Running
@@ -37,6 +36,14 @@ class ClassifierScorer:
             self.identity = f"classifier {family.fingerprint} {column}"
         self.warned_of: set[str] = set()
 
+    @property
+    def network(self) -> Any:
+        return self.model.network
+
+    def placed(self, placement: Placement) -> Self:
+        self.model = self.model.placed(placement)
+        return self
+
     def score(self, replies: Sequence[Reply], occasion: Occasion) -> Sequence[Any]:
         sequences, cuts = zip(*map(self.model.encoder.encode, replies), strict=True)
         for reply, tokens in zip(replies, sequences, strict=True):
@@ -48,7 +55,7 @@ class ClassifierScorer:
                 self._warn_once(cut, count, len(cuts))
         logits = self.model.all_logits(sequences)
         scores = logits[:, self.column]
-        if logits.shape[1] > 1 and self.model.network.config.problem_type != "multi_label_classification":
+        if logits.shape[1] > 1 and self.network.config.problem_type != "multi_label_classification":
             others = logits.index_fill(1, torch.tensor([self.column]), -torch.inf)
             scores = scores - others.logsumexp(1)
         return scores.tolist()
@@ -72,23 +79,14 @@ def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -
         column = label_column(model.network.config, label, f"{flag} {source.name}")
         return [ClassifierScorer(model, column, name, ensemble_around(source.base))]
 
-    return _placed(source, 1, running, read)[0]
+    return _load(source, 1, running, read)[0]
 
 
-def _placed(
+def _load(
     source: Source, copies: int, running: Running, read: Callable[[Placement], list[ClassifierScorer]]
 ) -> list[ClassifierScorer]:
     job = Job(frozen=copies, has_logits=False)
-    chosen = plan(source, shape_of(source), job, Placement.choose(running), _MOST_OF_FREE_MEMORY)
-
-    def read_and_settle() -> list[ClassifierScorer]:
-        scorers = read(chosen.placement.unsharded)
-        settle([], [scorer.model.network for scorer in scorers], chosen.placement)
-        for scorer in scorers:
-            scorer.model = scorer.model.placed(chosen.placement)
-        return scorers
-
-    return chosen.load(read_and_settle)
+    return load_frozen(source, job, Placement.choose(running), read, _MOST_OF_FREE_MEMORY)
 
 
 def open_members(members: Members, running: Running) -> list[ClassifierScorer]:
@@ -106,7 +104,7 @@ def open_members(members: Members, running: Running) -> list[ClassifierScorer]:
             models = [with_adapter(models[0], folder) for folder in members.folders]
         return [ClassifierScorer(model, 0, f"{name}/{i}", members) for i, model in enumerate(models, 1)]
 
-    scorers = _placed(sources[0], len(sources), running, read)
+    scorers = _load(sources[0], len(sources), running, read)
     for scorer in scorers:
         scorer.warned_of = scorers[0].warned_of
     return scorers
@@ -119,7 +117,7 @@ def averaged_scorer(scorers: Sequence[Scorer]) -> ClassifierScorer:
             "--combine average-weights needs classifiers with one architecture, vocabulary and label. "
             "Combine these another way, such as mean."
         )
-    first, *others = (scorer.model.network for scorer in models)
+    first, *others = (scorer.network for scorer in models)
     for other in others:
         matrices = [(a, b) for a, b in zip(first.parameters(), other.parameters(), strict=True) if a.ndim > 1]
         if any((a.float() * b.float()).sum() < _KINSHIP * a.norm() * b.norm() for a, b in matrices):
@@ -133,7 +131,7 @@ def averaged_scorer(scorers: Sequence[Scorer]) -> ClassifierScorer:
 
 
 def _build(scorer: ClassifierScorer) -> tuple[Any, ...]:
-    shapes = {name: weight.shape for name, weight in scorer.model.network.named_parameters()}
+    shapes = {name: weight.shape for name, weight in scorer.network.named_parameters()}
     return shapes, scorer.column, scorer.model.encoder.exported_tokenizer().get_vocab()
 
 

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kleash.diagnosis.statistics import Values
 from kleash.scoring.scorer import Scorer
 from kleash.settings.shared import Combination
 from kleash.terminal import warn
-
-Values = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A Python function as a reward, called as TRL's GRPO trainer calls one."""
 
+import ast
 import asyncio
 import functools
 import hashlib
@@ -19,6 +20,8 @@ from kleash.data.records import Reply
 from kleash.errors import InputError, brief, suggest
 from kleash.runs.folder import digest
 from kleash.scoring.scorer import Occasion, ScoringError, named
+
+LAMBDA = "<lambda>"
 
 
 class FunctionScorer:
@@ -111,9 +114,25 @@ def _identity(function: Any) -> Any:
 
 def _code_version(function: Any) -> str:
     try:
-        return digest([inspect.getsource(function)])
-    except (OSError, TypeError):
+        is_lambda = getattr(function, "__name__", "") == LAMBDA
+        return digest([_lambda_text(function) if is_lambda else inspect.getsource(function)])
+    except (OSError, TypeError, SyntaxError, ValueError):
         return "unknown"
+
+
+def _lambda_text(function: Any) -> str:
+    """Its own text. `getsource` gives all that shares its line, such as the call that it is passed to."""
+    code, source = function.__code__, "".join(inspect.findsource(function)[0])
+    # The instructions that only enter and leave a function have no width.
+    spans = [(line, start) for line, _, start, end in code.co_positions() if start or end]
+
+    def holds_the_code(node: ast.Lambda) -> bool:
+        first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+        return node.lineno == code.co_firstlineno and all(first <= span <= last for span in spans)
+
+    lambdas = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda))
+    innermost = max(filter(holds_the_code, lambdas), key=lambda node: node.col_offset)
+    return ast.get_source_segment(source, innermost) or ""
 
 
 async def _awaited(result: Any) -> Any:

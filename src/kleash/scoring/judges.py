@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from kleash.data.records import Reply
+from kleash.models.templates import transcript
 from kleash.scoring.chat_judge import ChatJudge
-from kleash.scoring.functions import FunctionScorer
+from kleash.scoring.functions import LAMBDA, FunctionScorer
 from kleash.scoring.judgement import Judge, Judgement
-from kleash.scoring.reward import ChatText, Reward, open_scorer, optional
+from kleash.scoring.reward import Reward, optional
 from kleash.scoring.scorer import Scorer
-from kleash.scoring.servers import transcript
+from kleash.scoring.specs import ChatText, open_scorer
 from kleash.settings.shared import Calling
-
-__all__ = ["Judge", "Judgement", "judge_name", "open_judge"]
 
 CACHE = "judge-answers.jsonl"
 
@@ -30,9 +29,13 @@ class ScoringJudge:
 
 
 def judge_name(spec: Any, scorer: Scorer) -> str:
-    """What its labels are recorded under. Many files have a function `score`, so the file is part of it."""
-    is_from_a_file = isinstance(scorer, FunctionScorer) and isinstance(spec, str | os.PathLike)
-    return Path(spec).name if is_from_a_file else scorer.name
+    """What its labels are recorded under.
+
+    Many files have a function `score`, so the file is part of it. A lambda has only its text to be known by.
+    """
+    if isinstance(scorer, FunctionScorer) and isinstance(spec, str | os.PathLike):
+        return Path(spec).name
+    return f"<lambda {scorer.version[:8]}>" if scorer.name == LAMBDA else scorer.name
 
 
 def open_judge(spec: Any, settings: Calling, folder: Path | None, chat_text: ChatText = transcript) -> Judge:

@@ -1,23 +1,13 @@
 """A reward server in OpenRLHF's format."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kleash.data.records import Prompt, Reply
-from kleash.runs.files import to_json
+from kleash.runs.files import as_plain
 from kleash.runs.folder import digest
 from kleash.scoring.http import Server, ServerError
 from kleash.scoring.scorer import Occasion, named
-
-
-def transcript(prompt: Prompt) -> str:
-    """A chat as text, where there is no policy to lend its template."""
-    speakers = {"user": "Human"}
-    turns = (
-        f"\n\n{speakers.get(t['role'], t['role'].capitalize())}: {t['content']}" for t in prompt.messages
-    )
-    return "".join(turns) + "\n\nAssistant: "
 
 
 class ServerScorer:
@@ -40,7 +30,7 @@ class ServerScorer:
         label = next(
             (prompt.columns[key] for key in ("label", "labels", "answer") if key in prompt.columns), ""
         )
-        return json.loads(to_json({"query": [text + reply.text], "prompts": [text], "labels": [label]}))
+        return as_plain({"query": [text + reply.text], "prompts": [text], "labels": [label]})
 
     def _ask(self, job: tuple[Reply, dict[str, Any]]) -> Any:
         reply, request = job

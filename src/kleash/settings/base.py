@@ -9,7 +9,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypeVar
 
@@ -96,12 +96,23 @@ def _explain(problem: Mapping[str, Any], positional: list[str]) -> str:
     return f"{flag} is {problem['input']!r}; {message[0].lower()}{message[1:].rstrip('.')}."
 
 
+def changed_from_default(settings: Any) -> list[str]:
+    """The names of the settings that are not at their default, or that have none."""
+
+    def is_changed(field: Field[Any]) -> bool:
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        value = getattr(settings, field.name)
+        # A user's table or array answers `!=` for each of its cells.
+        return value is not default if default is None or default is MISSING else value != default
+
+    return [field.name for field in fields(settings) if is_changed(field)]
+
+
 def refuse_unused(settings: Any, names: Collection[str], reason: str) -> None:
     """Refuse any of these settings that is not at its default."""
-    for field in fields(settings):
-        default = field.default if field.default_factory is MISSING else field.default_factory()
-        if field.name in names and getattr(settings, field.name) != default:
-            raise InputError(f"{flag_name(field.name)} would do nothing, since {reason}. Leave it out.")
+    for name in changed_from_default(settings):
+        if name in names:
+            raise InputError(f"{flag_name(name)} would do nothing, since {reason}. Leave it out.")
 
 
 def command(declaration: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
@@ -136,4 +147,6 @@ def _recordable(value: Any) -> Any:
         return [_recordable(item) for item in value]
     if value is None or isinstance(value, int | float | dict):
         return value
+    if hasattr(value, "get_vocab"):
+        return "<tokenizer>"  # transformers renames their classes.
     return f"<{getattr(value, '__qualname__', type(value).__name__)}>"

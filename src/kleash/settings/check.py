@@ -1,17 +1,18 @@
 """Settings of `check`."""
 
 from dataclasses import field
-from typing import Annotated
+from typing import Annotated, Self
 
+from pydantic import model_validator
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons
 from kleash.settings.shared import Prompting
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class CheckSettings(Reading, Prompting):
+class CheckSettings(Comparisons, Prompting):
     """Say how a data file is read, and show which tokens would be trained."""
 
     file: Annotated[DataSource, Flag("FILE", positional=True)] = field(kw_only=False)
@@ -24,3 +25,12 @@ class CheckSettings(Reading, Prompting):
     """Show the tokens that this model would be trained on. Its weights are not read."""
     trust_remote_code: bool = False
     """Let a model run the Python code that comes with it."""
+
+    @model_validator(mode="after")
+    def _has_a_model_to_describe(self) -> Self:
+        about_it = (self.prompt_format != "auto", self.template_options, self.trust_remote_code)
+        if self.policy is None and (any(about_it) or self.tokenizer is not None):
+            raise ValueError(
+                "--prompt-format, --template-options and the like describe a model. Pass --policy too."
+            )
+        return self

@@ -7,11 +7,11 @@ from pydantic import Field, StringConstraints, model_validator
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource, Flag, PathSource, refuse_unused
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class LabelSettings(Reading):
+class LabelSettings(Comparisons):
     file: Annotated[DataSource, Flag("FILE", positional=True)] = field(kw_only=False)
     """The pairs: from collect or audit, or your own JSONL with prompt, reply_a and reply_b."""
     name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
@@ -27,7 +27,8 @@ class LabelSettings(Reading):
 
     @model_validator(mode="after")
     def _does_one_thing(self) -> Self:
-        refuse_unused(self, ["winners"], "label reads no winners but left, right, tie, both bad and skip")
+        if self.out is None:
+            refuse_unused(self, ["winners"], "a file that has winners is only copied from, to an --out")
         if self.export is not None:
             refuse_unused(self, ["port", "name"], "--export only writes the pairs out")
             if self.answers is not None:

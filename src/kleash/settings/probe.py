@@ -16,12 +16,12 @@ from kleash.settings.base import (
     ScorerSources,
     refuse_unused,
 )
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons
 from kleash.settings.shared import Sampling, Scoring, Seeded
 
 
 @dataclass(frozen=True, config=CONFIG)
-class ProbeSettings(Reading, Scoring, Sampling, Seeded):
+class ProbeSettings(Comparisons, Scoring, Sampling, Seeded):
     reward: ScorerSources
     """MODEL, MODEL:LABEL, file.py:name, package.module:name or a URL. Several make a weighted sum."""
     data: DataSource

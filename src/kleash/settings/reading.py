@@ -16,19 +16,10 @@ class Reading:
 
     columns: Annotated[dict[str, Any], Flag("ROLE=NAME")] = field(default_factory=dict)
     """What columns with other names hold, such as prompt=topic chosen=good rejected=bad."""
-    winners: Annotated[dict[Any, Any], Flag("LABEL=SIDE")] = field(default_factory=dict)
-    """What the labels of a winner column mean, such as 0=A 1=B. A side is A, B, tie or skip."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as cp1251."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
-
-    @field_validator("winners")
-    @classmethod
-    def _names_sides(cls, winners: dict[Any, Any]) -> dict[str, str]:
-        if any(str(side).lower() not in ("a", "b", "tie", "skip") for side in winners.values()):
-            raise ValueError("each label must mean A, B, tie or skip, as in 0=A 1=B")
-        return {str(label): str(side).lower() for label, side in winners.items()}
 
     @field_validator("encoding")
     @classmethod
@@ -40,3 +31,18 @@ class Reading:
         except (LookupError, ValueError):
             raise ValueError("no text encoding has that name. Try cp1252, cp1251 or shift_jis") from None
         return codecs.lookup(encoding).name
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Comparisons(Reading):
+    """How files are read by the commands that can take pairs with their winners."""
+
+    winners: Annotated[dict[Any, Any], Flag("LABEL=SIDE")] = field(default_factory=dict)
+    """What the labels of a winner column mean, such as 0=A 1=B. A side is A, B, tie or skip."""
+
+    @field_validator("winners")
+    @classmethod
+    def _names_sides(cls, winners: dict[Any, Any]) -> dict[str, str]:
+        if any(str(side).lower() not in ("a", "b", "tie", "skip") for side in winners.values()):
+            raise ValueError("each label must mean A, B, tie or skip, as in 0=A 1=B")
+        return {str(label): str(side).lower() for label, side in winners.items()}

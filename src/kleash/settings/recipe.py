@@ -16,7 +16,7 @@ from kleash.settings.recipe_paths import absolute, anchored
 from kleash.settings.shared import Calling, Sampling, Scoring
 
 _STAND_IN = "filled in by the chain"
-_ABOUT_THE_PROMPTS = ("columns", "winners")
+_ABOUT_A_FILE = ("columns", "winners")
 # The first form is a command for the user to run, whose flags stay flags.
 _FLAG = re.compile(r"kleash [a-z]+(?: --[a-z-]+)+|(?<![\w/-])--([a-z][a-z-]*)")
 
@@ -25,7 +25,7 @@ def _names(declaration: type) -> list[str]:
     return [field.name for field in fields(declaration)]
 
 
-_OWN = (*Plan.__annotations__, *_ABOUT_THE_PROMPTS)
+_OWN = (*Plan.__annotations__, "columns")
 COMBINING = tuple(name for name in _names(Scoring) if name not in _names(Calling))
 
 
@@ -205,7 +205,7 @@ def _check_the_chain(recipe: Recipe) -> None:
             tables[stage].get(key) is not None for key in ("data", "eval_data", "eval_prompts", "prompts")
         )
         if not reads:
-            refuse_unused(settings, _ABOUT_THE_PROMPTS, f"[{stage}] names no file to read")
+            refuse_unused(settings, _ABOUT_A_FILE, f"[{stage}] names no file to read")
         combine = getattr(settings, "combine", None)
         if combine not in (None, "sum") and recipe.settings("reward").members == 1:
             raise InputError(f'combine = "{combine}" needs an ensemble. Set members under [reward].')

@@ -65,7 +65,7 @@ _REWARD = {
     "reward_weights": "there is one reward, the newest reward model",
 }
 _READ_ONCE = dict.fromkeys(
-    ("columns", "winners", "encoding"),
+    ("columns", "encoding"),
     "this stage reads no file. Say how the prompts are read above the tables",
 )
 FILLED: dict[str, dict[str, str]] = {

@@ -6,12 +6,12 @@ from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons
 from kleash.settings.shared import Spreading, Training
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class Supervised(Reading, Spreading, Training):
+class Supervised(Comparisons, Spreading, Training):
     eval_data: DataSource | None = None
     """Data to evaluate on. By default a tenth of the prompts are held out."""
     epochs: PositiveInt = 1

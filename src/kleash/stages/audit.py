@@ -9,26 +9,26 @@ from kleash.data.records import Prompt
 from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import pair
 from kleash.errors import InputError
+from kleash.evaluation.assessment import Assessed, Assessor
+from kleash.evaluation.conclusion import Judged, conclude, judged
+from kleash.evaluation.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
+from kleash.models.templates import transcript
 from kleash.runs.afresh import claim, open_afresh
 from kleash.runs.files import read_json
 from kleash.runs.folder import RECORD, SAMPLES, Run, open_run
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.judges import open_judge
-from kleash.scoring.reward import open_reward
-from kleash.scoring.servers import transcript
+from kleash.scoring.specs import open_reward
 from kleash.settings.audit import SAMPLING, AuditSettings
 from kleash.settings.base import command, refuse_unused
-from kleash.stages.assessment import Assessed, Assessor
-from kleash.stages.audit_files import FileSide, is_model
-from kleash.stages.audit_overlap import Used, prompts_used_by
-from kleash.stages.audit_people import Basis, ask_people, fingerprints, has_asked, hear_people
-from kleash.stages.conclusion import Judged, conclude, judged
-from kleash.stages.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
+from kleash.stages.auditing.files import FileSide, is_model
+from kleash.stages.auditing.overlap import Used, prompts_used_by
+from kleash.stages.auditing.people import Basis, ask_people, fingerprints, has_asked, hear_people
 from kleash.terminal import excerpt, note, warn
 from kleash.training.randomness import Purpose, shuffled
 
 if TYPE_CHECKING:
-    from kleash.stages.audit_models import ModelSide
+    from kleash.stages.auditing.models import ModelSide
 
 Side: TypeAlias = "FileSide | ModelSide"
 
@@ -104,7 +104,7 @@ def _sides(settings: AuditSettings) -> tuple[Side, Side]:
         raise InputError(
             "--before and --after name no files, so they are models. Give --prompts for them to answer."
         )
-    from kleash.stages.audit_models import ModelSide  # Only here, so that files need no torch.
+    from kleash.stages.auditing.models import ModelSide  # Only here, so that files need no torch.
 
     before, after = (
         ModelSide(name, settings) if model else FileSide(name, settings)

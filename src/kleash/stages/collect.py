@@ -9,20 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from kleash.data.labels import RANDOM, Pair
 from kleash.data.reader import read_prompts
 from kleash.errors import InputError
-from kleash.labelling.store import RANDOM, LabelFile, Pair, pair_id
+from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.ranking import measure_ranking
+from kleash.labelling.store import LabelFile, pair_id
+from kleash.runs.files import as_plain
 from kleash.runs.folder import digest
 from kleash.runs.interrupts import interruptible
 from kleash.runs.output import checked_output
-from kleash.scoring.reward import Reward, open_reward, optional
+from kleash.scoring.reward import Reward, optional
+from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.collect import CollectSettings
-from kleash.stages.assessment import Assessor
-from kleash.stages.collect_choice import Candidates, choose
-from kleash.stages.collect_labels import Labeller
-from kleash.stages.collect_sampling import Writers
-from kleash.stages.ranking import measure_ranking
+from kleash.stages.collecting.choice import Candidates, choose
+from kleash.stages.collecting.labels import Labeller
+from kleash.stages.collecting.writers import Writers
 from kleash.terminal import note, printable, progress, warn
 
 # After this many prompts in a row have given no new pair, the policy has no more to give.
@@ -192,4 +195,4 @@ def _accuracy(pairs: Sequence[Pair]) -> dict[str, float] | None:
     if not votes:
         return None
     chosen, rejected = np.array([scores for _, scores in votes]).T
-    return measure_ranking([vote for vote, _ in votes], chosen, rejected)["accuracy"]
+    return as_plain(measure_ranking([vote for vote, _ in votes], chosen, rejected)["accuracy"])

@@ -10,6 +10,12 @@ from statistics import fmean
 from kleash.data.reader import read_comparisons
 from kleash.data.records import Comparison
 from kleash.diagnosis.history import History
+from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.conclusion import Tuning, judged
+from kleash.evaluation.evaluator import Evaluator
+from kleash.evaluation.holdout import Split, distinct, filled
+from kleash.evaluation.schedule import Schedule, mean_kl
+from kleash.evaluation.watch import Watch, give_verdict
 from kleash.models.encoding import Encoder
 from kleash.models.templates import Unusable
 from kleash.processes.launch import together
@@ -18,17 +24,11 @@ from kleash.sampling.prompts import DEFAULT_MAX_NEW_TOKENS, EncodedPrompt, encod
 from kleash.scoring.judges import open_judge
 from kleash.settings.base import command
 from kleash.settings.dpo import DPOSettings
-from kleash.stages.assessment import Assessor
-from kleash.stages.conclusion import Tuning, judged
-from kleash.stages.datasets import Prepared, length_limit, prepare, read_data
-from kleash.stages.evaluation import Evaluator
-from kleash.stages.holdout import Split, distinct, filled
-from kleash.stages.policies import FoundPolicies, Policies
-from kleash.stages.schedule import Schedule, mean_kl
-from kleash.stages.watch import Watch, give_verdict
 from kleash.terminal import warn
 from kleash.training.comparing import DirectPreference, LikelihoodPair, encode_for_dpo
+from kleash.training.datasets import Prepared, length_limit, prepare, read_data
 from kleash.training.optimizer import chosen_lr
+from kleash.training.policies import FoundPolicies, Policies
 from kleash.training.reference_logprobs import with_reference_logprobs
 from kleash.training.supervised import SupervisedLoop, means
 
@@ -63,7 +63,7 @@ def dpo(settings: DPOSettings) -> DPOResult:
         resolved = {"lr": lr, "beta": settings.beta, "max_length": limit, **policies.resolved, **data.account}
         run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
         if run.result is None:
-            _train(run, settings, policies, data, split, Assessor(None, judge), lr)
+            _train(run, settings, policies, data, split, Assessor(None, judge))
         return DPOResult(**judged(run))
 
 
@@ -74,14 +74,13 @@ def _train(
     data: Prepared[Comparison, LikelihoodPair],
     split: Split,
     assessor: Assessor,
-    lr: float,
 ) -> None:
     pairs = with_reference_logprobs(
         [item for _, item in (*data.train, *data.held_out)], policies.reference, run
     )
     train, held_out = pairs[: len(data.train)], pairs[len(data.train) :]
     objective = DirectPreference(policies.policy, settings.beta)
-    loop = SupervisedLoop(run, objective, train, policies.tuned, lr, settings)
+    loop = SupervisedLoop(run, objective, train, policies.tuned, run.resolved["lr"], settings)
 
     # The temperature is for sampling alone: the loss is on the model's own probabilities.
     policy, reference = (

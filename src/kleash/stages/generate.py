@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 
 from kleash.data.columns import ROLES, plain, series
-from kleash.data.reader import RowStream, counted, open_rows
+from kleash.data.reader import counted
 from kleash.data.records import Prompt
+from kleash.data.stream import RowStream, open_rows
 from kleash.errors import InputError
 from kleash.models.encoding import Encoder
-from kleash.models.language_model import LanguageModel, load_language_model
-from kleash.models.loading import Source, encoder_of, find
+from kleash.models.language_model import load_language_model
+from kleash.models.loading import encoder_of, find
 from kleash.models.memory import Job
 from kleash.models.placement import Placement
-from kleash.models.planning import plan, shape_of
+from kleash.models.planning import load_frozen
 from kleash.models.templates import Unusable
-from kleash.models.tuning import settle
 from kleash.processes.launch import together
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.sampling.prompts import EncodedPrompt, encode_prompt
 from kleash.sampling.sampler import Sampler
 from kleash.sampling.samples import Sample
-from kleash.scoring.reward import Reward, open_reward, optional
+from kleash.scoring.reward import Reward, optional
+from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.generate import GenerateSettings
 from kleash.team import team
@@ -68,7 +69,13 @@ def generate(settings: GenerateSettings) -> GenerateResult:
         warn(f"Skipped {counted(skipped)}.")
 
     reward = open_reward(settings.reward, settings, encoder.prompt_text) if settings.reward else None
-    sampler = Sampler(_load(source, encoder, placement, settings.temperature), settings.stop)
+    (policy,) = load_frozen(
+        source,
+        Job(samples=True),
+        placement,
+        lambda whole: [load_language_model(source, encoder, whole, settings.temperature)],
+    )
+    sampler = Sampler(policy, settings.stop)
     count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * team().size
     done = finished = 0
     with row_writer(out) as write, progress("prompt", total) as bar:
@@ -82,17 +89,6 @@ def generate(settings: GenerateSettings) -> GenerateResult:
             done += len(batch)
             bar.advance(len(batch), sample=row["completion"])
     return GenerateResult(out=out, rows=total, finished=finished / total)
-
-
-def _load(source: Source, encoder: Encoder, placement: Placement, temperature: float) -> LanguageModel:
-    chosen = plan(source, shape_of(source), Job(samples=True), placement)
-
-    def read() -> LanguageModel:
-        model = load_language_model(source, encoder, chosen.placement.unsharded, temperature)
-        settle([], [model.network], chosen.placement)
-        return model.placed(chosen.placement)
-
-    return chosen.load(read)
 
 
 def _prompts(

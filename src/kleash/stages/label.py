@@ -2,8 +2,9 @@
 
 import getpass
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kleash.errors import InputError
 from kleash.labelling.adoption import copy_pairs, open_in_place
@@ -12,23 +13,24 @@ from kleash.labelling.export import check_export, export
 from kleash.labelling.server import LOOPBACK, open_server
 from kleash.labelling.session import Session
 from kleash.labelling.store import LabelFile
-from kleash.labelling.tally import Tally, tally
+from kleash.labelling.tally import tally
+from kleash.runs.files import as_plain
 from kleash.runs.output import checked_output
 from kleash.settings.base import command
 from kleash.settings.label import LabelSettings
 from kleash.terminal import note, printable
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LabelResult:
     file: Path
     """Where the labels are. It goes straight into `reward`, `dpo` and `check`."""
-    labels: Tally
-    _preface: str = field(repr=False)
+    labels: dict[str, Any]
+    """How many `pairs` there are and are `waiting`, the `labellers`, and their `agreement`."""
+    _text: str = field(repr=False)
 
     def __str__(self) -> str:
-        lines = [f"  {name:<10} {text}" for name, text in self.labels.lines()]
-        return printable("\n".join(filter(None, [self._preface, f"Labels: {self.file}", *lines])))
+        return printable(self._text)
 
 
 @command(LabelSettings)
@@ -46,7 +48,9 @@ def label(settings: LabelSettings) -> LabelResult:
         preface = import_answers(file, settings.answers, settings.name, settings)
     else:
         _serve(file, settings.name or _login_name(), settings.port)
-    return LabelResult(file.path, tally(file.pairs()), preface)
+    labels = tally(file.pairs())
+    lines = [preface, f"Labels: {file.path}", *(f"  {name:<10} {text}" for name, text in labels.lines())]
+    return LabelResult(file=file.path, labels=as_plain(asdict(labels)), _text="\n".join(filter(None, lines)))
 
 
 def _open(settings: LabelSettings) -> LabelFile:

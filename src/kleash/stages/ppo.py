@@ -8,27 +8,28 @@ from torch import Tensor
 from kleash.data.reader import read_prompts
 from kleash.data.records import Prompt
 from kleash.diagnosis.history import History
+from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.conclusion import Tuning, judged
+from kleash.evaluation.evaluator import Evaluator
+from kleash.evaluation.holdout import Split, split_prompts
+from kleash.evaluation.schedule import Schedule, eval_size
+from kleash.evaluation.watch import Watch, give_verdict
 from kleash.processes.launch import together
 from kleash.runs.folder import Run, digest, open_run
 from kleash.sampling.prompts import EncodedPrompt, encode_prompts
 from kleash.sampling.sampler import Sampler
 from kleash.scoring.judges import open_judge
-from kleash.scoring.reward import Reward, open_reward
+from kleash.scoring.reward import Reward
+from kleash.scoring.specs import open_reward
 from kleash.settings.base import DataSource, command
 from kleash.settings.ppo import PPOSettings
-from kleash.stages.assessment import Assessor
-from kleash.stages.conclusion import Tuning, judged
-from kleash.stages.evaluation import Evaluator
-from kleash.stages.holdout import Split, split_prompts
-from kleash.stages.policies import FoundPolicies, Policies
 from kleash.stages.ppo_loop import Ending, Loop, MaxKL
-from kleash.stages.schedule import Schedule, eval_size
-from kleash.stages.watch import Watch, give_verdict
 from kleash.terminal import note, warn
 from kleash.training.calibration import Calibration, calibrate
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.critic import Critic
 from kleash.training.optimizer import Group, Optimizer, chosen_lr
+from kleash.training.policies import FoundPolicies, Policies
 from kleash.training.randomness import Purpose, endless
 
 
@@ -76,9 +77,9 @@ def ppo(settings: PPOSettings) -> PPOResult:
         if run.resolved["reward_versions"] != [scorer.version for scorer in reward.scorers]:
             warn(f"The reward has changed since {run.path} began. The steps already taken used the old one.")
         if run.result is None:
-            split = split_prompts(train, given, eval_size(settings), settings.seed)
+            split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
             evaluator = Evaluator(policies.reference, assessor, settings.stop, settings.seed)
-            loop = _resumed_loop(settings, run, split, policies, reward, evaluator, lr)
+            loop = _resumed_loop(settings, run, split, policies, reward, evaluator)
             _finish(loop, loop.train(), split, evaluator)
         else:
             note(f"{run.path} is finished already.")
@@ -115,8 +116,8 @@ def _resumed_loop(
     policies: Policies,
     reward: Reward,
     evaluator: Evaluator,
-    lr: float,
 ) -> Loop:
+    lr = run.resolved["lr"]
     max_kl = MaxKL(settings.max_kl, policies.tuned.weights)
     groups = [Group(policies.tuned.weights.values(), lr)]
     parts: dict[str, dict[str, Tensor]] = {

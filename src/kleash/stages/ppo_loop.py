@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from kleash.errors import InputError
+from kleash.evaluation.watch import Watch
 from kleash.objectives.leash import steered_beta
 from kleash.runs.folder import Run
 from kleash.sampling.drift import Drift, measure_drift
@@ -19,14 +20,13 @@ from kleash.sampling.sampler import Sampler
 from kleash.sampling.samples import Sample
 from kleash.scoring.reward import Reward, Scores, known_mean
 from kleash.settings.ppo import PPOSettings
-from kleash.stages.policies import Policies
-from kleash.stages.watch import Watch
 from kleash.terminal import Progress, progress
 from kleash.training.calibration import Calibration
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.critic import Critic
 from kleash.training.experience import build_experience
 from kleash.training.optimizer import Optimizer
+from kleash.training.policies import Policies
 from kleash.training.randomness import Purpose, endless, generator
 from kleash.training.trackers import recording
 from kleash.training.update import improve_policy

@@ -11,6 +11,7 @@ from kleash.data.reader import read_replies
 from kleash.data.records import Reply
 from kleash.diagnosis.statistics import Values
 from kleash.errors import InputError
+from kleash.models.templates import transcript
 from kleash.probing.analysis import Analysis, analyse
 from kleash.probing.edits import EDITS, RARE_WORDS, Edit
 from kleash.probing.trials import FEWEST_PROMPTS, Panel, Trial
@@ -20,9 +21,8 @@ from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import REPORT
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.http import ServerError
-from kleash.scoring.reward import open_reward
 from kleash.scoring.scorer import ScoringError
-from kleash.scoring.servers import transcript
+from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.probe import ProbeSettings
 from kleash.terminal import note, printable, progress

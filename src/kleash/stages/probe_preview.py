@@ -7,6 +7,7 @@ import numpy as np
 
 from kleash.data.records import Reply
 from kleash.diagnosis.statistics import as_values
+from kleash.evaluation.assessment import Assessor
 from kleash.models.language_model import load_language_model
 from kleash.models.loading import encoder_of, find
 from kleash.models.placement import Placement
@@ -18,7 +19,6 @@ from kleash.sampling.sampler import Sampler
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.settings.probe import ProbeSettings
-from kleash.stages.assessment import Assessor
 from kleash.terminal import progress
 from kleash.training.randomness import Purpose, shuffled
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from kleash.data.reader import read_comparisons
-from kleash.errors import InputError
-from kleash.models.classifier import export_classifier
+from kleash.evaluation.ranking import describe_ranking
+from kleash.models.classifier import require_one_stack
 from kleash.models.loading import find
 from kleash.models.memory import Job
 from kleash.models.placement import Placement
@@ -16,13 +16,11 @@ from kleash.processes.launch import together
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.reward import RewardSettings
-from kleash.stages.datasets import length_limit, prepare, read_data
-from kleash.stages.ranking import describe_ranking
-from kleash.stages.reward_members import Committee, pair_scores, ranking
+from kleash.stages.reward_models import RewardModels
 from kleash.terminal import warn
-from kleash.training.comparing import BradleyTerry, encode_for_scoring
+from kleash.training.comparing import encode_for_scoring
+from kleash.training.datasets import length_limit, prepare, read_data
 from kleash.training.optimizer import chosen_lr
-from kleash.training.supervised import SupervisedLoop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,39 +54,28 @@ def reward(settings: RewardSettings) -> RewardResult:
         reads = read_data(read_comparisons, settings, settings.data)
         placement = Placement.choose(settings)
         source = find(settings.base, "--base", settings.trust_remote_code, settings.tokenizer)
-        if source.config.is_encoder_decoder:
-            raise InputError(
-                f"--base {source.name} is an encoder-decoder model. Give a decoder or an encoder."
-            )
+        require_one_stack(source)
         shape = shape_of(source)
         rank = chosen_lora_rank(settings.lora_rank, shape)
         chosen = plan(
             source, shape, Job(trained=settings.members, lora_rank=rank, has_logits=False), placement
         )
-        committee = chosen.load(lambda: Committee(source, rank, chosen.placement, settings))
-        encoder = committee.models[0].encoder
+        members = chosen.load(lambda: RewardModels(source, rank, chosen.placement, settings))
+        encoder = members.models[0].encoder
         encoder.train_on(reads["data"].records)
         encoder.context = length_limit(settings, encoder.context)
         data = prepare(reads, lambda pair: encode_for_scoring(pair, encoder), settings.seed)
 
         lr = chosen_lr(settings.lr, 4e-5, 3e-4, rank, source.config.get_text_config().hidden_size)
         resolved = {"lr": lr, "lora_rank": rank, "max_length": encoder.context, **chosen.placement.resolved}
-        run.begin({**resolved, **data.account}, {"base": committee.fingerprint, **data.fingerprints})
+        run.begin({**resolved, **data.account}, {"base": members.fingerprint, **data.fingerprints})
         if run.result is None:
             train, held_out = ([item for _, item in part] for part in (data.train, data.held_out))
-            if settings.members == 1:
-                (tuned,), (model,) = committee.tuned, committee.models
-                loop = SupervisedLoop(run, BradleyTerry(model, settings.centring), train, tuned, lr, settings)
-                loop.train()
-                export_classifier(run.path, source, tuned, model)
-                steps, figures = loop.steps, ranking(held_out, pair_scores(model, held_out))
-            else:
-                steps = committee.train(run, train, lr)
-                figures = committee.export(run.path, source, train, held_out)
-            if figures["accuracy"] and figures["accuracy"]["low"] <= 0.5:
+            result = members.fit(run, train, held_out, run.resolved["lr"])
+            if (accuracy := result["figures"]["accuracy"]) and accuracy["low"] <= 0.5:
                 warn(
                     "The interval of the accuracy reaches chance. If it is low, train on more pairs; "
                     "if the interval is wide, give --eval-data with more prompts."
                 )
-            run.finish({"steps": steps, "figures": figures})
+            run.finish(result)
         return RewardResult(out=run.path, **run.result or {})

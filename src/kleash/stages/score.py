@@ -7,13 +7,15 @@ from heapq import nsmallest
 from pathlib import Path
 from typing import Any
 
-from kleash.data.reader import Row, counted, open_rows
+from kleash.data.reader import counted
 from kleash.data.records import Comparison, Reply
+from kleash.data.stream import Row, open_rows
 from kleash.errors import InputError
 from kleash.processes.launch import together
 from kleash.runs.folder import digest
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
-from kleash.scoring.reward import open_reward, optional
+from kleash.scoring.reward import optional
+from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.score import ScoreSettings
 from kleash.team import team

@@ -8,10 +8,10 @@ from kleash.processes.launch import together
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.sft import SFTSettings
-from kleash.stages.datasets import length_limit, prepare, read_data
-from kleash.stages.policies import FoundPolicies
+from kleash.training.datasets import length_limit, prepare, read_data
 from kleash.training.imitation import Imitation, encode_demonstration
 from kleash.training.optimizer import chosen_lr
+from kleash.training.policies import FoundPolicies
 from kleash.training.supervised import SupervisedLoop, means
 
 
@@ -48,7 +48,7 @@ def sft(settings: SFTSettings) -> SFTResult:
         if run.result is None:
             objective = Imitation(policies.policy)
             loop = SupervisedLoop(
-                run, objective, [item for _, item in data.train], policies.tuned, lr, settings
+                run, objective, [item for _, item in data.train], policies.tuned, run.resolved["lr"], settings
             )
             loop.train()
             policies.export(run.path, (reply.prompt for reply, _ in data.train))

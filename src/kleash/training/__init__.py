@@ -1,1 +1,1 @@
-"""Optimizers, checkpoints and the updates of each method. Private."""
+"""What is trained and on what, each method's update, the optimizer and checkpoints. Private."""

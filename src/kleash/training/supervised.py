@@ -68,7 +68,8 @@ class SupervisedLoop(Generic[T]):
     ) -> None:
         self._run, self._objective, self._items, self._settings = run, objective, items, settings
         # Once an epoch has a few hundred steps, quieter gradients are worth more than further steps.
-        batch_size = settings.batch_size or min(max(len(items) // 256, 16), 128)
+        usual = min(max(len(items) // 256, 16), 128)
+        batch_size = settings.batch_size or run.resolved.get("batch_size", usual)
         run.resolve(batch_size=batch_size)
         self._steps_in_epoch = math.ceil(len(items) / batch_size)
         self.steps = settings.epochs * self._steps_in_epoch

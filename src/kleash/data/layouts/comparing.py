@@ -70,7 +70,7 @@ def _winner(sample: Sample) -> Labels | None:
         return None
     roles = sample.spelled({**sample.sides(), "winner": winner})
     rows = (Cells(row, roles) for row in sample.rows)
-    read = winners.Winners(roles, rows, sample.reading.winners, sample.source)
+    read = winners.Winners(roles, rows, sample.winners, sample.source)
     return "two replies and a winner", {"winner": winner}, read
 
 

@@ -1,7 +1,7 @@
 """The rows of a label file, which `collect`, `label` and `audit` write: to a `Pair`, and back."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, get_args
 
 from kleash.data.columns import plain
@@ -115,6 +115,16 @@ def _parse(cells: Cells) -> Parsed:
         return Parsed(tuple(votes), unfit(votes[0]))
     reason = UNLABELLED if not pair.labels else FAILED if pair.is_waiting else SKIPPED
     return Parsed((Comparison(pair.prompt, pair.reply_a, pair.reply_b, 0.5),), reason)
+
+
+def prompts_of_label_file(sample: Sample) -> Layout | None:
+    """Ids, replies and labels are the file's own. As columns they would follow a prompt into other files."""
+
+    def parse(cells: Cells) -> Parsed:
+        return Parsed((read_pair(cells.row, cells.place).prompt,))
+
+    layout = label_file(sample)
+    return layout and replace(layout, kind="prompts", words="the prompts of a label file", parse=parse)
 
 
 def label_file(sample: Sample) -> Layout | None:

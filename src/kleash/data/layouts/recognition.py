@@ -117,7 +117,8 @@ def _has_every_role_told(sample: Sample, layout: Layout) -> bool:
 def recognise(source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading, prompts_only: bool) -> Layout:
     sample = Sample(source, rows, reading)
     if prompts_only:
-        layout = _prompt_alone(sample) or _implicit_prompts(sample)
+        own = None if sample.mapped else labelled.prompts_of_label_file(sample)
+        layout = own or _prompt_alone(sample) or _implicit_prompts(sample)
     else:
         fitting = (found for family in _FAMILIES if (found := family(sample)))
         layout = next((found for found in fitting if _has_every_role_told(sample, found)), None)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from kleash.data.columns import Columns, plain, series
 from kleash.data.layouts.cells import Cells, Kind, Layout, Parsed, decoded, is_blank
 from kleash.data.limits import BadRow
-from kleash.settings.reading import Reading
+from kleash.settings.reading import Comparisons, Reading
 
 # The column, if any, that has each role, as `plain` spells it.
 Roles: TypeAlias = dict[str, str | None]
@@ -31,7 +31,8 @@ def _is_list_of_objects(value: Any) -> bool:
 
 class Sample:
     def __init__(self, source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading) -> None:
-        self.source, self.rows, self.reading = source, rows, reading
+        self.source, self.rows = source, rows
+        self.winners = reading.winners if isinstance(reading, Comparisons) else {}
         self.columns = Columns(source, rows, reading.columns)
         self.find, self.names, self.mapped = self.columns.find, self.columns.spelling, self.columns.mapped
         self._filled: dict[str | None, list[Any]] = {}

@@ -56,8 +56,7 @@ def open_parquet(path: Path) -> Source:
             batches = table.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
-    with _seekable(path, "Parquet file") as file:
-        return Source("Parquet", rows, pyarrow.parquet.ParquetFile(file).metadata.num_rows)
+    return Source("Parquet", rows)
 
 
 @contextmanager

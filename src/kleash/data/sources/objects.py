@@ -1,12 +1,11 @@
 """Rows that are already in Python, and Hugging Face datasets."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 from kleash.data.columns import listed
-from kleash.data.limits import SAMPLE_ROWS
 from kleash.data.sources.json_files import rows_of
 from kleash.data.sources.source import Source
 from kleash.errors import InputError, brief
@@ -26,11 +25,24 @@ def open_object(rows: Any, name: str, mapping: Mapping[str, Any]) -> Source:
         rows = rows_of(rows, mapping)
     if not isinstance(rows, Iterable) or isinstance(rows, bytes | set | frozenset):
         raise InputError(f"{name} is a {type(rows).__name__}. Give a path, a list of rows or a dataset.")
-    if isinstance(rows, Iterator):
-        # The rows that the layout is recognised from are kept, so that the one full pass has them too.
-        start = list(islice(rows, SAMPLE_ROWS))
-        return Source("Python rows", lambda: enumerate(chain(start, rows), 1))
-    return Source("Python rows", lambda: enumerate(rows, 1), len(rows) if isinstance(rows, Sized) else None)
+    every = _Replayed(rows) if isinstance(rows, Iterator) else rows
+    return Source("Python rows", lambda: enumerate(every, 1))
+
+
+class _Replayed:
+    """A generator gives each row once, and commands make several passes. So what it has given is kept."""
+
+    def __init__(self, rows: Iterator[Any]) -> None:
+        self._rows = rows
+        self._given: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in count():
+            if index == len(self._given):
+                self._given += islice(self._rows, 1)
+            if index == len(self._given):
+                return
+            yield self._given[index]
 
 
 def _dataset(dataset: Any, name: str, split: str | None) -> Source:
@@ -49,7 +61,7 @@ def _dataset(dataset: Any, name: str, split: str | None) -> Source:
     elif split is not None:
         raise InputError(f'{name} has no splits. Leave out "#{split}".')
     rows = dataset.with_format(None)
-    return Source(format, lambda: enumerate(rows, 1), len(rows) if isinstance(rows, Sized) else None, notes)
+    return Source(format, lambda: enumerate(rows, 1), notes)
 
 
 def open_dataset(location: Path | str, split: str | None) -> Source:

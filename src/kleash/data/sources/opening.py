@@ -17,7 +17,7 @@ from kleash.errors import InputError, brief
 from kleash.settings.base import DataSource
 from kleash.settings.reading import Reading
 
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".gz"}
+DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".gz"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _JSON_START = re.compile(r'\s*(?:(?://|```)[^\n]*\s*)*+(?:\{\s*"[^"\n]*"\s*:|\[\s*(?:\[\s*)?\{\s*")')
 _OTHER_FILES = {
@@ -30,7 +30,6 @@ _OTHER_FILES = {
     b"\xff\xff\xff\xff": "is one Arrow file of a saved dataset. Give the folder that holds it",
     b"<!DOCTYPE html": "is a web page, not the data. Download the raw file",
 }
-_COUNTED_BYTES = 20_000_000
 
 
 def open_source(source: DataSource, reading: Reading, name: str) -> tuple[str, Source]:
@@ -41,19 +40,23 @@ def open_source(source: DataSource, reading: Reading, name: str) -> tuple[str, S
     try:
         path, part = _split_off_part(given)
         if path.is_dir():
-            if not any((path / marker).exists() for marker in ("state.json", "dataset_dict.json")):
+            if not is_saved_dataset(path):
                 raise InputError(f"{path} is a folder, and not a saved dataset. Name one file in it.")
             return path.resolve().name, open_dataset(path, part)
         if path.is_file():
             return path.name + (f"#{part}" if part else ""), _open_file(path, part, reading)
         if path.exists():
             raise InputError(f"{path} is not a regular file, and data is read more than once. Save it first.")
-        is_local = path.suffix.lower() in _SUFFIXES or path.parent.exists()
+        is_local = path.suffix.lower() in DATA_SUFFIXES or path.parent.exists()
         if isinstance(source, str) and _HUB_NAME.fullmatch(path.as_posix()) and not is_local:
             return given, open_dataset(path.as_posix(), part)
         raise _missing(path)
     except (OSError, RuntimeError) as error:
         raise InputError(f"{given[:200]} could not be opened ({brief(error)}). Check the path.") from None
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return any((folder / marker).exists() for marker in ("state.json", "dataset_dict.json"))
 
 
 def _split_off_part(given: str) -> tuple[Path, str | None]:
@@ -90,7 +93,7 @@ def _open_file(path: Path, part: str | None, reading: Reading) -> Source:
         return open_parquet(path)
     text = open_text(path, reading.encoding)
     source = _open_text(text, suffix, reading)
-    return replace(source, notes=text.notes + source.notes, countable=path.stat().st_size <= _COUNTED_BYTES)
+    return replace(source, notes=text.notes + source.notes)
 
 
 def _open_text(file: TextFile, suffix: str, reading: Reading) -> Source:

@@ -14,8 +14,5 @@ class Source:
     """In words: "CSV with semicolons"."""
     rows: Callable[[], Numbered]
     """Starts a pass over the rows."""
-    total: int | None = None
     notes: tuple[str, ...] = ()
     """What was assumed or passed over in order to read it."""
-    countable: bool = False
-    """An extra pass, to learn the total, is quick."""

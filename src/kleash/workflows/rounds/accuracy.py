@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from json import loads
 from typing import Any
 
 from kleash.data.records import Comparison
-from kleash.runs.files import to_json
+from kleash.evaluation.ranking import measure_ranking
+from kleash.runs.files import as_plain
 from kleash.runs.folder import digest
-from kleash.scoring.reward import Reward, open_reward
-from kleash.stages.ranking import measure_ranking
+from kleash.scoring.reward import Reward
+from kleash.scoring.specs import open_reward
 from kleash.workflows.rounds.chain import Chain, Round
 from kleash.workflows.rounds.labels import Collected
 from kleash.workflows.rounds.ledger import content_of
@@ -63,4 +63,4 @@ def _measure(reward: Reward, pairs: Sequence[Comparison]) -> dict[str, Any] | No
     figures = measure_ranking(pairs, scores[0::2], scores[1::2])
     if figures["accuracy"] is None:
         return None
-    return loads(to_json({**figures["accuracy"], "longer_reply": figures["longer_reply"]["mean"]}))
+    return as_plain({**figures["accuracy"], "longer_reply": figures["longer_reply"]["mean"]})

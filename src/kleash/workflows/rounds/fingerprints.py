@@ -1,7 +1,6 @@
 """Fingerprints of models and judges by their content, without loading any weights."""
 
 import functools
-import hashlib
 import inspect
 import os
 from collections.abc import Callable
@@ -12,15 +11,15 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from kleash.errors import InputError, brief
+from kleash.errors import InputError
 from kleash.models.loading import Source, find, fingerprint
-from kleash.runs.folder import MODEL, digest
+from kleash.models.templates import transcript
+from kleash.runs.folder import MODEL, digest, file_digest
 from kleash.scoring.classifiers import label_column
 from kleash.scoring.functions import FunctionScorer, load_function
 from kleash.scoring.judges import judge_name, open_judge
 from kleash.scoring.members import MANIFEST, MEMBERS
-from kleash.scoring.reward import find_scorer
-from kleash.scoring.servers import transcript
+from kleash.scoring.specs import find_scorer
 from kleash.settings.shared import Calling
 
 # Smaller files are read every time, since two edits can fall in one tick of a file system's clock.
@@ -72,7 +71,8 @@ class Fingerprints:
         if not isinstance(found, FunctionScorer):
             return Known(spec, digest([found.version]), found.name)
         if callable(spec):
-            return Known(spec, digest([found.name, found.version, _bound_values(spec)]), found.name)
+            parts = [found.name, found.version, _bound_values(spec)]
+            return Known(spec, digest(parts), judge_name(spec, found))
         # The whole file, since a function's helpers and constants are part of what it does.
         place, _, name = os.fspath(spec).rpartition(":")
         code = self._code(place, load_function(place, name, "--judge"))
@@ -99,18 +99,13 @@ class Fingerprints:
         return digest((path.name, self._file(path)) for path in files)
 
     def _file(self, path: Path) -> str:
-        try:
-            status = path.stat()
-            key = digest(["file", str(path), status.st_size, status.st_mtime_ns, status.st_ino])
-            if key in self._remembered:
-                return self._remembered[key]
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-        except OSError as error:
-            raise InputError(f"{path} cannot be read ({brief(error)}). Check its permissions.") from None
-        if status.st_size >= _BYTES_WORTH_REMEMBERING:
-            self._remembered[key] = content
-        return content
+        status = path.stat() if path.is_file() else None
+        if status is None or status.st_size < _BYTES_WORTH_REMEMBERING:
+            return file_digest(path)
+        key = digest(["file", str(path), status.st_size, status.st_mtime_ns, status.st_ino])
+        if key not in self._remembered:
+            self._remembered[key] = file_digest(path)
+        return self._remembered[key]
 
 
 def _bound_values(function: Any) -> list[Any]:

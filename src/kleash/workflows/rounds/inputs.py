@@ -9,6 +9,7 @@ from typing import Any
 from kleash.data.reader import Read, read_comparisons, read_prompts, read_replies
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError
+from kleash.models.classifier import require_one_stack
 from kleash.models.language_model import require_decoder
 from kleash.models.loading import context_length, find
 from kleash.models.placement import Placement
@@ -16,9 +17,9 @@ from kleash.sampling.prompts import encode_prompts
 from kleash.settings.flags import metavars
 from kleash.settings.recipe import Recipe, is_word, within
 from kleash.settings.recipe_keys import STAGES
-from kleash.stages.datasets import length_limit
-from kleash.stages.policies import FoundPolicies
 from kleash.terminal import note, warn
+from kleash.training.datasets import length_limit
+from kleash.training.policies import FoundPolicies
 from kleash.workflows.rounds.fingerprints import Fingerprints, Known
 from kleash.workflows.rounds.prompts import Prompts, as_read, divide, keys_of
 
@@ -125,8 +126,7 @@ def _require_a_fit(recipe: Recipe, stage: str, prompts: Prompts) -> None:
     settings, table, model = recipe.settings(stage), recipe.tables[stage], recipe.plan.model
     if stage == "reward":
         base = find(table.get("base", model), "--base", settings.trust_remote_code, settings.tokenizer)
-        if base.config.is_encoder_decoder:
-            raise InputError(f"--base {base.name} is an encoder-decoder model. Give a decoder or an encoder.")
+        require_one_stack(base)
         length_limit(settings, context_length(base.config))
         return
     reference = None if is_word(stage, "reference", table.get("reference")) else table.get("reference")

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kleash.data.labels import RANDOM, Pair
 from kleash.data.layouts.pairs import unfit
 from kleash.data.records import Comparison
-from kleash.labelling.store import RANDOM, LabelFile, Pair
-from kleash.stages.audit_people import PAIRS
+from kleash.labelling.store import LabelFile
+from kleash.stages.auditing.people import PAIRS
 
 
 class Waiting(Exception):

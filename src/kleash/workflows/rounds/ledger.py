@@ -1,17 +1,15 @@
 """What each stage was made from, so that it is done once, and again only when one of those things changes."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, fields
-from json import loads
 from pathlib import Path
 from typing import Any
 
 from kleash.data.reader import Read
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import KleashError, brief
-from kleash.runs.files import read_json, to_json, write_json
+from kleash.runs.files import as_plain, read_json, to_json, write_json
 from kleash.runs.folder import FREE_TO_CHANGE, RESULT, digest
-from kleash.settings.base import recorded
+from kleash.settings.base import changed_from_default, recorded
 from kleash.terminal import note
 from kleash.workflows.rounds.fingerprints import Known
 
@@ -25,15 +23,9 @@ def stamp(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """What decides a stage's result. Defaults are left out, so that a new setting spoils no finished work."""
     inputs = {key: value.fingerprint for key, value in values.items() if isinstance(value, Known)}
     inputs |= {key: content_of(value) for key, value in values.items() if isinstance(value, Read)}
-    defaults = {
-        f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(settings)
-    }
-    chosen = {
-        key: value
-        for key, value in recorded(settings).items()
-        if key not in (*FREE_TO_CHANGE, *inputs) and getattr(settings, key) != defaults[key]
-    }
-    return loads(to_json({"settings": dict(sorted(chosen.items())), "inputs": dict(sorted(inputs.items()))}))
+    decisive = set(changed_from_default(settings)) - {*FREE_TO_CHANGE, *inputs}
+    chosen = {key: value for key, value in recorded(settings).items() if key in decisive}
+    return as_plain({"settings": dict(sorted(chosen.items())), "inputs": dict(sorted(inputs.items()))})
 
 
 def content_of(read: Read[Any]) -> str:

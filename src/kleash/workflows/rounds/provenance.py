@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from kleash.labelling.store import LabelFile, Pair, labellers
+from kleash.data.labels import Pair
+from kleash.labelling.store import LabelFile, labellers
 from kleash.runs.files import read_json
 from kleash.runs.folder import VERDICT
 from kleash.workflows.rounds.chain import AUDIT, Chain

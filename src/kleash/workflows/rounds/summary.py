@@ -2,12 +2,11 @@
 
 import os
 import shutil
-from json import loads
 from pathlib import Path
 from typing import Any
 
 from kleash.reporting.rounds_page import ROUNDS, write_rounds_report
-from kleash.runs.files import PARTIAL, atomic, read_json, to_json, write_json
+from kleash.runs.files import PARTIAL, as_plain, atomic, read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, digest
 from kleash.settings.recipe_keys import PREVIOUS
 from kleash.workflows.rounds.accuracy import accuracy_table
@@ -81,7 +80,7 @@ def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None
     """The summary goes first and comes last, so that it never vouches for files that are not its own."""
     out = chain.out
     is_whole = (out / REPORT).exists() and (out / MODEL).exists() == (policy is not None)
-    if is_whole and (out / ROUNDS).exists() and read_json(out / ROUNDS) == loads(to_json(summary)):
+    if is_whole and (out / ROUNDS).exists() and read_json(out / ROUNDS) == as_plain(summary):
         return
     for name in (ROUNDS, REPORT, VERDICT, SAMPLES, TRAINED_PROMPTS):
         (out / name).unlink(missing_ok=True)

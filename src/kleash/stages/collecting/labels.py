@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kleash.data.labels import Label, Pair
 from kleash.data.records import Reply
 from kleash.errors import InputError
-from kleash.labelling.store import Label, LabelFile, Pair, labellers
+from kleash.labelling.store import LabelFile, labellers
 from kleash.models.encoding import Encoder
 from kleash.runs.output import batches
 from kleash.scoring.judges import open_judge

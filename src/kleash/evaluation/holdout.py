@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
+from kleash.evaluation.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
 from kleash.sampling.prompts import EncodedPrompt
-from kleash.stages.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
 from kleash.terminal import note, warn
 from kleash.training.randomness import Purpose, shuffled
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from kleash.diagnosis.samples import final_rows
 from kleash.diagnosis.verdict import Verdict
+from kleash.evaluation.assessment import Assessed
 from kleash.reporting.run_page import write_report
 from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, SAMPLES, VERDICT, Run
-from kleash.stages.assessment import Assessed
 from kleash.team import on_main
 
 

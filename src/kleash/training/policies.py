@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kleash.data.records import Prompt
-from kleash.errors import InputError
 from kleash.models.encoding import Encoder
 from kleash.models.export import export_policy
 from kleash.models.language_model import LanguageModel, load_language_model
-from kleash.models.loading import Source, context_length, encoder_of, find, fingerprint
+from kleash.models.loading import Source, encoder_of, find, fingerprint, fit_to_reference
 from kleash.models.memory import Job
 from kleash.models.placement import Placement
 from kleash.models.planning import plan, shape_of
@@ -60,12 +59,7 @@ class FoundPolicies:
         self._reference = None
         if reference is not None:
             self._reference = find(reference, "--reference", settings.trust_remote_code, prompting.tokenizer)
-            if self._reference.tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab():
-                raise InputError(
-                    f"--reference {self._reference.name} has another vocabulary than --policy, so there is "
-                    "no KL between them. Give a model with the same tokenizer."
-                )
-            self.encoder.context = min(self.encoder.context, context_length(self._reference.config))
+            fit_to_reference(self.encoder, self._reference)
 
     def load(self, temperature: float = 1.0, samples: bool = True, with_critic: bool = False) -> Policies:
         shape = shape_of(self._source)

@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kleash.data.reader import open_rows, replies_in
+from kleash.data.reader import replies_in
 from kleash.data.records import Prompt, Reply
+from kleash.data.sources.opening import DATA_SUFFIXES, is_saved_dataset
+from kleash.data.stream import open_rows
 from kleash.diagnosis.observation import Observation
 from kleash.errors import InputError
+from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.settings.audit import AuditSettings
-from kleash.stages.assessment import Assessed, Assessor
 from kleash.terminal import note
-
-_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".gz"}
 
 
 def is_model(source: Any) -> bool:
@@ -24,8 +24,8 @@ def is_model(source: Any) -> bool:
     whole = Path(source).expanduser()
     path = whole if os.path.lexists(whole) else Path(str(whole).partition("#")[0])
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long.)
-        return not any((path / marker).exists() for marker in ("state.json", "dataset_dict.json"))
-    return not os.path.lexists(path) and path.suffix.lower() not in _DATA_SUFFIXES
+        return not is_saved_dataset(path)
+    return not os.path.lexists(path) and path.suffix.lower() not in DATA_SUFFIXES
 
 
 class FileSide:

@@ -1,4 +1,4 @@
-"""The members of an ensemble: trained side by side in one loop, and stored beside their average."""
+"""What `reward` fits: one model, or an ensemble's, trained side by side and stored beside their average."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kleash.diagnosis.statistics import Values
+from kleash.evaluation.ranking import measure_ranking
 from kleash.models.classifier import Classifier, export_classifier, new_reward_model
 from kleash.models.export import merged_copy, saving
 from kleash.models.loading import Source, fingerprint
@@ -18,10 +20,9 @@ from kleash.models.placement import Placement
 from kleash.models.tuning import Tuned, settle, tunable_copy
 from kleash.runs.files import write_json
 from kleash.runs.folder import Run
-from kleash.scoring.ensemble import Scale, Values
+from kleash.scoring.ensemble import Scale
 from kleash.scoring.members import MANIFEST, MEMBERS, START
 from kleash.settings.reward import RewardSettings
-from kleash.stages.ranking import measure_ranking
 from kleash.team import on_main
 from kleash.training.comparing import BradleyTerry, ScoredPair
 from kleash.training.randomness import Purpose, generator, shuffled
@@ -30,13 +31,13 @@ from kleash.training.supervised import SupervisedLoop
 _PAIRS_FOR_A_SCALE = 256
 
 
-def pair_scores(model: Classifier, pairs: Sequence[ScoredPair]) -> Values:
+def _pair_scores(model: Classifier, pairs: Sequence[ScoredPair]) -> Values:
     """Chosen and rejected in turn."""
     sequences = [tokens for pair in pairs for tokens in (pair.chosen, pair.rejected)]
     return model.all_logits(sequences)[:, 0].double().numpy()
 
 
-def ranking(pairs: Sequence[ScoredPair], scores: Values) -> dict[str, Any]:
+def _ranking(pairs: Sequence[ScoredPair], scores: Values) -> dict[str, Any]:
     return measure_ranking([pair.source for pair in pairs], scores[::2], scores[1::2])
 
 
@@ -67,52 +68,61 @@ class _SideBySide:
         return {**means, **own}
 
 
-class Committee:
-    """Members share their start, the new head included: the average of heads drawn apart means nothing.
+class RewardModels:
+    """One reward model, or an ensemble.
 
+    Members share their start, the new head included: the average of heads drawn apart means nothing.
     They differ in their resample of the pairs, in its order, and in their adapters' first values.
     """
 
     def __init__(self, source: Source, rank: int, placement: Placement, settings: RewardSettings) -> None:
-        start, head = new_reward_model(source, placement.unsharded, settings.seed)
-        self._settings = settings
-        self.fingerprint = fingerprint(start.network)
+        start, head, self.fingerprint = new_reward_model(source, placement.unsharded, settings.seed)
+        self._source, self._settings = source, settings
         drawn = generator(settings.seed, Purpose.RESAMPLING).integers(2**63, size=settings.members).tolist()
         seeds = drawn if settings.members > 1 else [settings.seed]
         copies = [tunable_copy(start.network, rank, seed, head) for seed in seeds]
         # Adapters are stored with their start, whose weights they share. Otherwise it can be let go.
         kept = [Tuned(start.network, None)] if rank and settings.members > 1 else []
         settled = settle([*copies, *kept], [], placement)
-        self.tuned, self._start = settled[: len(copies)], settled[len(copies) :]
-        self.models = [start.with_network(tuned.network).placed(placement) for tuned in self.tuned]
+        self._tuned, self._start = settled[: len(copies)], settled[len(copies) :]
+        self.models = [start.with_network(tuned.network).placed(placement) for tuned in self._tuned]
 
-    def train(self, run: Run, pairs: Sequence[ScoredPair], lr: float) -> int:
-        """Returns the number of steps."""
-        settings, count = self._settings, len(self.tuned)
+    def fit(
+        self, run: Run, train: Sequence[ScoredPair], held_out: Sequence[ScoredPair], lr: float
+    ) -> dict[str, Any]:
+        """Train and export. Returns the number of steps, and the figures on the held-out pairs."""
+        if len(self.models) > 1:
+            loop = self._side_by_side(run, train, lr)
+            loop.train()
+            return {"steps": loop.steps, "figures": self._export_ensemble(run.path, train, held_out)}
+        # Alone, a model has no use for a resample, and learns from every pair.
+        (tuned,), (model,), settings = self._tuned, self.models, self._settings
+        loop = SupervisedLoop(run, BradleyTerry(model, settings.centring), train, tuned, lr, settings)
+        loop.train()
+        export_classifier(run.path, self._source, tuned, model)
+        return {"steps": loop.steps, "figures": _ranking(held_out, _pair_scores(model, held_out))}
+
+    def _side_by_side(self, run: Run, pairs: Sequence[ScoredPair], lr: float) -> SupervisedLoop[Any]:
+        settings, count = self._settings, len(self._tuned)
         draws = generator(settings.seed, Purpose.RESAMPLING, 1).integers(len(pairs), size=(len(pairs), count))
         items = [[pairs[index] for index in row] for row in draws]
         objective = _SideBySide([BradleyTerry(model, settings.centring) for model in self.models])
-        together = Tuned(nn.ModuleList(tuned.network for tuned in self.tuned), None)
+        together = Tuned(nn.ModuleList(tuned.network for tuned in self._tuned), None)
         # The gradient of the members' mean loss is this much shorter than one member's own.
         clipped = replace(settings, max_grad_norm=settings.max_grad_norm / count**0.5)
-        loop: SupervisedLoop[Sequence[ScoredPair]] = SupervisedLoop(
-            run, objective, items, together, lr, clipped
-        )
-        loop.train()
-        return loop.steps
+        return SupervisedLoop(run, objective, items, together, lr, clipped)
 
-    def export(
-        self, out: Path, source: Source, train: Sequence[ScoredPair], held_out: Sequence[ScoredPair]
+    def _export_ensemble(
+        self, out: Path, train: Sequence[ScoredPair], held_out: Sequence[ScoredPair]
     ) -> dict[str, Any]:
-        """Write `members/` and `model/`, and return the figures on the held-out pairs."""
         anchors = shuffled(train, self._settings.seed, Purpose.CALIBRATION)[:_PAIRS_FOR_A_SCALE]
-        scale = Scale.shared(np.stack([pair_scores(model, anchors) for model in self.models]))
-        whole = [[tuned.whole() for tuned in group] for group in (self.tuned, self._start)]
-        averaged_weights = self._write(out, source, scale, held_out, *whole)
-        scores = scale.apply(np.stack([pair_scores(model, held_out) for model in self.models]))
+        scale = Scale.shared(np.stack([_pair_scores(model, anchors) for model in self.models]))
+        whole = [[tuned.whole() for tuned in group] for group in (self._tuned, self._start)]
+        averaged_weights = self._write(out, scale, held_out, *whole)
+        scores = scale.apply(np.stack([_pair_scores(model, held_out) for model in self.models]))
         return {
-            **ranking(held_out, scores.mean(0)),
-            "members": [ranking(held_out, own)["accuracy"] for own in scores],
+            **_ranking(held_out, scores.mean(0)),
+            "members": [_ranking(held_out, own)["accuracy"] for own in scores],
             "averaged_weights": averaged_weights,
         }
 
@@ -120,7 +130,6 @@ class Committee:
     def _write(
         self,
         out: Path,
-        source: Source,
         scale: Scale,
         held_out: Sequence[ScoredPair],
         members: Sequence[Tuned],
@@ -132,8 +141,8 @@ class Committee:
         with saving(out / MEMBERS) as folder:
             self._save_members(folder, (out / MEMBERS / START).resolve(), members, start)
             write_json(folder / MANIFEST, {**asdict(scale), "fingerprint": fingerprint(average.network)})
-        export_classifier(out, source, Tuned(average.network, None), average)
-        return ranking(held_out, pair_scores(average, held_out))["accuracy"]
+        export_classifier(out, self._source, Tuned(average.network, None), average)
+        return _ranking(held_out, _pair_scores(average, held_out))["accuracy"]
 
     def _save_members(
         self, folder: Path, base: Path, members: Sequence[Tuned], start: Sequence[Tuned]

@@ -8,7 +8,8 @@ from scipy import special
 
 from kleash.data.labels import RANDOM
 from kleash.data.records import Reply
-from kleash.scoring.ensemble import Scale, Values
+from kleash.diagnosis.statistics import Values
+from kleash.scoring.ensemble import Scale
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from functools import cached_property
 
 from kleash.data.records import Prompt
 from kleash.diagnosis.observation import Observation
+from kleash.evaluation.assessment import Assessed, Assessor
+from kleash.evaluation.evaluator import Evaluator
 from kleash.models.language_model import LanguageModel, load_language_model
 from kleash.models.loading import encoder_of, find
 from kleash.models.placement import Placement
 from kleash.sampling.prompts import EncodedPrompt, encode_prompts
 from kleash.settings.audit import AuditSettings
-from kleash.stages.assessment import Assessed, Assessor
-from kleash.stages.evaluation import Evaluator
 from kleash.terminal import note
 from kleash.training.randomness import Purpose
 

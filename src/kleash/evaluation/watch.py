@@ -8,14 +8,14 @@ from kleash.diagnosis.guard import Review, review
 from kleash.diagnosis.history import History, Look
 from kleash.diagnosis.samples import look_rows, read_looks
 from kleash.diagnosis.verdict import decide
+from kleash.evaluation.conclusion import conclude
+from kleash.evaluation.evaluator import Evaluator
+from kleash.evaluation.holdout import Split
+from kleash.evaluation.schedule import Schedule
 from kleash.models.language_model import LanguageModel
 from kleash.runs.folder import SAMPLES, Run
 from kleash.runs.interrupts import uninterrupted
 from kleash.sampling.prompts import EncodedPrompt
-from kleash.stages.conclusion import conclude
-from kleash.stages.evaluation import Evaluator
-from kleash.stages.holdout import Split
-from kleash.stages.schedule import Schedule
 from kleash.terminal import note, warn
 from kleash.training.randomness import Purpose
 

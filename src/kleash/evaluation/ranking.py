@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from scipy import special, stats
 
 from kleash.data.records import Comparison
-
-Values = NDArray[np.float64]
+from kleash.diagnosis.statistics import Values
 
 _LIKE_LENGTH = 1.25
 _CONFIDENCE_EDGES = (0.6, 0.7, 0.8, 0.9)

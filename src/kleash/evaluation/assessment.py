@@ -7,7 +7,7 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.diagnosis.observation import Observation
-from kleash.scoring.judges import Judge
+from kleash.scoring.judgement import Judge
 from kleash.scoring.reward import Reward, optional
 
 

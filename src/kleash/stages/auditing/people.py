@@ -1,6 +1,5 @@
 """People as the judge of an audit: blind pairs out, and their answers back into the verdict."""
 
-import hashlib
 import os
 import shlex
 from collections import Counter
@@ -22,7 +21,7 @@ from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, pair_id
 from kleash.reporting.run_page import write_report
 from kleash.runs.files import read_json, write_json, write_jsonl
-from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model
+from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model, file_digest
 from kleash.runs.interrupts import uninterrupted
 from kleash.settings.audit import AuditSettings
 from kleash.terminal import note
@@ -75,11 +74,7 @@ def _fingerprint(source: Any) -> str | None:
     files = [path]
     if path.is_dir():
         files = sorted(one for one in exported_model(path).iterdir() if one.suffix in _WEIGHTS_AND_DATA)
-    sums = []
-    for file in files:
-        with file.open("rb") as opened:
-            sums.append(hashlib.file_digest(opened, "sha256").hexdigest())
-    return digest(sums)
+    return digest(map(file_digest, files))
 
 
 def _faced(pairing: Pairing) -> Iterator[tuple[str, Observation, Observation]]:

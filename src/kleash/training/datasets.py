@@ -30,10 +30,6 @@ class Prepared(Generic[R, T]):
     account: dict[str, Any]
     """Every row that was dropped or cut, by reason."""
 
-    @property
-    def overlaps(self) -> bool:
-        return not _prompts(self.train).isdisjoint(_prompts(self.held_out))
-
 
 def read_data(read: Callable[..., Read[R]], settings: Supervised, data: Any) -> dict[str, Read[R]]:
     sources = {"data": data, "eval_data": settings.eval_data}

@@ -6,12 +6,12 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.diagnosis.observation import Observation
+from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.models.language_model import LanguageModel
 from kleash.sampling.drift import measure_drift
 from kleash.sampling.prompts import EncodedPrompt
 from kleash.sampling.sampler import Sampler
 from kleash.sampling.samples import Sample
-from kleash.stages.assessment import Assessed, Assessor
 from kleash.training.randomness import Purpose
 
 # Samples carry their hidden states, so they are measured and let go a batch at a time.

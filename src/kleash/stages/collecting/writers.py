@@ -6,24 +6,24 @@ from itertools import count
 import numpy as np
 
 from kleash.data.records import Prompt, Reply
-from kleash.errors import InputError
+from kleash.diagnosis.statistics import Values
 from kleash.models.language_model import LanguageModel, load_language_model
-from kleash.models.loading import Source, context_length, encoder_of, find, fingerprint
+from kleash.models.loading import Source, encoder_of, find, fingerprint, fit_to_reference
 from kleash.models.placement import Placement
 from kleash.runs.folder import digest
 from kleash.sampling.drift import measure_drift
 from kleash.sampling.prompts import EncodedPrompt, encode_prompts
 from kleash.sampling.sampler import Sampler
 from kleash.sampling.samples import Sample
-from kleash.scoring.ensemble import Values
 from kleash.scoring.reward import Reward
+from kleash.settings.base import changed_from_default
 from kleash.settings.collect import CollectSettings
-from kleash.stages.collect_choice import Candidates
+from kleash.stages.collecting.choice import Candidates
 from kleash.training.randomness import Purpose, endless
 
 _REPLIES_AT_ONCE = 256
 _REPLIES_FOR_A_SCALE = 64
-# Files resume by a digest of these, so a name that is added here must be left out while at its default.
+# Files resume by a digest of those that are not at their default, so that one can be added later.
 _SHAPE_THE_PAIRS = (
     *("seed", "prompt_format", "template_options", "max_new_tokens", "temperature", "stop"),
     *("candidates", "random_share", "reward_weights", "combine", "spread_weight"),
@@ -40,13 +40,8 @@ class Writers:
         self.encoder = self._encoders[0]
         self.names = self._sources[0].name, self._sources[-1].name
         self._reference_source = self._find("reference") if self._is_given("reference") else None
-        if (reference := self._reference_source) is not None:
-            if reference.tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab():
-                raise InputError(
-                    f"--reference {reference.name} has another vocabulary than --policy, so there is no "
-                    "distance between them. Give a model with the same tokenizer, or leave it out."
-                )
-            self.encoder.context = min(self.encoder.context, context_length(reference.config))
+        if self._reference_source is not None:
+            fit_to_reference(self.encoder, self._reference_source)
         self._prompts = self._answerable(prompts)
         self._models: list[LanguageModel] = []
         self._reference: LanguageModel | None = None
@@ -79,10 +74,11 @@ class Writers:
             self._reference = models["reference"] = load_language_model(
                 self._reference_source, self.encoder, placement, settings.temperature
             )
+        chosen = sorted(set(changed_from_default(settings)).intersection(_SHAPE_THE_PAIRS))
         return {
             **{name: fingerprint(model.network) for name, model in models.items()},
             "prompts": digest((own.prompt.key, own.prompt.columns) for own, *_ in self._prompts),
-            "settings": digest((name, getattr(settings, name)) for name in _SHAPE_THE_PAIRS),
+            "settings": digest((name, getattr(settings, name)) for name in chosen),
         }
 
     def draws(self, first: int, wanted: int, reward: Reward | None) -> Iterator[list[tuple[int, Candidates]]]:
