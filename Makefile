@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-long test-gpu lint bench
+.PHONY: install demo test test-long test-gpu lint surface bench
 
 install: $(INSTALLED)
 
@@ -25,6 +25,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+surface: install
+	cd tests && ../$(BIN)/python -m compatibility.surface
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

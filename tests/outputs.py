@@ -1,10 +1,25 @@
 """Reading what a command wrote."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
+
+from kleash.reporting.charts import Chart
+
+
+@contextmanager
+def no_charts():
+    """Reports are written, but their charts, which take longer than a tiny run, are left blank."""
+
+    def blank(title, *_, **__):
+        return Chart(title, "")
+
+    with patch("kleash.reporting.curves.draw", blank), patch("kleash.reporting.probe_page.draw", blank):
+        yield
 
 
 def rows(path):

@@ -5,13 +5,13 @@ command's flags, and the string under each field is its help.
 """
 
 import functools
-import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypeVar, get_type_hints
 
 from pydantic import BeforeValidator, ConfigDict, ValidationError
 
@@ -96,12 +96,15 @@ def _explain(problem: Mapping[str, Any], positional: list[str]) -> str:
     return f"{flag} is {problem['input']!r}; {message[0].lower()}{message[1:].rstrip('.')}."
 
 
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
 def changed_from_default(settings: Any) -> list[str]:
     """The names of the settings that are not at their default, or that have none."""
 
     def is_changed(field: Field[Any]) -> bool:
-        default = field.default if field.default_factory is MISSING else field.default_factory()
-        value = getattr(settings, field.name)
+        value, default = getattr(settings, field.name), _default(field)
         # A user's table or array answers `!=` for each of its cells.
         return value is not default if default is None or default is MISSING else value != default
 
@@ -123,11 +126,25 @@ def command(declaration: Callable[P, S]) -> Callable[[Callable[[S], R]], Callabl
         def call(*args: P.args, **values: P.kwargs) -> R:
             return stage(validated(declaration, *args, **values))
 
-        returns = inspect.signature(stage).return_annotation
-        call.__signature__ = inspect.signature(declaration).replace(return_annotation=returns)  # type: ignore[attr-defined]
+        returns = signature(stage).return_annotation
+        call.__signature__ = Signature(_parameters(declaration), return_annotation=returns)  # type: ignore[attr-defined]
         return call
 
     return decorate
+
+
+def _parameters(declaration: Any) -> list[Parameter]:
+    """From the fields, since pydantic gives the class its signature only once it has been used."""
+    hints = get_type_hints(declaration)
+    return [
+        Parameter(
+            field.name,
+            Parameter.KEYWORD_ONLY if field.kw_only else Parameter.POSITIONAL_OR_KEYWORD,
+            default=Parameter.empty if _default(field) is MISSING else _default(field),
+            annotation=hints[field.name],
+        )
+        for field in sorted(fields(declaration), key=lambda field: bool(field.kw_only))
+    ]
 
 
 def without_secrets(text: str) -> str:

@@ -72,7 +72,7 @@ def open_dataset(location: Path | str, split: str | None) -> Source:
     try:
         import datasets
     except ImportError:
-        raise InputError(f'{location} {what}, install its reader: pip install "kleash[datasets]".') from None
+        raise InputError(f"{location} {what}, install its reader: pip install datasets") from None
     try:
         if isinstance(location, Path):
             dataset = datasets.load_from_disk(str(location))
