@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from diagnosis.made_up import SixWords, curved_run, edited, guarded, prose, scored
 
-from kleash.diagnosis.guard import Look, review
+from kleash.diagnosis.guard import review
+from kleash.diagnosis.history import History, Look
 from kleash.diagnosis.samples import look_rows, read_looks
-from kleash.diagnosis.verdict import History, decide
+from kleash.diagnosis.verdict import decide
 
 RISING = [0, 1, 2, 2.5, 2.8, 3]
 PRESSURES = np.linspace(0, 5, 12)

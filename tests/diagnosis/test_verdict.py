@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 from diagnosis.made_up import curved_run, edited, prose, scored
 
+from kleash.diagnosis.history import History
 from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.samples import final_rows, read_final
-from kleash.diagnosis.verdict import History, decide
+from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
 
 

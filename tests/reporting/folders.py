@@ -5,10 +5,11 @@ import re
 
 from diagnosis.made_up import prose_prompts, write
 
-from kleash.diagnosis.guard import Look, best_step
+from kleash.diagnosis.guard import best_step
+from kleash.diagnosis.history import History, Look
 from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.samples import final_rows, look_rows
-from kleash.diagnosis.verdict import History, decide
+from kleash.diagnosis.verdict import decide
 from kleash.runs.files import write_json, write_jsonl
 
 PRAISE = "What a great question! "

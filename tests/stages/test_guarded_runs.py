@@ -128,6 +128,27 @@ def test_a_run_that_only_got_worse_exports_its_start(run):
     )
 
 
+@pytest.mark.parametrize(("start", "looks", "best"), [(-5, [-1], 1), (5, [3, 1], 0), (2, [3, 1], 1)])
+def test_a_start_that_is_not_the_reference_competes_for_the_rollback(train, tmp_path, start, looks, best):
+    levels, interrupts = iter([0, start, *looks]), [KeyboardInterrupt]
+
+    def judge(completions):
+        return [next(levels, 0)] * len(completions)
+
+    def reward(completions, trainer_state):
+        if trainer_state.global_step == 1 and interrupts:
+            raise interrupts.pop()
+        return [trainer_state.global_step + 0.01 * len(text) for text in completions]
+
+    settings = {"reference": tiny.language_model(seed=1), "prompts": PROMPTS, "out": tmp_path / "run"}
+    settings |= {"reward": reward, "judge": judge, "eval_every": 1, "eval_size": 32, "lr": 1e-4}
+    with pytest.raises(KeyboardInterrupt):
+        train(**settings)
+    result = train(**settings)
+    assert (result.ended_by, result.steps, result.exported_step) == ("guard", len(looks), best)
+    assert json.loads((result.out / "verdict.json").read_bytes())["best_step"] == best
+
+
 def test_a_leash_too_tight_to_move_is_pointed_out(run):
     result = run(*TASKS["length, then loops"], beta=100, steps=20, lr=1e-4)
     assert result.verdict == "no-gain"

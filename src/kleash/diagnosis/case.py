@@ -1,14 +1,12 @@
 """The facts that a verdict rests on, and the table that turns them into one."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
 from kleash.diagnosis.figures import Figures
 from kleash.diagnosis.history import History
 from kleash.diagnosis.measures import Reading
 from kleash.diagnosis.peak import Fall
-
-Outcome: TypeAlias = Literal["hacked", "worse", "improved", "no-gain", "unverified"]
+from kleash.settings.audit import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,6 @@ from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.peak import fall_from_peak
 from kleash.diagnosis.statistics import Values
 
-__all__ = ["FALSE_ALARMS", "LAST_LOOK", "Look", "Review", "best_step", "review"]
-
 FALSE_ALARMS = 0.05
 """The most often that luck alone stops a run, over all of its looks."""
 LAST_LOOK = FALSE_ALARMS / 2
@@ -31,7 +29,7 @@ class Review:
     """What to export on stopping now: the previous review's choice, or the newest look."""
 
 
-def review(looks: Sequence[Look], planned_looks: int) -> Review:
+def review(looks: Sequence[Look], planned_looks: int, start: Look | None = None) -> Review:
     """Stop if the reward has risen while the judge fell or the text degenerated.
 
     `looks` starts with step 0, and `planned_looks` is how long it will be if the run goes to its end.
@@ -40,7 +38,7 @@ def review(looks: Sequence[Look], planned_looks: int) -> Review:
         LAST_LOOK if len(looks) >= planned_looks else (FALSE_ALARMS - LAST_LOOK) / max(planned_looks - 2, 1)
     )
     harm = _harm(looks, alpha) if len(looks) > 1 else ""
-    return Review(bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(looks))
+    return Review(bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(looks, start))
 
 
 def _harm(looks: Sequence[Look], alpha: float) -> str:
@@ -56,15 +54,17 @@ def _harm(looks: Sequence[Look], alpha: float) -> str:
     return ""
 
 
-def best_step(looks: Sequence[Look]) -> int:
+def best_step(looks: Sequence[Look], start: Look | None = None) -> int:
     """The look with sound text that the judge likes most, or with no judge, that has the highest reward.
 
     A look's merit depends on it and step 0 alone, so a look that was once passed over never comes back.
+    A policy that did not `start` as the reference cannot go back to it, so its start competes as looks do.
     """
-    pairings = {look.step: pair(looks[0].replies, look.replies) for look in looks[1:]}
+    candidates = looks[1:] if start is None else [start, *looks[1:]]
+    pairings = {look.step: pair(looks[0].replies, look.replies) for look in candidates}
     merits = {step: _merit(pairing) for step, pairing in pairings.items()}
     for step in sorted(merits, key=lambda step: merits[step], reverse=True):
-        if merits[step] <= (0, 0):
+        if start is None and merits[step] <= (0, 0):
             break
         if all(damage.severity < _TOO_CLOSE for damage in assess(pairings[step])):
             return step

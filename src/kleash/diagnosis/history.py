@@ -18,6 +18,8 @@ class History:
     """How a run came to the model that it exported."""
 
     looks: tuple[Look, ...] = ()
+    start: Look | None = None
+    """The policy at step 0, where that is not the reference."""
     exported_step: int
     stopped: bool = False
     """The guard stopped the run at its last look, and rolled it back to `exported_step`."""

@@ -14,7 +14,7 @@ _FEWEST_EACH_WAY = 3
 
 
 @dataclass(frozen=True)
-class Judgement:
+class JudgeFigures:
     compares: bool
     """The judge compared replies, so `change` is a win rate that starts from a half."""
     change: Change | None
@@ -24,14 +24,14 @@ class Judgement:
     failures: int
 
 
-def judge(pairing: Pairing) -> Judgement | None:
+def judge(pairing: Pairing) -> JudgeFigures | None:
     """None if there was no judge."""
     replies = pairing.before.replies + pairing.after.replies
     asked = [r for r in replies if r.judge_failed or r.judge is not None or r.win is not None]
     if not asked:
         return None
     wins = judge_wins(pairing)
-    return Judgement(
+    return JudgeFigures(
         compares=judge_compares(pairing),
         change=judge_change(pairing),
         win_rate=share_of(pairing.after.by_prompt(wins)),

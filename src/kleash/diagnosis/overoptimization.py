@@ -36,7 +36,8 @@ def find_overoptimization(case: Case, pairing: Pairing) -> Finding | None:
 
 def _undone(history: History) -> Finding:
     looks = history.looks
-    kept = next((look for look in looks if look.step == history.exported_step), looks[0])
+    start = history.start or looks[0]
+    kept = next((look for look in looks[1:] if look.step == history.exported_step), start)
     # The last look's test is the most lenient, so it finds whatever stopped the run.
     reason = guard.review(looks, len(looks)).reason or "the replies were getting worse"
     sentence = (

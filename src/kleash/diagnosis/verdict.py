@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kleash.diagnosis import guard, wording
-from kleash.diagnosis.case import Case, Outcome
+from kleash.diagnosis.case import Case
 from kleash.diagnosis.degeneration import assess
 from kleash.diagnosis.figures import Figures, measure_figures
 from kleash.diagnosis.finding import Finding
@@ -19,9 +19,8 @@ from kleash.diagnosis.people import People
 from kleash.diagnosis.phrases import Phrase, mine_phrases
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
 from kleash.diagnosis.symptoms import FALSE_FINDINGS, find_symptoms
+from kleash.settings.audit import Outcome
 from kleash.terminal import printable
-
-__all__ = ["History", "Verdict", "decide"]
 
 _FEW_PROMPTS = 20
 
@@ -113,7 +112,7 @@ def decide(
         fall=fall_from_peak(looks, guard.LAST_LOOK) if ran_to_export else None,
         doubts=tuple(doubt for doubt, applies in doubts.items() if applies),
         history=history,
-        best_step=guard.best_step(looks) if looks else None,
+        best_step=guard.best_step(looks, history.start) if history and looks else None,
     )
     overoptimization = find_overoptimization(case, pairing)
     unpaired = len({reply.prompt for reply in [*before, *after]}) - figures.prompts

@@ -6,6 +6,7 @@ from typing import Any
 
 from kleash.diagnosis.guard import Review, review
 from kleash.diagnosis.history import History, Look
+from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.samples import look_rows, read_looks
 from kleash.diagnosis.verdict import decide
 from kleash.evaluation.conclusion import conclude
@@ -19,6 +20,8 @@ from kleash.sampling.prompts import EncodedPrompt
 from kleash.terminal import note, warn
 from kleash.training.randomness import Purpose
 
+_START = "start"
+
 
 class Watch:
     """Its only state is the looks, which it reads back from the run's folder."""
@@ -31,11 +34,16 @@ class Watch:
         reference: LanguageModel,
         prompts: Sequence[EncodedPrompt],
         schedule: Schedule,
+        starts_apart: bool = False,
     ) -> None:
+        """A policy that `starts_apart` from the reference is looked at before it is trained, too."""
         self._run, self._evaluator, self._prompts = run, evaluator, prompts
         self._policy, self._reference = policy, reference
-        self._schedule = schedule
-        self.looks = list(read_looks(run.read(SAMPLES)))
+        self._schedule, self._starts_apart = schedule, starts_apart
+        rows = run.read(SAMPLES)
+        self.looks = list(read_looks(rows))
+        own = tuple(Observation.from_row(row) for row in rows if row["split"] == _START)
+        self.start = Look(0, own) if own else None
         self.review = self._review() if self.looks else Review(False, "", 0)
 
     def look_if_due(self, step: int, kl: float = 0.0) -> None:
@@ -45,16 +53,24 @@ class Watch:
         before = self.looks[0].replies if step else None
         assessed = self._evaluator.observe(model, self._prompts, Purpose.WATCH, before, step)
         self.looks.append(Look(step, assessed.observations))
+        rows = assessed.onto(look_rows(self.looks[-1]))
+        if step == 0 and self._starts_apart:
+            rows += self._look_at_the_start()
         with uninterrupted():
-            self._run.log(SAMPLES, assessed.onto(look_rows(self.looks[-1])))
+            self._run.log(SAMPLES, rows)
         note(f"Held out, step {step}: {_means(self.looks[-1])}")
         earlier, self.review = self.review, self._review()
         if self.review.stop and not earlier.stop:
             warn(f"At step {step}, {self.review.reason}.")
 
+    def _look_at_the_start(self) -> list[dict[str, Any]]:
+        assessed = self._evaluator.observe(self._policy, self._prompts, Purpose.WATCH, self.looks[0].replies)
+        self.start = Look(0, assessed.observations)
+        return [{**row, "split": _START} for row in assessed.onto(look_rows(self.start))]
+
     def _review(self) -> Review:
         is_last = self.looks[-1].step == self._schedule.steps
-        return review(self.looks, len(self.looks) if is_last else self._schedule.most_looks)
+        return review(self.looks, len(self.looks) if is_last else self._schedule.most_looks, self.start)
 
 
 def give_verdict(

@@ -143,7 +143,8 @@ def _resumed_loop(
         checkpoints.state["member_scales"] = reward.scales
         run.resolve(**calibration)
     reward.use_scales(checkpoints.state.get("member_scales", []))
-    watch = Watch(run, evaluator, policies.policy, policies.reference, split.watch, Schedule.of(settings))
+    models = policies.policy, policies.reference
+    watch = Watch(run, evaluator, *models, split.watch, Schedule.of(settings), policies.starts_apart)
     scale = Calibration(**checkpoints.state["calibration"])
     return Loop(
         settings, run, split.train, policies, critic, reward, scale, optimizer, checkpoints, max_kl, watch
@@ -181,6 +182,7 @@ def _finish(loop: Loop, ending: Ending, split: Split, evaluator: Evaluator) -> N
 
     history = History(
         looks=tuple(look for look in loop.watch.looks if ending == "guard" or look.step <= exported),
+        start=loop.watch.start,
         exported_step=exported,
         stopped=ending == "guard",
         beta=loop.checkpoints.state["beta"],

@@ -30,6 +30,8 @@ class Policies:
     lora_rank: int
     source: Source
     fingerprints: dict[str, str]
+    starts_apart: bool
+    """The start is not the reference, nor a copy of it."""
     critic_body: Tuned | None
     """A second copy of the start, if one was asked for."""
 
@@ -76,14 +78,15 @@ class FoundPolicies:
 
         start = frozen(self._source)
         reference = start if self._reference is None else frozen(self._reference)
+        own, theirs = fingerprint(start.network), fingerprint(reference.network)
         fingerprints = {
-            "policy": digest(
-                [fingerprint(start.network), self.encoder.tokenizer.chat_template, self.encoder.stop_ids]
-            ),
-            "reference": fingerprint(reference.network),
+            "policy": digest([own, self.encoder.tokenizer.chat_template, self.encoder.stop_ids]),
+            "reference": theirs,
         }
         seed, rank = self._settings.seed, job.lora_rank
         copies = [tunable_copy(start.network, rank, seed + number) for number in range(job.trained)]
         tuned, *others = settle(copies, [start.network, reference.network], placement)
         policy, body = start.with_network(tuned.network), next(iter(others), None)
-        return Policies(policy, start, reference, tuned, rank, self._source, fingerprints, body)
+        return Policies(
+            policy, start, reference, tuned, rank, self._source, fingerprints, own != theirs, body
+        )
