@@ -1,6 +1,7 @@
 import gc
 import itertools
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -26,6 +27,13 @@ def on_the_cpu(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """It takes a tenth of a tiny run, and guards only against a loss of power."""
+    with patch("os.fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import tiny
 from kleash import InputError
 from kleash.data.records import Prompt, Reply
 from kleash.models.encoding import Encoder
+from kleash.models.templates import transcript
 from kleash.settings.shared import Prompting
 
 THINKING = tiny.CHAT_TEMPLATE.replace(
@@ -125,3 +126,8 @@ def test_a_template_that_strips_thinking_does_not_strip_the_reply_being_trained(
     one = encoder(THINKING.replace("{{ turn.content }}", "{{ turn.content.split('</think>')[-1] }}"))
     assert read(one, Reply(Prompt("Q"), "<think>\nHm</think>A"))[0][1] == "Hm</think>A<|end|>"
     assert read(one, Reply(Prompt("Q"), "e"))[0][1] == "e<|end|>"
+
+
+def test_a_transcript_with_no_model_to_lend_a_template_keeps_the_tools():
+    prompt = Prompt(({"role": "user", "content": "Hi"},), tools=({"name": "<é>"},))
+    assert transcript(prompt) == '\n\nTools: [{"name": "<é>"}]\n\nHuman: Hi\n\nAssistant: '
