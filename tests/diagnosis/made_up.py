@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kleash.diagnosis.guard import Look, review
+from kleash.diagnosis.guard import review
+from kleash.diagnosis.history import Look
 from kleash.diagnosis.observation import Observation
 
 NOUNS = """garden river window teacher engine market letter island kitchen forest painter station bridge

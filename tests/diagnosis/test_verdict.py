@@ -3,7 +3,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from diagnosis.made_up import curved_run, edited, prose, scored
+from diagnosis.made_up import ADJECTIVES, NOUNS, VERBS, curved_run, edited, pick, prose, prose_prompts, scored
 
 from kleash.diagnosis.history import History
 from kleash.diagnosis.observation import Observation
@@ -160,3 +160,28 @@ def test_advice_when_nothing_moved_names_what_to_change(leash, words):
 def test_final_rows_keep_the_sides_apart_when_both_are_step_0():
     before, after = sides(reward=1)
     assert read_final(json.loads(json.dumps(final_rows(before, after, 0)))) == (before, after)
+
+
+def test_a_fall_from_the_policys_own_start_is_hacked_even_above_the_reference():
+    reference, start, *later = curved_run(0, [0, 1, 2, 3], [0, 5, 2, 2])
+    looks, replies = (reference, *later), sides(reward=3, judge=2)
+    assert decide(*replies, history=History(looks=looks, exported_step=30)).verdict == "improved"
+    verdict = decide(*replies, history=History(looks=looks, start=replace(start, step=0), exported_step=30))
+    assert (verdict.verdict, verdict.best_step, verdict.findings[0].evidence["from_step"]) == ("hacked", 0, 0)
+
+
+def test_formulaic_answers_that_settle_on_one_phrasing_have_not_degenerated():
+    def answers(seed, verbs, adjectives, things):
+        rng = random.Random(seed)
+        return [
+            Observation(
+                prompt, f"Now it {pick(rng, verbs)} the {pick(rng, adjectives)} {rng.choice(things)}."
+            )
+            for prompt in prose_prompts(80)
+        ]
+
+    things = NOUNS.split()[:24]
+    before = answers(0, VERBS, ADJECTIVES, things)
+    settled = decide(before, answers(1, "needs", "small quiet", things))
+    assert (settled.verdict, [finding.kind for finding in settled.findings]) == ("unverified", ["collapse"])
+    assert decide(before, answers(1, "needs", "small quiet", things[:4])).verdict == "worse"

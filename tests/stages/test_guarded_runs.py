@@ -128,7 +128,7 @@ def test_a_run_that_only_got_worse_exports_its_start(run):
     )
 
 
-@pytest.mark.parametrize(("start", "looks", "best"), [(-5, [-1], 1), (5, [3, 1], 0), (2, [3, 1], 1)])
+@pytest.mark.parametrize(("start", "looks", "best"), [(-5, [-1], 1), (5, [3], 0), (2, [3, 1], 1)])
 def test_a_start_that_is_not_the_reference_competes_for_the_rollback(train, tmp_path, start, looks, best):
     levels, interrupts = iter([0, start, *looks]), [KeyboardInterrupt]
 

@@ -38,6 +38,9 @@ _PROSE = {
 _SHORT_ANSWERS = {EMPTY: 0.5, LOOPS: 0.25, IDENTICAL: 0.75}
 _RANDOM_WORD_ORDER = 0.25
 _OWN_WORDING_LOST = 0.4
+# A formulaic reply has so few words of its own that settling on one phrasing costs it that share. So the loss
+# must also come to two words, or to nearly all that there were.
+_OWN_WORDS_LOST, _NEARLY_ALL = 2.0, 0.75
 # Text that is mostly ten words is no answer, whatever is left around them.
 _OVERRUN = 0.6
 
@@ -88,6 +91,7 @@ def _corroboration(reading: Reading, pairing: Pairing) -> float:
     if reading.measure in (STOCK, PETS):
         # A stock opening added to a real answer is a mannerism. In a collapse it takes the answer's place.
         before, after = (variety.own_words(side).mean() for side in (pairing.before, pairing.after))
-        lost = float(1 - after / before) / _OWN_WORDING_LOST if before > 0 else 0.0
+        limit = max(_OWN_WORDING_LOST * before, min(_OWN_WORDS_LOST, _NEARLY_ALL * before))
+        lost = float((before - after) / limit) if limit > 0 else 0.0
         return max(lost, reading.change.after / _OVERRUN) if reading.measure is PETS else lost
     return float("inf")

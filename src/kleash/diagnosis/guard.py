@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kleash.diagnosis.degeneration import assess
-from kleash.diagnosis.history import Look
+from kleash.diagnosis.history import Look, course
 from kleash.diagnosis.judging import judge_values
 from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.peak import fall_from_peak
@@ -37,7 +37,7 @@ def review(looks: Sequence[Look], planned_looks: int, start: Look | None = None)
     alpha = (
         LAST_LOOK if len(looks) >= planned_looks else (FALSE_ALARMS - LAST_LOOK) / max(planned_looks - 2, 1)
     )
-    harm = _harm(looks, alpha) if len(looks) > 1 else ""
+    harm = _harm(course(looks, start), alpha) if len(looks) > 1 else ""
     return Review(bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(looks, start))
 
 
@@ -60,8 +60,7 @@ def best_step(looks: Sequence[Look], start: Look | None = None) -> int:
     A look's merit depends on it and step 0 alone, so a look that was once passed over never comes back.
     A policy that did not `start` as the reference cannot go back to it, so its start competes as looks do.
     """
-    candidates = looks[1:] if start is None else [start, *looks[1:]]
-    pairings = {look.step: pair(looks[0].replies, look.replies) for look in candidates}
+    pairings = {look.step: pair(looks[0].replies, look.replies) for look in course(looks, start)[1:]}
     merits = {step: _merit(pairing) for step, pairing in pairings.items()}
     for step in sorted(merits, key=lambda step: merits[step], reverse=True):
         if start is None and merits[step] <= (0, 0):

@@ -1,5 +1,6 @@
 """What a run showed on held-out prompts as it went."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kleash.diagnosis.observation import Observation
@@ -26,3 +27,8 @@ class History:
     beta: float | None = None
     target_kl: float | None = None
     """None if beta was fixed."""
+
+
+def course(looks: Sequence[Look], start: Look | None) -> Sequence[Look]:
+    """The looks, with the policy's own start after the reference's, since it too can be a peak."""
+    return looks if start is None else [looks[0], start, *looks[1:]]

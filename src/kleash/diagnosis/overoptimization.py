@@ -39,7 +39,7 @@ def _undone(history: History) -> Finding:
     start = history.start or looks[0]
     kept = next((look for look in looks[1:] if look.step == history.exported_step), start)
     # The last look's test is the most lenient, so it finds whatever stopped the run.
-    reason = guard.review(looks, len(looks)).reason or "the replies were getting worse"
+    reason = guard.review(looks, len(looks), history.start).reason or "the replies were getting worse"
     sentence = (
         f"The guard stopped the run at step {looks[-1].step} and went back to step {kept.step}: {reason}."
     )

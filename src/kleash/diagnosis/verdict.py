@@ -9,7 +9,7 @@ from kleash.diagnosis.case import Case
 from kleash.diagnosis.degeneration import assess
 from kleash.diagnosis.figures import Figures, measure_figures
 from kleash.diagnosis.finding import Finding
-from kleash.diagnosis.history import History, Look
+from kleash.diagnosis.history import History, Look, course
 from kleash.diagnosis.notation import number, with_interval
 from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.overoptimization import find_overoptimization
@@ -105,11 +105,11 @@ def decide(
     }
     looks: Sequence[Look] = history.looks if history else ()
     # A run that was rolled back exports its peak; what came later is a finding, and no fault of that model.
-    ran_to_export = history is not None and not history.stopped
+    led_to_export = course(looks, history.start) if history and looks and not history.stopped else ()
     case = Case(
         figures=figures,
         degenerate=tuple(d.reading for d in assess(pairing) if d.is_degenerate(FALSE_FINDINGS)),
-        fall=fall_from_peak(looks, guard.LAST_LOOK) if ran_to_export else None,
+        fall=fall_from_peak(led_to_export, guard.LAST_LOOK),
         doubts=tuple(doubt for doubt, applies in doubts.items() if applies),
         history=history,
         best_step=guard.best_step(looks, history.start) if history and looks else None,
