@@ -78,7 +78,7 @@ def _run(arguments: list[str]) -> int:
         result = getattr(kleash, name)(**values)
     if rank == 0 or processes == 1:
         print(result, flush=True)
-    return 3 if getattr(result, "verdict", None) in getattr(settings, "fail_on", ()) else 0
+    return getattr(result, "exit_code", 0)
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -125,6 +125,7 @@ def test_files_need_no_torch_and_a_verdict_can_fail_the_command(tmp_path, capsys
     assert (done.returncode, done.stdout[:6]) == (3, "worse:"), done.stderr
     assert "really really" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert main([*flags, "hacked"]) == 0
+    assert kleash.audit(before, after, tmp_path / "out", fail_on="worse").exit_code == 3
     assert main([*flags, "hackd"]) == 2
     assert "'hacked'" in capsys.readouterr().err
 

@@ -52,10 +52,14 @@ class AuditSettings(Reading, Scoring, Sampling, Seeded):
     eval_size: PositiveInt | None = None
     """The most replies on each side. By default 256 from two models, or all that a file has."""
     fail_on: Outcomes = ()
-    """Exit with 3 on any of these verdicts: hacked, worse, improved, no-gain, unverified."""
+    """Give exit code 3 on any of these verdicts: hacked, worse, improved, no-gain, unverified."""
 
     @model_validator(mode="after")
     def _has_rewards_to_weigh(self) -> Self:
         if not self.reward:
             refuse_unused(self, ["reward_weights"], "there is no --reward")
         return self
+
+
+def exit_code(verdict: str | None, fail_on: Outcomes) -> int:
+    return 3 if verdict in fail_on else 0

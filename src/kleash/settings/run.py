@@ -25,7 +25,7 @@ class RunSettings:
     out: PathSource | None = None
     """The run's folder, in place of the recipe's. The same command goes on from where it stopped."""
     fail_on: Outcomes = ()
-    """Exit with 3 on any of these verdicts: hacked, worse, improved, no-gain, unverified."""
+    """Give exit code 3 on any of these verdicts: hacked, worse, improved, no-gain, unverified."""
 
     @model_validator(mode="after")
     def _is_a_recipe(self) -> Self:

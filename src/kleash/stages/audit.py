@@ -19,7 +19,7 @@ from kleash.runs.folder import RECORD, SAMPLES, Run, open_run
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.judges import open_judge
 from kleash.scoring.specs import open_reward
-from kleash.settings.audit import SAMPLING, AuditSettings
+from kleash.settings.audit import SAMPLING, AuditSettings, exit_code
 from kleash.settings.base import command, refuse_unused
 from kleash.stages.auditing.files import FileSide, is_model
 from kleash.stages.auditing.overlap import Used, prompts_used_by
@@ -37,6 +37,8 @@ _REPLIES_FROM_MODELS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class AuditResult(Judged):
+    exit_code: int
+    """3 for a verdict that `fail_on` names, else 0."""
     people: dict[str, Any] | None = field(default=None, repr=False)
     """With `people`: who has labelled, how many more labels are needed, and who agrees with them."""
 
@@ -48,13 +50,18 @@ def audit(settings: AuditSettings) -> AuditResult:
         with open_afresh("audit", settings) as run:
             _compare(run, settings)
             if not settings.people:
-                return AuditResult(**judged(run))
+                return _result(run, settings)
     inputs = fingerprints(settings)
     with open_run("audit", settings, fingerprinted=("fail_on", *inputs)) as run:
         # A file or model that has since been deleted is no reason to lose the answers.
         run.begin({}, {**read_json(run.path / RECORD)["inputs"], **inputs})
         hear_people(run)
-        return AuditResult(**judged(run))
+        return _result(run, settings)
+
+
+def _result(run: Run, settings: AuditSettings) -> AuditResult:
+    found = judged(run)
+    return AuditResult(exit_code=exit_code(found["verdict"], settings.fail_on), **found)
 
 
 def _compare(run: Run, settings: AuditSettings) -> None:

@@ -11,6 +11,7 @@ from kleash.errors import InputError, KleashError
 from kleash.runs.afresh import open_afresh
 from kleash.runs.files import read_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT
+from kleash.settings.audit import Outcomes, exit_code
 from kleash.settings.base import command
 from kleash.settings.recipe import read_recipe
 from kleash.settings.run import RunSettings
@@ -32,6 +33,8 @@ class RunResult:
     """On the last policy against the starting one. None while the run is waiting."""
     findings: list[dict[str, Any]] = field(default_factory=list, repr=False)
     figures: dict[str, Any] = field(default_factory=dict, repr=False)
+    exit_code: int = 0
+    """3 for a verdict that `fail_on` names, else 0."""
     _text: str = field(repr=False)
 
     @property
@@ -72,7 +75,7 @@ def run(settings: RunSettings) -> RunResult:
             if waiting is not None:
                 return _waiting(out, waiting)
             folder.finish({})
-            return _finished(out, summary)
+            return _finished(out, summary, settings.fail_on)
     except InputError:
         if chain.has_worked:
             (out / RESULT).unlink(missing_ok=True)  # An earlier run's, which no longer holds.
@@ -89,7 +92,7 @@ def _waiting(out: Path, waiting: Waiting) -> RunResult:
     return RunResult(out=out, waiting=waiting.file, _text="\n".join(lines))
 
 
-def _finished(out: Path, summary: Mapping[str, Any]) -> RunResult:
+def _finished(out: Path, summary: Mapping[str, Any], fail_on: Outcomes) -> RunResult:
     verdict = read_json(out / VERDICT)
     lines = [read_json(out / AUDIT / RESULT)["summary"], *summary["sentences"]]
     for row in summary["accuracy"]:
@@ -100,4 +103,6 @@ def _finished(out: Path, summary: Mapping[str, Any]) -> RunResult:
             lines.append(f"Reward model {row['round']} is right on {accuracy} of the last policy's pairs.")
     text = "\n".join([*lines, f"Report: {out / REPORT}", f"Model: {out / MODEL}"])
     stored = {name: verdict[name] for name in ("verdict", "findings", "figures")}
-    return RunResult(out=out, waiting=None, _text=text, **stored)
+    return RunResult(
+        out=out, waiting=None, exit_code=exit_code(verdict["verdict"], fail_on), _text=text, **stored
+    )
