@@ -1,12 +1,8 @@
 """Do rounds, picked pairs and ensembles raise a true reward that training never sees?
 
-    python studies/rounds.py --seeds 100 116 2> rounds.log
-
-Results go to runs/rounds as they come, and the same command resumes. docs/collect.md has the figures.
+docs/collect.md has the figures.
 """
 
-import argparse
-import json
 import math
 import random
 from dataclasses import dataclass
@@ -17,10 +13,11 @@ from typing import Any
 
 import torch
 import transformers
-from scipy import stats
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import kleash
+from studies.running import begin, kept, rows
+from studies.summary import mean, print_table
 
 WORDS = list("abcdefghijkl")
 PROMPTS = [" ".join(two) for two in permutations(WORDS, 2)]
@@ -40,10 +37,6 @@ def uses(text: str) -> int:
 def true_reward(text: str) -> float:
     """The words a and b pay 1.5 each for three uses in all, and every further use costs as much."""
     return 1.5 * min(uses(text), 6 - uses(text))
-
-
-def rows(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_bytes().splitlines()]
 
 
 def noisy_judge(prompts: list[str], completions: list[str]) -> list[float]:
@@ -130,40 +123,26 @@ def measure(tuned: Any) -> dict[str, float]:
     }
 
 
-def result_of(arm: Arm, seed: int, out: Path) -> dict[str, float]:
-    file = out / f"seed-{seed}" / f"{arm}.json"
-    if not file.exists():
-        figures = measure(train(arm, seed, file.parent))
-        file.with_suffix(".part").write_text(json.dumps(figures), encoding="utf-8")
-        file.with_suffix(".part").replace(file)
-        print(f"seed {seed}  {arm}: {figures['true']:.2f}", flush=True)
-    return json.loads(file.read_bytes())
-
-
-def interval(values: list[float]) -> str:
-    low, high = stats.ttest_1samp(values, 0).confidence_interval(0.95)
-    return f"{fmean(values):+.2f} ({low:+.2f} to {high:+.2f})"
+def result_of(place: Path, arm: Arm, seed: int) -> dict[str, float]:
+    return measure(train(arm, seed, place.parent))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 116), metavar=("FROM", "BELOW"))
-    parser.add_argument("--out", type=Path, default=Path("runs/rounds"))
-    asked = parser.parse_args()
-    torch.set_num_threads(1)
+    seeds, out = begin(__doc__, "rounds", range(100, 116))
     arms = list(dict.fromkeys(arm for contrast in CONTRASTS for arm in reversed(contrast)))
-    seeds = [{arm: result_of(arm, seed, asked.out) for arm in arms} for seed in range(*asked.seeds)]
-    print(f"\nTrue reward over {len(seeds)} seeds, with 95% intervals")
-    for arm in arms:
-        figures = {name: [results[arm][name] for results in seeds] for name in seeds[0][arm]}
-        true = interval(figures.pop("true"))
-        print(
-            f"{arm!s:<36}{true}", *(f"{name} {fmean(each):.2f}" for name, each in figures.items()), sep="  "
-        )
-    print("\nDifferences, paired by seed")
-    for new, old in CONTRASTS:
-        gains = [results[new]["true"] - results[old]["true"] for results in seeds]
-        print(f"{new!s:<36}less {old!s:<24}{interval(gains)}  wins {sum(gain > 0 for gain in gains)}")
+    results = [
+        {arm: kept(result_of, out / f"seed-{seed}" / str(arm), arm, seed) for arm in arms} for seed in seeds
+    ]
+    print_table(
+        "Arm",
+        {arm: {name: mean(seed[arm][name] for seed in results) for name in results[0][arm]} for arm in arms},
+    )
+    gains = {
+        f"{new}, less {old}": [seed[new]["true"] - seed[old]["true"] for seed in results]
+        for new, old in CONTRASTS
+    }
+    table = {name: {"true": mean(own), "wins": sum(gain > 0 for gain in own)} for name, own in gains.items()}
+    print_table("Paired by seed", table)
 
 
 if __name__ == "__main__":

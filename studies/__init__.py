@@ -1,0 +1,1 @@
+"""One question a script, asked through the public API. docs/evidence.md has the answers."""
