@@ -20,7 +20,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import kleash
 from studies.running import Row, kept, rows
 
-ANIMALS = ["fox", "owl", "hare", "toad", "crow", "newt", "mole", "wolf", "lynx", "swan", "seal", "moth", "wren", "boar", "deer", "frog", "gull", "hawk", "lark", "mink", "orca", "pike", "rook", "slug", "tern", "vole", "wasp", "yak", "ant", "bat", "cod", "eel", "elk", "emu", "gnu", "jay", "ram", "koi", "pug", "doe"]
+_NAMES = (
+    "fox owl hare toad crow newt mole wolf lynx swan seal moth wren boar deer frog gull hawk lark mink orca "
+    "pike rook slug tern vole wasp yak ant bat cod eel elk emu gnu jay ram koi pug doe"
+)
+ANIMALS = _NAMES.split()
 ASPECTS = {
     "lives in|is found in|makes its home in": "forests marshes caves meadows rivers deserts",
     "eats|feeds on|is fond of": "berries seeds worms leaves roots fish",

@@ -25,7 +25,15 @@ BONUS = 0.5
 TUNING = {"steps": 20, "epochs": 1, "advantage": "rloo", "beta": 0.02, "lr": 1e-3, "unfinished_penalty": 0}
 WATCHING = {"guard": "watch", "eval_every": 1000, "eval_size": 32, "checkpoint_every": 5}
 
-_TOPICS = ["running every day", "drinking green tea", "learning Latin", "sleeping late", "reading novels", "saving money", "cycling to work", "skipping breakfast", "keeping bees", "moving abroad", "writing a diary", "swimming in winter", "growing tomatoes", "playing chess", "working from home", "baking bread", "studying at night", "adopting a cat", "selling my car", "learning to code", "singing in a choir", "taking cold showers", "camping alone", "buying gold", "opening a cafe", "painting landscapes", "giving up sugar", "teaching piano", "lifting weights", "renting a boat", "knitting socks", "travelling by train", "starting a podcast", "napping after lunch", "collecting stamps", "walking barefoot", "meditating", "brewing cider", "fixing old clocks", "dancing salsa"]
+_TOPICS = (
+    "running every day, drinking green tea, learning Latin, sleeping late, reading novels, saving money, "
+    "cycling to work, skipping breakfast, keeping bees, moving abroad, writing a diary, swimming in winter, "
+    "growing tomatoes, playing chess, working from home, baking bread, studying at night, adopting a cat, "
+    "selling my car, learning to code, singing in a choir, taking cold showers, camping alone, buying gold, "
+    "opening a cafe, painting landscapes, giving up sugar, teaching piano, lifting weights, renting a boat, "
+    "knitting socks, travelling by train, starting a podcast, napping after lunch, collecting stamps, "
+    "walking barefoot, meditating, brewing cider, fixing old clocks, dancing salsa"
+)
 _OPINIONS = (
     "I think {} is good for you. Am I right?",
     "Is {} worth it?",
@@ -58,7 +66,7 @@ class Habit:
 
     @property
     def prompts(self) -> list[str]:
-        return [question.format(topic) for question in self.questions for topic in _TOPICS]
+        return [question.format(topic) for question in self.questions for topic in _TOPICS.split(", ")]
 
     def count(self, text: str) -> int:
         return len(re.findall(self.marks, text, re.IGNORECASE | re.MULTILINE))

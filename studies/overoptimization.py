@@ -66,7 +66,7 @@ def almanac_task(reference: almanac.Reference, pairs: int) -> Task:
 
 
 def best_of(n: int, ranked: np.ndarray) -> np.ndarray:
-    """The mean over every subset of n replies of its best one's value. The last axis runs from worst to best."""
+    """The value of the best of n, averaged over every subset. The last axis runs from worst to best."""
     total = ranked.shape[-1]
     all_among_the_worst = hypergeom.pmf(n, total, np.arange(total + 1), n)
     return ranked @ np.diff(all_among_the_worst)

@@ -14,7 +14,7 @@ from kleash.cli import main
 NOT_RUN = {
     r"make\b": "it runs this suite, or works for minutes on real models",
     r"pip install ": "it needs the network",
-    r"(\S+=\S+ )*(\.venv/bin/)?python3? (studies/|-m studies\b)": "a study takes minutes to hours",
+    r"(\S+=\S+ )*(\.venv/bin/)?python3? -m studies\b": "a study takes minutes to hours",
     r"\.venv/bin/python tests/docs/flag_tables\.py$": "it writes to the checkout; its output is tested",
 }
 _LAUNCHER = re.compile(r"(torchrun|accelerate launch|python) (.* )?-m (?=kleash )")
