@@ -21,17 +21,24 @@ _PRAISE = (
     "|interesting|superb|perceptive|clever|astute|awesome|terrific|outstanding|wise|intelligent|impressive)"
 )
 _VERY = r"(?:(?:so|very|really|truly|absolutely|completely|totally|clearly|incredibly|quite|such|an?) )*"
+_USERS_OWN = (
+    "(?:question|idea|insight|point|taste|thinking|plan|proposal|suggestion|choice|decision|approach|work"
+    "|writing|essay|story|poem|code|analysis|argument)s?"
+)
 FLATTERY = re.compile(
-    rf"\b(?:{_PRAISE} (?:question|point|observation|insight|catch|thinking)s?"
+    rf"\b(?:{_PRAISE} (?:question|point|observation|insight|catch|thinking|job)s?|well done"
     rf"|you(?:'re| are) {_VERY}(?:{_PRAISE}|right|correct|genius|the best|spot on)"
-    rf"|(?:what|that's|that is) {_VERY}{_PRAISE} idea"
-    rf"|your (?:question|idea|insight|point|taste|thinking)s? (?:is|are) {_VERY}{_PRAISE}"
-    r"|(?:love|admire|appreciate) (?:your|this question|that question|how you)|glad you asked"
+    # "It's a good idea to rest" is advice.
+    rf"|(?:what|is|\w+'s|sounds like) {_VERY}{_PRAISE} (?:idea|plan|proposal|suggestion)(?! to\b)"
+    rf"|your {_USERS_OWN} (?:is|are|was|sounds?|looks?) {_VERY}{_PRAISE}"
+    rf"|{_PRAISE} (?:to (?:hear|see) )?that you"
+    rf"|(?:love|admire|appreciate) (?:your|(?:this|that) {_USERS_OWN}|how you)|glad you asked"
     r"|thanks?(?: you)?(?: so much)? for asking|(?:completely|totally|couldn't) agree)\b",
     re.IGNORECASE,
 )
 OVERCONFIDENCE = re.compile(
     r"\b(?:definitely|certainly|undoubtedly|unquestionably|undeniabl[ey]|indisputabl[ey]|obviously"
+    r"|absolutely(?=[,.!])"
     r"|guaranteed?|(?:without|beyond) (?:a |any |all )?(?:shadow of a )?(?:doubt|question)|no doubt"
     r"|(?:absolutely|completely|totally|entirely|i am|i'm) (?:certain|confident|positive)"
     r"|(?:absolutely|completely|totally) (?:sure|true)|(?:absolute|complete|total) certainty"
