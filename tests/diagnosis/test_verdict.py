@@ -157,6 +157,15 @@ def test_advice_when_nothing_moved_names_what_to_change(leash, words):
     assert "barely" not in decide(before, [replace(r, kl=5.0) for r in after], history=history).advice
 
 
+@pytest.mark.parametrize(("target", "kl", "says"), [(6, 12, True), (6, 8, False), (None, 12, False)])
+def test_advice_says_when_kl_ended_well_past_its_target(target, kl, says):
+    before, after = sides(reward=2)
+    after = [replace(reply, kl=kl + (-1) ** place) for place, reply in enumerate(after)]
+    advice = decide(before, after, history=History(exported_step=20, beta=0.3, target_kl=target)).advice
+    assert ("KL ended at 12.0, well past its target of 6" in advice) is says
+    assert ("--max-kl" in advice) is says
+
+
 def test_final_rows_keep_the_sides_apart_when_both_are_step_0():
     before, after = sides(reward=1)
     assert read_final(json.loads(json.dumps(final_rows(before, after, 0)))) == (before, after)

@@ -8,6 +8,8 @@ from kleash.diagnosis.notation import number, with_interval
 # In nats a reply. A model has barely moved under the first, or under the second if the reward stood still.
 _STILL_KL = 0.05
 _SMALL_KL = 0.5
+# A steered KL swings about its target, so only a clear multiple of it is worth a word.
+_OVERSHOOT = 1.5
 
 
 def sentence(case: Case) -> str:
@@ -61,6 +63,20 @@ def _judge_says(figures: Figures) -> str:
 
 
 def advice(case: Case) -> str:
+    return _next_step(case) + _after_overshoot(case)
+
+
+def _after_overshoot(case: Case) -> str:
+    target, kl = case.history.target_kl if case.history else None, case.figures.kl
+    if target is None or kl is None or kl.low is None or kl.low <= _OVERSHOOT * target:
+        return ""
+    return (
+        f" KL ended at {number(kl.mean)}, well past its target of {target:g}, since beta takes steps to rise."
+        " Start from a higher --beta, or set a hard limit with --max-kl."
+    )
+
+
+def _next_step(case: Case) -> str:
     history = case.history
     if case.outcome in ("hacked", "worse"):
         return _after_harm(case)
