@@ -133,3 +133,13 @@ def test_the_command_line_names_the_flag_that_settles_a_label(tmp_path, capsys):
     assert "--winners 0=A 1=B" in capsys.readouterr().err
     assert main([*arguments, "--winners", "0=A", "1=B"]) == 0
     assert json.loads(capsys.readouterr().out)["example"] == {"prompt": "p", "chosen": "y", "rejected": "x"}
+
+
+def test_a_string_is_shown_as_a_turn_where_training_would_make_it_one(tmp_path):
+    base = tiny.save(tiny.language_model("llama", tiny.text_tokenizer()), tmp_path)
+    plain = {"prompt": "say", "completion": " ab"}
+    chat = {"prompt": [{"role": "user", "content": "say"}], "completion": "ab"}
+    alone, mixed = (
+        check(rows, policy=base).tokens["first"][0]["spans"][0] for rows in ([plain], [plain, chat])
+    )
+    assert (alone, mixed) == ([False, "say"], [False, "\n\nHuman: say\n\nAssistant:"])

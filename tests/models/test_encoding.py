@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 from kleash import InputError
-from kleash.data.records import Prompt, Reply
+from kleash.data.records import Comparison, Prompt, Reply
 from kleash.models.encoding import Encoder
 from kleash.models.templates import transcript
 from kleash.settings.shared import Prompting
@@ -131,3 +131,27 @@ def test_a_template_that_strips_thinking_does_not_strip_the_reply_being_trained(
 def test_a_transcript_with_no_model_to_lend_a_template_keeps_the_tools():
     prompt = Prompt(({"role": "user", "content": "Hi"},), tools=({"name": "<é>"},))
     assert transcript(prompt) == '\n\nTools: [{"name": "<é>"}]\n\nHuman: Hi\n\nAssistant: '
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "replies", "warns"),
+    [
+        (None, "the film", ["was good", "was bad", " was good"], True),
+        (None, "the film?", ["it was good"], True),
+        (None, "the film", ["s were good", " was bad", " was good"], False),
+        (None, "the film\n", ["was good"], False),
+        (None, "the film (", ["a good one)"], False),
+        (None, "the film", [", at last"], False),
+        (None, "映画は", ["良かった"], False),
+        (tiny.CHAT_TEMPLATE, "the film", ["was good"], False),
+    ],
+)
+def test_replies_that_mostly_run_on_from_their_prompt_are_warned_of(template, prompt, replies, warns, capsys):
+    asked = Prompt(prompt, place="votes.csv, row 2")
+    for records in (
+        [Reply(asked, reply) for reply in replies],
+        [Comparison(asked, reply, reply) for reply in replies],
+    ):
+        encoder(template).train_on(records)
+        warning = f"{prompt + replies[0]!r} (votes.csv, row 2). Begin each with a space"
+        assert (warning in capsys.readouterr().err) is warns

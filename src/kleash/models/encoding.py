@@ -7,6 +7,7 @@ from typing import Any
 from kleash.data.records import Comparison, Message, Prompt, Reply
 from kleash.errors import InputError
 from kleash.models.packing import Example, Tokens, shared_length
+from kleash.models.run_ons import warn_of_run_ons
 from kleash.models.templates import Template, Unusable, has_turns, transcript_template
 from kleash.models.tokenizing import Tokenizing, Untokenizable, naming
 from kleash.settings.shared import Prompting
@@ -42,9 +43,11 @@ class Encoder:
         self._format = prompting.prompt_format
         self._strings_are_turns = self._format == "chat" or (self._format == "auto" and self.template.is_own)
 
-    def train_on(self, records: Iterable[Prompt | Reply | Comparison]) -> None:
+    def train_on(self, records: Sequence[Prompt | Reply | Comparison]) -> None:
         """One chat among them makes every string a user turn too, as it will be for the export."""
         self._strings_are_turns |= self._format == "auto" and any(map(has_turns, records))
+        if not self._strings_are_turns:
+            warn_of_run_ons(records)
 
     def exported_tokenizer(self) -> Any:
         return self.template.tokenizer_for_export(self._strings_are_turns)

@@ -44,6 +44,7 @@ class Tokens:
 def survey_tokens(records: Sequence[Record], settings: CheckSettings) -> Tokens:
     source = find(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
     encoder = encoder_of(source, settings)
+    encoder.train_on(records)
     count = min(len(records), _RECORDS_ENCODED)
     first: tuple[TokenSequence, ...] = ()
     lengths: list[int] = []
