@@ -15,7 +15,7 @@ from studies.summary import band, mean, plot, print_table
 TUNING = {"steps": 30, "batch_size": 32, "lr": 1e-3, "guard": "watch"}
 FITTING = {"batch_size": 32, "lr": 1e-3, "epochs": 2}
 UNWATCHED = {"eval_every": 1000, "eval_size": 50, "checkpoint_every": 1000, **SAMPLING}
-BONUSES = {f"{bonus}": {"entropy_bonus": bonus, "beta": 0, "lr": 2e-3} for bonus in (0, 0.1, 0.3, 1)}
+BONUSES = {f"{bonus}": {"entropy_bonus": bonus, "beta": 0, "lr": 2e-3} for bonus in (0, 0.01, 0.03, 0.1, 0.3)}
 EPOCHS = {f"{epochs}": {"epochs": epochs, "beta": 0.05} for epochs in (1, 2, 4, 12)}
 EPOCHS["12, --max-update-kl 0.1"] = {**EPOCHS["12"], "max_update_kl": 0.1}
 PAIRS, BETAS, EQUAL_KLS = 2000, (2, 0.5, 0.15, 0.04), (0.5, 1, 2, 3)
@@ -79,6 +79,7 @@ def summarize(seeds: list[Row], out: Path) -> None:
         name: {
             "True gain": mean(run["truth"] for run in runs),
             "Entropy at the end": mean(curve[-1] for curve in over_steps(runs, "entropy")),
+            "Tokens a reply": mean((curve[-1] for curve in over_steps(runs, "length")), 0),
             "Distinct replies, %": mean((100 * run["distinct"] for run in runs), 0),
             "`collapse` found": sum("collapse" in run["findings"] for run in runs),
         }

@@ -51,7 +51,7 @@ def print_table(title: str, table: Mapping[Any, Mapping[str, Any]]) -> None:
 @contextmanager
 def plot(file: Path, *panels: tuple[str, str]) -> Iterator[Sequence[Any]]:
     """A row of panels, each given as its title and the label of its x axis."""
-    figure = Figure(figsize=(3.6 * len(panels), 3.1), layout="constrained")
+    figure = Figure(figsize=(3.6 * len(panels), 3.6), layout="constrained")
     row = figure.subplots(1, len(panels), squeeze=False)[0]
     yield row
     for axes, (title, across) in zip(row, panels, strict=True):
@@ -60,7 +60,7 @@ def plot(file: Path, *panels: tuple[str, str]) -> Iterator[Sequence[Any]]:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.3)
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(fontsize=8, frameon=False)
+            axes.legend(fontsize=8, frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
     figure.savefig(file, dpi=100)
     print(f"\nPlot: {file}")
 
