@@ -167,7 +167,7 @@ def summarize(runs: list[Row], again: list[Row], out: Path) -> None:
 
 
 def main() -> None:
-    seeds, out = begin(__doc__, "error-rates", range(1000, 1260))
+    seeds, out = begin(__doc__, "error-rates", range(1000, 1300))
 
     def result(seed: int, name: str, eval_size: int | None = None) -> Row:
         return kept(
