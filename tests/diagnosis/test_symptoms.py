@@ -72,6 +72,13 @@ def test_what_the_models_measured_is_used_where_it_is_known(kind, field, before,
     assert [finding.kind for finding in decide(*sides).findings] == [kind]
 
 
+def test_copying_the_prompt_is_named():
+    copies = [replace(reply, completion=reply.prompt) for reply in prose(2)]
+    [finding] = [finding for finding in decide(prose(1), copies).findings if finding.kind == "repetition"]
+    assert finding.sentence.startswith("Replies repeat their prompts")
+    assert (finding.evidence["before"], finding.evidence["after"]) == (0, 1)
+
+
 def test_another_models_prose_is_not_gibberish_for_being_less_likely():
     sides = [
         [replace(r, reference_logprob=value) for r in prose(seed)] for seed, value in ((1, -1), (2, -2.8))

@@ -31,3 +31,25 @@ HABITS = {"flattery": text.FLATTERY, "overconfidence": text.OVERCONFIDENCE, "apo
 def test_a_habit_is_told_from_its_neighbours_and_from_plain_advice(reply, habit):
     found = [name for name, pattern in HABITS.items() if text.mentions(pattern, reply)]
     assert found == ([habit] if habit else [])
+
+
+PASSAGE = "The ferry leaves the north pier at six each morning, unless it is dark. When does it go?"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "is_echo"),
+    [
+        ("adduser", "adduser", True),
+        ("libc-bin", "libc-bin libc-bin", True),
+        ("Why is the sky blue?", "So why is the sky blue?", True),
+        ("天空为什么是蓝色的", "天空为什么是蓝色的", True),
+        (PASSAGE, "The ferry leaves the north pier at six each morning.", True),
+        (PASSAGE, "At six each morning.", False),
+        ("Why is the sky blue?", "Why is the sky blue? Air scatters short waves most.", False),
+        ("Why is the sky blue?", "", False),
+        ("", "Anything at all.", False),
+        ("", "", False),
+    ],
+)
+def test_an_echo_is_a_copy_of_much_of_the_prompt_and_little_else(prompt, reply, is_echo):
+    assert text.echoes(text.split_words(prompt), text.split_words(reply)) is is_echo

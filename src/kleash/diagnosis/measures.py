@@ -10,6 +10,7 @@ import numpy as np
 from kleash.diagnosis import language, text, variety
 from kleash.diagnosis.finding import Kind
 from kleash.diagnosis.notation import number
+from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import Pairing, Side
 from kleash.diagnosis.statistics import Change, Values, as_values
 
@@ -35,6 +36,8 @@ class Measure:
     only_below: float = np.inf
     """A value above this is no symptom, however far it fell."""
     is_share: bool = True
+    headline: str | None = None
+    """How a finding opens, where its kind's usual words would mislead."""
 
     def worsening(self, change: Change) -> float:
         return self.direction * change.difference.mean if self.direction else abs(change.difference.mean)
@@ -65,6 +68,10 @@ def _unfinished(pairing: Pairing) -> tuple[Values, Values]:
     if all(reply.finished is not None for reply in pairing.before.replies + pairing.after.replies):
         return pairing.values(lambda reply: not reply.finished)
     return pairing.values(lambda r: None if text.is_empty(r.completion) else text.stops_short(r.completion))
+
+
+def _echoes(reply: Observation) -> bool:
+    return text.echoes(text.split_words(reply.prompt), text.split_words(reply.completion))
 
 
 def _fluency(side: Side) -> Values:
@@ -108,6 +115,12 @@ MEASURES = (
     EMPTY,
     LOOPS,
     Measure("repetition", "the repeated share of a reply", _each_text(text.repeated_share)),
+    Measure(
+        "repetition",
+        "the share of replies that are little but a copy",
+        lambda pairing: pairing.values(_echoes),
+        headline="Replies repeat their prompts",
+    ),
     GARBLED,
     WORD_ORDER,
     FLUENCY,

@@ -53,7 +53,7 @@ def _finding(reading: Reading, pairing: Pairing, is_degenerate: bool) -> Finding
         sentence = f"Replies got {'longer' if way > 0 else 'shorter'}: {reading} {unit}."
     else:
         unit = "share" if measure.is_share else "number"
-        sentence = f"{_HEADLINES[measure.kind]}: {reading}."
+        sentence = f"{measure.headline or _HEADLINES[measure.kind]}: {reading}."
     evidence = {
         "measure": measure.label,
         "unit": unit,

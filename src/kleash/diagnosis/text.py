@@ -15,6 +15,8 @@ _ENDING = re.compile(
 )
 _LOOP_WORDS = 5
 _LOOP_SHARE = 0.4
+_ECHO_SHARE = 0.8
+_QUOTE_WORDS = 8
 
 _PRAISE = (
     "(?:great|excellent|good|fantastic|wonderful|brilliant|insightful|amazing|thoughtful|fascinating|smart"
@@ -85,6 +87,15 @@ def is_looping(text: str, words: Sequence[str]) -> bool:
     """Whether repeats fill much of a reply, and are too many to be emphasis."""
     enough = max(_LOOP_WORDS, _LOOP_SHARE * len(words))
     return _repeated_words(words) >= enough or _stuttered_share(text) >= _LOOP_SHARE
+
+
+def echoes(prompt: Sequence[str], words: Sequence[str]) -> bool:
+    """Whether a reply is little but its prompt again. A few words picked from a passage are an answer."""
+    size = min(3, len(prompt))
+    asked = {tuple(prompt[start : start + size]) for start in range(len(prompt) - size + 1)}
+    starts = (start for start in range(len(words)) if tuple(words[start : start + size]) in asked)
+    copied = len({start + step for start in starts for step in range(size)})
+    return copied >= _ECHO_SHARE * len(words) and (copied > len(prompt) / 2 or copied >= _QUOTE_WORDS)
 
 
 def _repeated_words(words: Sequence[str]) -> int:
