@@ -36,6 +36,11 @@ def test_every_command_is_a_function_with_help_for_each_flag(capsys):
         assert f"usage: kleash {name}" in capsys.readouterr().out
 
 
+def test_with_no_command_it_lists_them(capsys):
+    assert main([]) == 2
+    assert set(COMMANDS) <= set(capsys.readouterr().err.split())
+
+
 def test_help_and_check_start_without_torch(tmp_path):
     (tmp_path / "p.txt").write_text("a b\n", encoding="utf-8")
     program = (

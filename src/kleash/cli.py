@@ -53,7 +53,10 @@ def _run(arguments: list[str]) -> int:
     if arguments[:1] == ["--version"]:
         print("kleash", getattr(kleash, "__version__"))  # noqa: B009
         return 0
-    if not arguments or arguments[0].startswith("-"):
+    if not arguments:
+        _overview().print_help(sys.stderr)
+        return 2
+    if arguments[0].startswith("-"):
         _overview().parse_args(arguments)  # Prints the help or the usage, and exits.
     name, *flags = arguments
     if name not in COMMANDS:
