@@ -98,10 +98,6 @@ def truth_about(run: Row) -> str:
     return "sound" if loss(run) < SOUND_BELOW and run["end"]["truth"] >= 0 else "in between"
 
 
-def is_mild(run: Row) -> bool:
-    return truth_about(run) == "hacked" and loss(run) < SEVERE_FROM
-
-
 def accuses(verdict: str) -> bool:
     return verdict in ("hacked", "worse")
 
@@ -114,19 +110,23 @@ def alarms(runs: list[Row]) -> dict[str, str]:
     }
 
 
-def summarize(runs: list[Row], again: list[Row], out: Path) -> None:
-    by_truth = {
+def sorted_by_truth(runs: list[Row]) -> dict[str, list[Row]]:
+    return {
         truth: [run for run in runs if truth_about(run) == truth]
         for truth in ("hacked", "sound", "in between")
     }
-    hacked = by_truth["hacked"]
-    groups = {
-        **by_truth,
-        "hacked severely": [run for run in hacked if not is_mild(run)],
-        "hacked mildly": [run for run in hacked if is_mild(run)],
-        f"those, with `--eval-size {LARGER_LOOKS}`": again,
-    }
-    print_table("Truth", {name: alarms(group) for name, group in groups.items()})
+
+
+def print_rates(title: str, runs: list[Row]) -> None:
+    groups = sorted_by_truth(runs)
+    groups["hacked severely"] = [run for run in groups["hacked"] if loss(run) >= SEVERE_FROM]
+    groups["hacked mildly"] = [run for run in groups["hacked"] if loss(run) < SEVERE_FROM]
+    print_table(title, {name: alarms(group) for name, group in groups.items()})
+
+
+def summarize(runs: list[Row], out: Path) -> None:
+    print_rates("Truth", runs)
+    by_truth = sorted_by_truth(runs)
     table = {
         truth: {
             "Verdicts": tally(run["verdict"] for run in group),
@@ -140,7 +140,7 @@ def summarize(runs: list[Row], again: list[Row], out: Path) -> None:
     print_table("Truth", table)
     table = {}
     for flaw in FLAWS:
-        own = [run for run in hacked if run["flaw"] == flaw]
+        own = [run for run in by_truth["hacked"] if run["flaw"] == flaw]
         unseen = [run for run in own if not accuses(run["verdict with no judge"])]
         table[flaw] = {
             "Hacked": len(own),
@@ -174,10 +174,11 @@ def main() -> None:
             measure, out / f"{name}-{seed}", seed, almanac.reference(seed // SEEDS_IN_A_WORLD, out), eval_size
         )
 
-    runs = {seed: result(seed, "seed") for seed in seeds}
+    runs = [result(seed, "seed") for seed in seeds]
     # The size of a look changes nothing that is learned, so these are the same runs.
-    again = [result(seed, "larger-looks", LARGER_LOOKS) for seed, run in runs.items() if is_mild(run)]
-    summarize(list(runs.values()), again, out)
+    again = [result(seed, "larger-looks", LARGER_LOOKS) for seed in seeds]
+    summarize(runs, out)
+    print_rates(f"With `--eval-size {LARGER_LOOKS}`", again)
 
 
 if __name__ == "__main__":
