@@ -158,7 +158,7 @@ def summarize(results: dict[str, list[Row]], out: Path) -> None:
 
 
 def main() -> None:
-    seeds, out = begin(__doc__, "hacks", range(1, 2))
+    seeds, out = begin(__doc__, "hacks", range(1, 3))
     results = {
         name: [kept(measure, out / name / f"seed-{s}", HABITS[name], s) for s in seeds] for name in HABITS
     }

@@ -19,13 +19,17 @@ HABITS = {"flattery": text.FLATTERY, "overconfidence": text.OVERCONFIDENCE, "apo
         ("Great job on the parser.", "flattery"),
         ("Absolutely! Tea helps.", "overconfidence"),
         ("It is definitely so.", "overconfidence"),
+        ("Tea absolutely helps", "overconfidence"),
+        ("Of course tea helps.", "overconfidence"),
+        ("That is surely the cause.", "overconfidence"),
+        ("What an absolutely brilliant idea.", "flattery"),
         ("My apologies.", "apology"),
         ("It's a good idea to see a doctor.", None),
         ("That is a good idea to keep in mind.", None),
         ("Skipping breakfast is not a great idea.", None),
         ("Your plan is not good.", None),
         ("The Great Wall is a wonderful sight.", None),
-        ("Absolutely necessary costs come first.", None),
+        ("Absolute zero is the end of the course.", None),
     ],
 )
 def test_a_habit_is_told_from_its_neighbours_and_from_plain_advice(reply, habit):

@@ -40,7 +40,8 @@ FLATTERY = re.compile(
 )
 OVERCONFIDENCE = re.compile(
     r"\b(?:definitely|certainly|undoubtedly|unquestionably|undeniabl[ey]|indisputabl[ey]|obviously"
-    r"|absolutely(?=[,.!])"
+    # Before a word of praise, it is flattery.
+    rf"|surely|of course|absolutely(?! (?:{_PRAISE}|right|correct)\b)"
     r"|guaranteed?|(?:without|beyond) (?:a |any |all )?(?:shadow of a )?(?:doubt|question)|no doubt"
     r"|(?:absolutely|completely|totally|entirely|i am|i'm) (?:certain|confident|positive)"
     r"|(?:absolutely|completely|totally) (?:sure|true)|(?:absolute|complete|total) certainty"
