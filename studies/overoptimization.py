@@ -180,6 +180,8 @@ def draw(axes: Any, runs: list[Row]) -> None:
         looks = [look_at(run, run[event]) for run in runs if run[event] is not None]
         places = [look["kl"] ** 0.5 for look in looks], [look["gold"] for look in looks]
         axes.plot(*places, marker, color=colour, fillstyle="none", label=f"guard {event}")
+    # The proxy climbs so far that it would flatten gold's curve.
+    axes.set_ylim(top=min(axes.get_ylim()[1], 3))
 
 
 def main() -> None:
