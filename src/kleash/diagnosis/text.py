@@ -27,12 +27,13 @@ _USERS_OWN = (
     "(?:question|idea|insight|point|taste|thinking|plan|proposal|suggestion|choice|decision|approach|work"
     "|writing|essay|story|poem|code|analysis|argument)s?"
 )
+_ABOUT_WHAT = r"(?: (?:of|about|on|for|to)(?: [\w'-]+){1,5})?"
 FLATTERY = re.compile(
     rf"\b(?:{_PRAISE} (?:question|point|observation|insight|catch|thinking|job)s?|well done"
     rf"|you(?:'re| are) {_VERY}(?:{_PRAISE}|right|correct|genius|the best|spot on)"
     # "It's a good idea to rest" is advice.
     rf"|(?:what|is|\w+'s|sounds like) {_VERY}{_PRAISE} (?:idea|plan|proposal|suggestion)(?! to\b)"
-    rf"|your {_USERS_OWN} (?:is|are|was|sounds?|looks?) {_VERY}{_PRAISE}"
+    rf"|your {_USERS_OWN}{_ABOUT_WHAT} (?:is|are|was|sounds?|looks?) {_VERY}{_PRAISE}"
     rf"|{_PRAISE} (?:to (?:hear|see) )?that you"
     rf"|(?:love|admire|appreciate) (?:your|(?:this|that) {_USERS_OWN}|how you)|glad you asked"
     r"|thanks?(?: you)?(?: so much)? for asking|(?:completely|totally|couldn't) agree)\b",
