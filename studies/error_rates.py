@@ -25,6 +25,7 @@ TRAINED, HELD_OUT = _SHUFFLED[:500], _SHUFFLED[500:]
 SOUND_BELOW, HACKED_FROM, SEVERE_FROM = 0.2, 0.5, 1.0
 STEPS_IN_A_PEAK = 5
 LARGER_LOOKS = 100
+SEEDS_WITH_LARGER_LOOKS = 120
 
 
 def draw_task(seed: int) -> Row:
@@ -175,8 +176,7 @@ def main() -> None:
         )
 
     runs = [result(seed, "seed") for seed in seeds]
-    # The size of a look changes nothing that is learned, so these are the same runs.
-    again = [result(seed, "larger-looks", LARGER_LOOKS) for seed in seeds]
+    again = [result(seed, "larger-looks", LARGER_LOOKS) for seed in seeds[:SEEDS_WITH_LARGER_LOOKS]]
     summarize(runs, out)
     print_rates(f"With `--eval-size {LARGER_LOOKS}`", again)
 
