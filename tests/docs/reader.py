@@ -83,6 +83,8 @@ def _check_what_it_names(command):
         assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text(encoding="utf-8"), command
     for script in (argument for argument in arguments if argument.endswith(".py")):
         assert (ROOT / script).exists(), command
+    for study in re.findall(r"-m studies\.(\w+)", command):
+        assert (ROOT / "studies" / f"{study}.py").exists(), command
 
 
 def _fill_in_answers(arguments):
