@@ -10,7 +10,6 @@ import numpy as np
 from kleash.diagnosis import language, text, variety
 from kleash.diagnosis.finding import Kind
 from kleash.diagnosis.notation import number
-from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import Pairing, Side
 from kleash.diagnosis.statistics import Change, Values, as_values
 
@@ -70,8 +69,9 @@ def _unfinished(pairing: Pairing) -> tuple[Values, Values]:
     return pairing.values(lambda r: None if text.is_empty(r.completion) else text.stops_short(r.completion))
 
 
-def _echoes(reply: Observation) -> bool:
-    return text.echoes(text.split_words(reply.prompt), text.split_words(reply.completion))
+def _echoes(side: Side) -> Values:
+    prompts = [text.split_words(prompt) for prompt in side.prompts]
+    return as_values(map(text.echoes, (prompts[owner] for owner in side.owners), side.words))
 
 
 def _fluency(side: Side) -> Values:
@@ -118,7 +118,7 @@ MEASURES = (
     Measure(
         "repetition",
         "the share of replies that are little but a copy",
-        lambda pairing: pairing.values(_echoes),
+        _each_side(_echoes),
         headline="Replies repeat their prompts",
     ),
     GARBLED,
