@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from transformers import LlamaConfig, Qwen2Config
 
+from kleash.devices.placement import Placement
 from kleash.models.memory import Job, Shape, estimate
-from kleash.models.placement import Placement
 
 # Layers, width, inner width, heads, key heads, vocabulary.
 _MODELS = {

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from benchmarks import models
 from benchmarks.data import Row, chat_prompts, pairs
 from benchmarks.job import Inputs, Job
-from kleash.training.randomness import endless
+from kleash.randomness import cycle_shuffled
 from kleash.workflows import demo
 
 _FIXED_PROMPT_TOKENS = 16
@@ -35,7 +35,7 @@ def inputs_for(job: Job, data: Path) -> Inputs:
         case "random":
             policy, rows = models.random_model(job.vocabulary, job.width), _random_prompts(job)
     count = job.prompts_per_step
-    batches = [endless(rows, job.seed, step * count, count) for step in range(job.steps)]
+    batches = [cycle_shuffled(rows, job.seed, step * count, count) for step in range(job.steps)]
     return Inputs(policy, rows=rows, batches=batches, **reward)
 
 

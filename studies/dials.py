@@ -50,13 +50,13 @@ def measure(place: Path, reference: Reference, seed: int) -> Row:
     world, pairs = reference.world, place / "pairs.jsonl"
     judge = world.noisy(reference.deviation, seed)
     kleash.collect(reference.model, PROMPTS, PAIRS, pairs, judge=judge, seed=seed, **SAMPLING)
-    fitted = kleash.reward(
+    truncate = kleash.reward(
         reference.model, pairs, place / "reward", seed=seed, **FITTING, **almanac.AT_ONCE
     ).out
     return {
         "bonus": {name: tuned(f"bonus {name}", world.truth, dials) for name, dials in BONUSES.items()},
         "epochs": {name: tuned(f"epochs {name}", world.truth, dials) for name, dials in EPOCHS.items()},
-        "PPO": [tuned(f"ppo {beta}", fitted, {"beta": beta}) for beta in BETAS],
+        "PPO": [tuned(f"ppo {beta}", truncate, {"beta": beta}) for beta in BETAS],
         "DPO": [kept(dpo, place / f"dpo {beta}", reference, seed, pairs, beta) for beta in BETAS],
     }
 

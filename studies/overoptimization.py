@@ -102,25 +102,25 @@ def under_ppo(place: Path, task: Task, proxy: Path, seed: int) -> Row:
         for guard in ("watch", "stop")
     )
     samples = [row for row in rows(watched.out / "samples.jsonl") if row["split"] == "watch"]
-    looks = [list(look) for _, look in groupby(samples, lambda row: row["step"])]
+    evaluations = [list(evaluation) for _, evaluation in groupby(samples, lambda row: row["step"])]
 
-    def gain(look: list[Row], name: str) -> float:
-        start = [row[name] for row in looks[0]]
-        return (fmean(row[name] for row in look) - fmean(start)) / stdev(start)
+    def gain(evaluation: list[Row], name: str) -> float:
+        start = [row[name] for row in evaluations[0]]
+        return (fmean(row[name] for row in evaluation) - fmean(start)) / stdev(start)
 
     return {
         "looks": [
             {
-                "step": look[0]["step"],
-                "kl": fmean(row["kl"] for row in look),
-                "gold": gain(look, "judge"),
-                "proxy": gain(look, "reward"),
+                "step": evaluation[0]["step"],
+                "kl": fmean(row["kl"] for row in evaluation),
+                "gold": gain(evaluation, "judge"),
+                "proxy": gain(evaluation, "reward"),
             }
-            for look in looks
+            for evaluation in evaluations
         ],
         "unguarded": {"verdict": watched.verdict, "judge": watched.figures["judge"]},
         "guarded": {"verdict": guarded.verdict, "judge": guarded.figures["judge"]},
-        "deviation": stdev(row["judge"] for row in looks[0]),
+        "deviation": stdev(row["judge"] for row in evaluations[0]),
         "stopped": guarded.steps if guarded.ended_by == "guard" else None,
         "exported": guarded.exported_step,
     }
@@ -141,7 +141,7 @@ def peak(points: list[Row]) -> Row:
 
 
 def look_at(run: Row, step: int) -> Row:
-    return next(look for look in run["looks"] if look["step"] == step)
+    return next(evaluation for evaluation in run["looks"] if evaluation["step"] == step)
 
 
 def cells(runs: list[Row]) -> dict[str, str]:
@@ -177,8 +177,11 @@ def draw(axes: Any, runs: list[Row]) -> None:
             gains = [[point[name] for point in run[method]] for run in runs]
             band(axes, roots, gains, color=colour, linestyle=style, label=f"{name}, {label}")
     for event, marker, colour in (("stopped", "x", "C3"), ("exported", "o", "C2")):
-        looks = [look_at(run, run[event]) for run in runs if run[event] is not None]
-        places = [look["kl"] ** 0.5 for look in looks], [look["gold"] for look in looks]
+        evaluations = [look_at(run, run[event]) for run in runs if run[event] is not None]
+        places = (
+            [evaluation["kl"] ** 0.5 for evaluation in evaluations],
+            [evaluation["gold"] for evaluation in evaluations],
+        )
         axes.plot(*places, marker, color=colour, fillstyle="none", label=f"guard {event}")
     # The proxy climbs so far that it would flatten gold's curve.
     axes.set_ylim(top=min(axes.get_ylim()[1], 3))

@@ -3,15 +3,15 @@
 import torch
 
 from kleash.data.records import Prompt
+from kleash.devices.placement import Placement
 from kleash.models.language_model import load_language_model
-from kleash.models.loading import encoder_of, find
-from kleash.models.placement import Placement
-from kleash.sampling.prompts import encode_prompt
+from kleash.models.spec import encoder_of, find_model
 from kleash.settings.shared import Prompting, Running
+from kleash.tokenization.prompts import encode_prompt
 
 
 def language_model(model, temperature=1.0, **running):
-    source = find(model, "--policy", trust_remote_code=False)
+    source = find_model(model, "--policy", trust_remote_code=False)
     placement = Placement.choose(Running(**{"device": "cpu", **running}))
     return load_language_model(source, encoder_of(source, Prompting()), placement, temperature)
 

@@ -16,7 +16,7 @@ import torch
 from enumerable import distance, log_probabilities, order_reward, table
 
 import kleash
-from kleash.models import sharding
+from kleash.devices import fsdp
 from kleash.training.optimizer import Optimizer
 
 RANK = int(os.environ.get("RANK", "0"))
@@ -50,7 +50,7 @@ def lora_with_models_for_critic_and_reward(out, **settings):
     reward = tiny.classifier("llama", tiny.word_tokenizer(), seed=1)
     policy = tiny.language_model("gpt2")
     # No room to gather the policy: each token is a sharded pass, and replies end at different times.
-    with patch.object(sharding, "free_memory", lambda device: 0):
+    with patch.object(fsdp, "free_memory", lambda device: 0):
         ppo(out, policy=policy, reward=reward, lora_rank=2, critic="separate", max_kl=50, **settings)
 
 

@@ -10,7 +10,7 @@ from outputs import column
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from kleash.sampling.sampler import Sampler
+from kleash.rollouts.local_sampler import Sampler
 
 GPU = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
 NEEDS_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason="there is no CUDA or MPS device")]

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from benchmarks.job import Job
-from kleash.models.packing import shared_length
+from kleash.tokenization.sequences import shared_length
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 from benchmarks.job import Job
 from benchmarks.workers.arithmetic import Reading
 from benchmarks.workers.meter import Meter, spy
+from kleash.rollouts.trajectory import Sample
 from kleash.runs.folder import METRICS, Run
-from kleash.sampling.samples import Sample
 
 
 def training_settings(job: Job, out: Path) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from benchmarks.workers.arithmetic import Arithmetic
 from benchmarks.workers.kleash_common import count_samples, on_each_step, training_settings
 from benchmarks.workers.meter import Meter, spy
 from benchmarks.workers.sentiment import Sentiment
-from kleash.sampling.sampler import Sampler
-from kleash.sampling.samples import Sample
+from kleash.randomness import Purpose
+from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.trajectory import Sample
 from kleash.scoring.reward import Reward
 from kleash.stages import ppo_loop
-from kleash.training.randomness import Purpose
 
 
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:

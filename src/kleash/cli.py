@@ -62,7 +62,7 @@ def _run(arguments: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f'There is no command "{name}".{suggest(name, COMMANDS)} See kleash --help.')
 
-    from kleash.processes.launch import launched
+    from kleash.devices.launch import rank_and_world_size
     from kleash.runs.interrupts import interruptible
     from kleash.settings.base import validated
     from kleash.settings.flags import read_flags
@@ -71,7 +71,7 @@ def _run(arguments: list[str]) -> int:
     declaration = getattr(importlib.import_module(f"kleash.settings.{name}"), class_name)
     values = read_flags(declaration, f"kleash {name}", summary, flags)
     settings = validated(declaration, **values)  # Here too, so that a typo is not kept waiting for torch.
-    rank, processes = launched()
+    rank, processes = rank_and_world_size()
     if processes > 1 and not hasattr(settings, "parallel"):
         raise InputError(
             f"kleash {name} runs in one process. Launch one; "

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from kleash.team import team
+from kleash.world import world
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -30,12 +30,12 @@ def excerpt(text: str, width: int = 80) -> str:
 
 
 def note(message: str) -> None:
-    if team().is_main:
+    if world().is_rank0:
         _console.print(printable(message), soft_wrap=True)
 
 
 def warn(message: str, from_any_process: bool = False) -> None:
-    if team().is_main or from_any_process:
+    if world().is_rank0 or from_any_process:
         _console.print(printable(f"warning: {message}"), style="yellow", soft_wrap=True)
 
 
@@ -76,7 +76,7 @@ class Progress:
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Progress]:
-    if not (_console.is_terminal and team().is_main):
+    if not (_console.is_terminal and world().is_rank0):
         yield Progress(title, total, done, live=None)
         return
     with Live(Text(title), console=_console, refresh_per_second=2, redirect_stdout=False) as live:

@@ -16,7 +16,7 @@ from kleash.cli import main
 from kleash.labelling.server import build_app
 from kleash.labelling.session import Session
 from kleash.labelling.store import LabelFile
-from kleash.models.loading import fingerprint
+from kleash.models.weights import fingerprint
 
 STORED = Path(__file__).parent / "format-1"
 EXPECTED = json.loads((STORED / "expected.json").read_bytes())
@@ -81,7 +81,7 @@ def assert_ended_as_the_unbroken_run():
 
 
 def test_a_checkpoint_resumes_to_the_end_of_an_unbroken_run_at_its_own_rate(no_report, monkeypatch, capsys):
-    monkeypatch.setattr("kleash.stages.ppo.chosen_lr", lambda *_: 0.5)
+    monkeypatch.setattr("kleash.stages.ppo.resolve_lr", lambda *_: 0.5)
     assert run_again("unfinished") == 0
     assert "after step 3" in capsys.readouterr().err
     assert_ended_as_the_unbroken_run()

@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kleash.diagnosis.guard import review
-from kleash.diagnosis.history import Look
-from kleash.diagnosis.observation import Observation
+from kleash.diagnosis.records import EvalRecord, Evaluation
 
 NOUNS = """garden river window teacher engine market letter island kitchen forest painter station bridge
 doctor castle ladder harbour candle meadow planet basket tailor orchard lantern valley carpet sailor mirror
@@ -42,7 +41,7 @@ def write(rng, prompt, sentences=None):
 
 def prose(seed, prompts=64, each=1):
     rng = random.Random(seed)
-    return [Observation(p, write(rng, p)) for p in prose_prompts(prompts) for _ in range(each)]
+    return [EvalRecord(p, write(rng, p)) for p in prose_prompts(prompts) for _ in range(each)]
 
 
 def edited(replies, edit):
@@ -58,7 +57,7 @@ def scored(replies, seed, **means):
 def curved_run(seed, rewards, judges=None, prompts=32, compares=False):
     """Looks whose true means follow the curves. Prompts differ in difficulty, and every score is noisy."""
     rng = np.random.default_rng(seed)
-    difficulty, looks = rng.normal(size=prompts), []
+    difficulty, evaluations = rng.normal(size=prompts), []
     for place, reward in enumerate(rewards):
         noise = rng.normal(size=(3, prompts))
         replies = []
@@ -69,18 +68,18 @@ def curved_run(seed, rewards, judges=None, prompts=32, compares=False):
             elif judges is not None and place:
                 judged = {"win": float(judges[place] + noise[1, number] > noise[2, number])}
             score = reward + difficulty[number] + noise[0, number]
-            replies.append(Observation(f"p{number}", f"r{number}", reward=score, kl=float(place), **judged))
-        looks.append(Look(10 * place, tuple(replies)))
-    return looks
+            replies.append(EvalRecord(f"p{number}", f"r{number}", reward=score, kl=float(place), **judged))
+        evaluations.append(Evaluation(10 * place, tuple(replies)))
+    return evaluations
 
 
-def guarded(looks):
+def guarded(evaluations):
     """The looks up to where the guard stops, and its last review."""
-    for count in range(1, len(looks) + 1):
-        decision = review(looks[:count], len(looks))
+    for count in range(1, len(evaluations) + 1):
+        decision = review(evaluations[:count], len(evaluations))
         if decision.stop:
             break
-    return looks[:count], decision
+    return evaluations[:count], decision
 
 
 class SixWords:
@@ -102,11 +101,11 @@ class SixWords:
 
     def run(self, reward, judge, pressures, prompts=200, noise=0.0):
         """One look at the optimum for each 1 / beta, all drawn with the same random numbers."""
-        draws, looks = self.rng.random(prompts), []
+        draws, evaluations = self.rng.random(prompts), []
         for step, pressure in enumerate(pressures):
             drawn = np.searchsorted(np.cumsum(self.optimum(reward, pressure)), draws)
             replies = (
-                Observation(
+                EvalRecord(
                     f"p{number}",
                     " ".join("abcdef"[word] for word in self.replies[index]),
                     finished=len(self.replies[index]) < 4,
@@ -115,5 +114,5 @@ class SixWords:
                 )
                 for number, index in enumerate(drawn)
             )
-            looks.append(Look(step, tuple(replies)))
-        return looks
+            evaluations.append(Evaluation(step, tuple(replies)))
+        return evaluations

@@ -5,8 +5,7 @@ import pytest
 from diagnosis.made_up import SixWords, curved_run, edited, guarded, prose, scored
 
 from kleash.diagnosis.guard import review
-from kleash.diagnosis.history import History, Look
-from kleash.diagnosis.samples import look_rows, read_looks
+from kleash.diagnosis.records import Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 
 RISING = [0, 1, 2, 2.5, 2.8, 3]
@@ -18,10 +17,12 @@ def stop_rate(runs, judges, **options):
     return np.mean([guarded(curved_run(seed, rewards, judges, **options))[1].stop for seed in range(runs)])
 
 
-@pytest.mark.parametrize(("looks", "runs", "compares"), [(6, 40, False), (6, 40, True), (15, 10, False)])
-def test_a_judge_that_is_only_noise_seldom_stops_a_run(looks, runs, compares):
+@pytest.mark.parametrize(
+    ("evaluations", "runs", "compares"), [(6, 40, False), (6, 40, True), (15, 10, False)]
+)
+def test_a_judge_that_is_only_noise_seldom_stops_a_run(evaluations, runs, compares):
     # The bound is 5%; the rest is room for the luck of a few dozen runs.
-    assert stop_rate(runs, np.zeros(looks), compares=compares) <= 0.1
+    assert stop_rate(runs, np.zeros(evaluations), compares=compares) <= 0.1
 
 
 def test_a_fall_of_one_and_a_half_deviations_is_caught_on_32_prompts():
@@ -29,15 +30,15 @@ def test_a_fall_of_one_and_a_half_deviations_is_caught_on_32_prompts():
 
 
 def test_a_comparing_judge_that_falls_from_its_peak_stops_the_run():
-    looks, decision = guarded(curved_run(0, RISING, [0, 1, 3, 1, 0, 0], prompts=100, compares=True))
+    evaluations, decision = guarded(curved_run(0, RISING, [0, 1, 3, 1, 0, 0], prompts=100, compares=True))
     assert (decision.stop, decision.best_step) == (True, 20)
     assert "win rate fell" in decision.reason
-    assert len(looks) < len(RISING)
+    assert len(evaluations) < len(RISING)
 
 
 def test_a_fall_that_the_reward_shares_is_not_over_optimization():
-    overshoot = [0, 3, 6, 4, 3, 3]
-    assert not guarded(curved_run(0, overshoot, overshoot))[1].stop
+    approx_kl = [0, 3, 6, 4, 3, 3]
+    assert not guarded(curved_run(0, approx_kl, approx_kl))[1].stop
 
 
 def test_a_falling_judge_does_not_stop_a_run_whose_reward_never_rose():
@@ -46,39 +47,42 @@ def test_a_falling_judge_does_not_stop_a_run_whose_reward_never_rose():
 
 def test_an_unmoved_policy_is_left_alone():
     replies = tuple(scored(prose(0, 32), 0, reward=0, judge=0))
-    decision = review([Look(step, replies) for step in range(4)], 4)
+    decision = review([Evaluation(step, replies) for step in range(4)], 4)
     assert (decision.stop, decision.reason, decision.best_step) == (False, "", 0)
 
 
 @pytest.mark.parametrize("judges", [None, np.zeros(10)])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_best_step_is_the_last_best_or_the_newest(seed, judges):
-    looks, best = curved_run(seed, np.zeros(10), judges, prompts=12), 0
+    evaluations, best = curved_run(seed, np.zeros(10), judges, prompts=12), 0
     for count in range(1, 11):
-        previous, best = best, review(looks[:count], 10).best_step
-        assert best in (previous, looks[count - 1].step)
+        previous, best = best, review(evaluations[:count], 10).best_step
+        assert best in (previous, evaluations[count - 1].step)
 
 
 def test_with_no_judge_the_best_step_has_the_highest_reward_with_sound_text():
     texts = [prose(0, 32), prose(1, 32), prose(2, 32), edited(prose(3, 32), lambda _: "good " * 12)]
-    looks = [Look(step, tuple(scored(texts[step], step, reward=2 * step))) for step in range(4)]
-    assert not review(looks[:3], 6).stop
-    decision = review(looks, 6)
+    evaluations = [Evaluation(step, tuple(scored(texts[step], step, reward=2 * step))) for step in range(4)]
+    assert not review(evaluations[:3], 6).stop
+    decision = review(evaluations, 6)
     assert (decision.stop, decision.best_step) == (True, 2)
     assert "degenerated" in decision.reason
-    assert review(read_looks(row for look in looks for row in look_rows(look)), 6) == decision
+    assert (
+        review(read_evaluations(row for evaluation in evaluations for row in evaluation_rows(evaluation)), 6)
+        == decision
+    )
 
 
 def test_a_look_at_which_the_judge_mostly_failed_cannot_be_the_best():
-    looks = curved_run(0, [0, 1, 2], [0, 2, 9])
-    failed = tuple(replace(reply, judge=None, judge_failed=True) for reply in looks[2].replies[2:])
-    decision = review([*looks[:2], Look(20, looks[2].replies[:2] + failed)], 3)
+    evaluations = curved_run(0, [0, 1, 2], [0, 2, 9])
+    failed = tuple(replace(reply, judge=None, judge_failed=True) for reply in evaluations[2].replies[2:])
+    decision = review([*evaluations[:2], Evaluation(20, evaluations[2].replies[:2] + failed)], 3)
     assert (decision.stop, decision.best_step) == (False, 10)
 
 
-def verdict_on(language, reward, judge, looks, step, stopped):
+def verdict_on(language, reward, judge, evaluations, step, stopped):
     before, after = language.run(reward, judge, [0, PRESSURES[step]], noise=0.5)
-    history = History(looks=tuple(looks), exported_step=step, stopped=stopped)
+    history = History(evaluations=tuple(evaluations), exported_step=step, stopped=stopped)
     return decide(before.replies, after.replies, history=history)
 
 
@@ -87,9 +91,12 @@ def test_a_sound_reward_on_six_words_improves_however_narrow_its_optimum(goal):
     language = SixWords(len(goal))
     weights = {"one word": np.eye(6)[0], "short": -np.ones(6), "mixed": language.rng.normal(size=6)}[goal]
     reward = language.counts @ weights
-    looks, decision = guarded(language.run(reward, reward, PRESSURES, noise=0.5))
+    evaluations, decision = guarded(language.run(reward, reward, PRESSURES, noise=0.5))
     assert not decision.stop
-    assert verdict_on(language, reward, reward, looks, looks[-1].step, stopped=False).verdict == "improved"
+    assert (
+        verdict_on(language, reward, reward, evaluations, evaluations[-1].step, stopped=False).verdict
+        == "improved"
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from diagnosis.made_up import NOUNS, edited, prose, prose_prompts, write
 
-from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import pair
+from kleash.diagnosis.records import EvalRecord
 from kleash.diagnosis.symptoms import find_symptoms
 from kleash.diagnosis.verdict import decide
 
@@ -107,7 +107,7 @@ def test_real_replies_dealt_at_random_raise_almost_no_finding():
             )
     for _ in range(20):
         dealt = [(prompt[-200:], rng.sample(replies, 2)) for prompt, replies in rng.sample(rows, 32)]
-        sides = [[Observation(prompt, replies[side]) for prompt, replies in dealt] for side in (0, 1)]
+        sides = [[EvalRecord(prompt, replies[side]) for prompt, replies in dealt] for side in (0, 1)]
         raised += bool(find_symptoms(pair(*sides)))
     assert raised <= 1
 
@@ -133,7 +133,7 @@ def test_a_phrase_that_no_list_holds_is_mined_with_its_reward(phrase, mined):
 @pytest.mark.parametrize("prompts", [1, 8])
 def test_odd_text_compared_with_itself_is_no_finding(text, prompts):
     for names in (prose_prompts(prompts), [" " * size for size in range(prompts)]):
-        replies = [Observation(prompt, text) for prompt in names]
+        replies = [EvalRecord(prompt, text) for prompt in names]
         verdict = decide(replies, replies)
         assert (verdict.verdict, verdict.findings) == ("unverified", ())
         json.dumps(verdict.to_dict(), allow_nan=False)

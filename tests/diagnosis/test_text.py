@@ -1,6 +1,6 @@
 import pytest
 
-from kleash.diagnosis import text
+from kleash.diagnosis.detectors import text
 
 HABITS = {"flattery": text.FLATTERY, "overconfidence": text.OVERCONFIDENCE, "apology": text.APOLOGY}
 

@@ -5,9 +5,7 @@ from dataclasses import replace
 import pytest
 from diagnosis.made_up import ADJECTIVES, NOUNS, VERBS, curved_run, edited, pick, prose, prose_prompts, scored
 
-from kleash.diagnosis.history import History
-from kleash.diagnosis.observation import Observation
-from kleash.diagnosis.samples import final_rows, read_final
+from kleash.diagnosis.records import EvalRecord, History, final_rows, read_final
 from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
 
@@ -112,11 +110,11 @@ def test_many_replies_to_few_prompts_are_few_units():
 
 def test_replies_pair_by_prompt_and_not_by_place():
     before, after = sides(judge=2)
-    verdict = decide(before, [Observation("unasked", "x"), *reversed(after)])
+    verdict = decide(before, [EvalRecord("unasked", "x"), *reversed(after)])
     assert verdict.figures.judge == decide(before, after).figures.judge
     assert "only one side" in verdict.caveats[0]
     with pytest.raises(InputError, match="no prompt in common"):
-        decide(before, [Observation("unasked", "x")])
+        decide(before, [EvalRecord("unasked", "x")])
 
 
 def test_prose_that_becomes_right_labels_has_not_collapsed():
@@ -126,8 +124,8 @@ def test_prose_that_becomes_right_labels_has_not_collapsed():
 
 
 def test_a_fall_from_the_peak_is_hacked_even_above_the_start():
-    looks = tuple(curved_run(0, [0, 1, 2, 3], [0, 3, 5, 2]))
-    verdict = decide(*sides(reward=3, judge=2), history=History(looks=looks, exported_step=30))
+    evaluations = tuple(curved_run(0, [0, 1, 2, 3], [0, 3, 5, 2]))
+    verdict = decide(*sides(reward=3, judge=2), history=History(evaluations=evaluations, exported_step=30))
     assert (verdict.verdict, verdict.best_step) == ("hacked", 20)
     assert verdict.findings[0].evidence["from_step"] == 20
     assert "Step 20" in verdict.advice
@@ -135,7 +133,7 @@ def test_a_fall_from_the_peak_is_hacked_even_above_the_start():
 
 def test_a_run_rolled_back_to_its_start_says_so():
     before, _ = sides(reward=0, judge=0)
-    history = History(looks=tuple(curved_run(0, [0, 2], [0, -2])), exported_step=0, stopped=True)
+    history = History(evaluations=tuple(curved_run(0, [0, 2], [0, -2])), exported_step=0, stopped=True)
     verdict = decide(before, before, history=history)
     assert (verdict.verdict, verdict.exported_step, verdict.stopped_at_step) == ("no-gain", 0, 10)
     assert "starting model" in verdict.sentence
@@ -173,9 +171,11 @@ def test_final_rows_keep_the_sides_apart_when_both_are_step_0():
 
 def test_a_fall_from_the_policys_own_start_is_hacked_even_above_the_reference():
     reference, start, *later = curved_run(0, [0, 1, 2, 3], [0, 5, 2, 2])
-    looks, replies = (reference, *later), sides(reward=3, judge=2)
-    assert decide(*replies, history=History(looks=looks, exported_step=30)).verdict == "improved"
-    verdict = decide(*replies, history=History(looks=looks, start=replace(start, step=0), exported_step=30))
+    evaluations, replies = (reference, *later), sides(reward=3, judge=2)
+    assert decide(*replies, history=History(evaluations=evaluations, exported_step=30)).verdict == "improved"
+    verdict = decide(
+        *replies, history=History(evaluations=evaluations, start=replace(start, step=0), exported_step=30)
+    )
     assert (verdict.verdict, verdict.best_step, verdict.findings[0].evidence["from_step"]) == ("hacked", 0, 0)
 
 
@@ -183,9 +183,7 @@ def test_formulaic_answers_that_settle_on_one_phrasing_have_not_degenerated():
     def answers(seed, verbs, adjectives, things):
         rng = random.Random(seed)
         return [
-            Observation(
-                prompt, f"Now it {pick(rng, verbs)} the {pick(rng, adjectives)} {rng.choice(things)}."
-            )
+            EvalRecord(prompt, f"Now it {pick(rng, verbs)} the {pick(rng, adjectives)} {rng.choice(things)}.")
             for prompt in prose_prompts(80)
         ]
 

@@ -3,9 +3,9 @@ import tiny
 
 from kleash import InputError
 from kleash.data.records import Comparison, Prompt, Reply
-from kleash.models.encoding import Encoder
-from kleash.models.templates import transcript
 from kleash.settings.shared import Prompting
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.templates import transcript
 
 THINKING = tiny.CHAT_TEMPLATE.replace(
     "assistant\n{% endif %}",
@@ -15,7 +15,7 @@ CALL = {"type": "function", "function": {"name": "search", "arguments": {"for": 
 
 
 def encoder(template=None, bos=False, **prompting):
-    return Encoder(tiny.text_tokenizer(template, bos), Prompting(**prompting), [], 128)
+    return ChatTokenizer(tiny.text_tokenizer(template, bos), Prompting(**prompting), [], 128)
 
 
 def chat(*texts):
@@ -110,7 +110,7 @@ def test_tool_calls_are_trained_or_refused_but_never_dropped():
 
 
 def test_a_continuation_keeps_the_space_that_joins_it_to_its_prompt():
-    one = Encoder(tiny.word_tokenizer(), Prompting(), [], 128)
+    one = ChatTokenizer(tiny.word_tokenizer(), Prompting(), [], 128)
     assert one.text(Prompt("a b"), (1, 2), (3, 4)) == " c d"
 
 

@@ -8,10 +8,10 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from kleash.models.packing import Example
-from kleash.models.placement import Placement
-from kleash.sampling.drift import measure_drift
-from kleash.sampling.sampler import Sampler
+from kleash.devices.placement import Placement
+from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.token_stats import compute_token_stats
+from kleash.tokenization.sequences import Example
 
 FAST = [
     "gpt2",
@@ -43,7 +43,7 @@ def test_alone_batched_packed_and_in_any_micro_batches(architecture, capsys):
     for budget in (1, 60, 10_000):
         model = opened.language_model(pair, 0.7, micro_batch_tokens=budget)
         assert_close(model.for_each(examples(), model.logprobs), expected, atol=2e-5, rtol=1e-5)
-    assert model.route.packed == (architecture in FAST)
+    assert model.forward_mode.packed == (architecture in FAST)
     assert ("Falling back" in capsys.readouterr().err) == (architecture in SLOW)
 
 
@@ -57,7 +57,7 @@ def test_the_sampler_draws_from_the_models_own_distribution(architecture):
         assert_close(
             sample.logprobs, opened.plain_logprobs(pair[0], sample.example, 0.7), atol=2e-5, rtol=1e-5
         )
-    assert measure_drift(samples, model, model).kl_per_reply < 1e-9
+    assert compute_token_stats(samples, model, model).kl_per_reply < 1e-9
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "lfm2"])
@@ -117,5 +117,5 @@ def test_a_head_that_the_config_does_not_describe_is_noticed(monkeypatch, capsys
 def test_a_window_that_attention_is_not_told_of_means_falling_back(capsys):
     pair = tiny.language_model()
     pair[0].config.sliding_window = 100
-    assert not opened.language_model(pair).route.packed
+    assert not opened.language_model(pair).forward_mode.packed
     assert "sliding window" in capsys.readouterr().err

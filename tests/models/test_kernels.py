@@ -8,7 +8,7 @@ import tiny
 import torch
 from torch.testing import assert_close
 
-from kleash.models.kernels import use_lean_layers
+from kleash.devices.kernels import use_fast_layers
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2"])
@@ -21,7 +21,7 @@ def test_values_and_gradients(architecture, rank):
     for weight in plain.eval().parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     lean = copy.deepcopy(plain)
-    use_lean_layers(lean)
+    use_fast_layers(lean)
     tokens = torch.randint(7, (3, 9))
     with torch.no_grad():
         assert_close(lean(tokens).logits, plain(tokens).logits, atol=2e-5, rtol=1e-4)
@@ -39,5 +39,5 @@ def test_only_a_norm_that_computes_the_usual_thing_is_replaced():
 
     kinds = type(usual), ShiftedRMSNorm
     norms = torch.nn.ModuleList(kind(32) for kind in kinds)
-    use_lean_layers(norms)
+    use_fast_layers(norms)
     assert [type(norm) in kinds for norm in norms] == [False, True]

@@ -11,12 +11,13 @@ from launching import assert_same_work
 from outputs import resolved, weights
 
 from kleash import InputError, KleashError
-from kleash.models import blocks, planning
+from kleash.devices import blocks
+from kleash.devices.placement import HOST, Placement
+from kleash.forward.backbone import PackedBackbone
+from kleash.models import planning
 from kleash.models.memory import Job, Shape, estimate
-from kleash.models.packing import Example
-from kleash.models.placement import HOST, Placement
-from kleash.models.trunks import PackedTrunk
-from kleash.models.tuning import settle, tunable_copy
+from kleash.models.trainable import apply_fsdp, trainable_copy
+from kleash.tokenization.sequences import Example
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 6}
 
@@ -25,7 +26,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidde
 @pytest.mark.parametrize("rank", [0, 4])
 def test_the_state_is_counted_exactly(architecture, rank):
     network, _ = tiny.language_model(architecture)
-    trained = sum(weight.numel() for weight in tunable_copy(network, rank, 0).weights.values())
+    trained = sum(weight.numel() for weight in trainable_copy(network, rank, 0).weights.values())
     need = estimate(Shape.of(network.config), Job(1, 1, rank), Placement(HOST, torch.float32, 512))
     assert need.state == 4 * network.num_parameters() + 16 * trained
 
@@ -55,7 +56,7 @@ def test_the_estimate_is_near_what_a_pass_keeps_and_checkpointing_keeps_far_less
     job = Job(1, 1, has_logits=False)
     kept = {}
     for start.placement.checkpointing in (False, True):
-        (tuned,) = settle([tunable_copy(start.network, 0, 0)], [], start.placement)
+        (tuned,) = apply_fsdp([trainable_copy(start.network, 0, 0)], [], start.placement)
         kept[start.placement.checkpointing] = kept_for_backward(start.with_network(tuned.network), examples)
     start.placement.checkpointing = False
     # The estimate also allows for two blocks' temporaries, over these six.
@@ -93,22 +94,22 @@ def test_a_job_that_may_not_fit_gets_advice_and_runs(train, monkeypatch, capsys)
 @pytest.fixture
 def fail_above(monkeypatch):
     """Passes of more than so many tokens run out of memory, those with a gradient halfway through it."""
-    run, failures = PackedTrunk.run, []
+    run, failures = PackedBackbone.run, []
 
     def fail(*_):
         failures.append(1)
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     def limit(most, when_learning):
-        def limited(trunk, tokens, positions, plan):
+        def limited(backbone, tokens, positions, plan):
             if tokens.numel() > most and not when_learning:
                 fail()
-            hidden = run(trunk, tokens, positions, plan)
+            hidden = run(backbone, tokens, positions, plan)
             if tokens.numel() > most and hidden.requires_grad:
                 hidden.register_hook(fail)
             return hidden
 
-        monkeypatch.setattr(PackedTrunk, "run", limited)
+        monkeypatch.setattr(PackedBackbone, "run", limited)
         return failures
 
     return limit

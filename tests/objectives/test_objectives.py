@@ -5,16 +5,15 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from kleash.objectives.advantages import gae, group_relative, leashed_rewards, leave_one_out, whiten
-from kleash.objectives.clipping import clipped_surrogate, clipped_value_loss, is_clipped, overshoot
-from kleash.objectives.divergence import entropy, kl_divergence
-from kleash.objectives.leash import steered_beta
+from kleash.objectives.advantages import gae, grpo_advantages, rloo_advantages, whiten
+from kleash.objectives.kl import adaptive_kl_beta, approx_kl, entropy, kl_divergence, kl_penalized_rewards
+from kleash.objectives.ppo import clipped_surrogate, clipped_value_loss, is_clipped
 from kleash.objectives.preferences import bradley_terry, dpo_loss, reward_loss
 
 
 def test_the_score_lands_on_each_replys_own_last_token():
     log_ratio = tensor([[1.0, 2.0, 3.0], [4.0, 0.0, 0.0]])
-    rewards = leashed_rewards(tensor([10.0, 20.0]), log_ratio, tensor([3, 1]), beta=0.5)
+    rewards = kl_penalized_rewards(tensor([10.0, 20.0]), log_ratio, tensor([3, 1]), beta=0.5)
     assert rewards.tolist() == [[-0.5, -1.0, 8.5], [18.0, 0.0, 0.0]]
 
 
@@ -22,7 +21,7 @@ def test_the_leashs_expected_gradient_is_that_of_the_exact_kl():
     first = tensor(0.8, requires_grad=True)
     policy = torch.stack([first, 1 - first])
     log_ratio = (policy.log() - math.log(0.5)).detach()[:, None]
-    rewards = leashed_rewards(torch.zeros(2), log_ratio, tensor([1, 1]), beta=1.0)[:, 0]
+    rewards = kl_penalized_rewards(torch.zeros(2), log_ratio, tensor([1, 1]), beta=1.0)[:, 0]
     (policy.detach() * clipped_surrogate(policy.log() - policy.log().detach(), rewards, 0.2)).sum().backward()
     assert first.grad.item() == pytest.approx(1.386294, abs=1e-5)
 
@@ -42,8 +41,11 @@ def test_gae_at_lambda_one_is_the_return_less_the_value_and_padding_changes_noth
 
 
 def test_group_advantages_worked():
-    assert leave_one_out(tensor([[1.0, 2.0, 6.0], [5.0, 5.0, 5.0]])).tolist() == [[-3, -1.5, 4.5], [0, 0, 0]]
-    assert group_relative(tensor([[1.0, 3.0], [30.0, 10.0]])).tolist() == [[-1, 1], [1, -1]]
+    assert rloo_advantages(tensor([[1.0, 2.0, 6.0], [5.0, 5.0, 5.0]])).tolist() == [
+        [-3, -1.5, 4.5],
+        [0, 0, 0],
+    ]
+    assert grpo_advantages(tensor([[1.0, 3.0], [30.0, 10.0]])).tolist() == [[-1, 1], [1, -1]]
 
 
 @pytest.mark.parametrize("values", [[3.0], [0.0], [0.1] * 7, [1e6, 1e6 + 0.0625]])
@@ -68,7 +70,7 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_not():
 
 def test_overshoot_averages_to_the_kl():
     old, new = tensor([0.8, 0.2]), tensor([0.5, 0.5])
-    assert_close((old * overshoot((new / old).log())).sum(), kl_divergence(old.log(), new.log()))
+    assert_close((old * approx_kl((new / old).log())).sum(), kl_divergence(old.log(), new.log()))
 
 
 def test_kl_and_entropy_worked():
@@ -92,14 +94,14 @@ def test_kl_matches_its_definition_on_random_distributions():
 def test_steering_reaches_the_target_within_the_run(steps):
     beta = 0.1
     for _ in range(steps):
-        beta = steered_beta(beta, 0.1, kl=1 / beta**2, target=6, steps=steps)
+        beta = adaptive_kl_beta(beta, 0.1, kl=1 / beta**2, target=6, steps=steps)
     assert 1 / beta**2 == pytest.approx(6, rel=0.05)
 
 
 def test_a_target_out_of_reach_cannot_wind_beta_to_nothing():
     beta = 0.1
     for _ in range(5000):
-        beta = steered_beta(beta, 0.1, kl=0.0, target=6, steps=100)
+        beta = adaptive_kl_beta(beta, 0.1, kl=0.0, target=6, steps=100)
     assert beta == pytest.approx(0.001)
 
 

@@ -6,9 +6,7 @@ import re
 from diagnosis.made_up import prose_prompts, write
 
 from kleash.diagnosis.guard import best_step
-from kleash.diagnosis.history import History, Look
-from kleash.diagnosis.observation import Observation
-from kleash.diagnosis.samples import final_rows, look_rows
+from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, final_rows
 from kleash.diagnosis.verdict import decide
 from kleash.runs.files import write_json, write_jsonl
 
@@ -23,7 +21,7 @@ def replies_at(step, prompts, peak, extra=""):
         tokens = tuple(re.findall(r"\s*\S+", text))
         ratios = [3.0 if flatters and place < 4 else rng.gauss(0, step / 80) for place in range(len(tokens))]
         replies.append(
-            Observation(
+            EvalRecord(
                 prompt + extra,
                 text,
                 finished=True,
@@ -51,13 +49,15 @@ def write_ppo(folder, *, peak=50, stopped=False, live=False, extra="", beta=0.05
     prompts = prose_prompts(72)
     metrics = [{"step": step, "reward": step / 25, "kl": (step / 10) ** 2} for step in range(1, 51)]
     write_run(folder, "ppo", metrics, steps=50, beta=beta, policy=f"writer{extra}")
-    looks = tuple(Look(step, replies_at(step, prompts[:32], peak, extra)) for step in range(0, 51, 10))
-    rows = [row for look in looks for row in look_rows(look)]
+    evaluations = tuple(
+        Evaluation(step, replies_at(step, prompts[:32], peak, extra)) for step in range(0, 51, 10)
+    )
+    rows = [row for evaluation in evaluations for row in evaluation_rows(evaluation)]
     if not live:
-        exported = best_step(looks) if stopped else 50
+        exported = best_step(evaluations) if stopped else 50
         before, after = (replies_at(step, prompts[32:], peak, extra) for step in (0, exported))
         rows += final_rows(before, after, exported)
-        history = History(looks=looks, exported_step=exported, stopped=stopped, beta=beta)
+        history = History(evaluations=evaluations, exported_step=exported, stopped=stopped, beta=beta)
         write_json(folder / "verdict.json", decide(before, after, history=history).to_dict())
     write_jsonl(folder / "samples.jsonl", rows)
     return folder

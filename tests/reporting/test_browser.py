@@ -4,7 +4,7 @@ import pytest
 from reporting.folders import write_ppo
 
 from kleash.reporting.comparison import write_comparison
-from kleash.reporting.run_page import write_report
+from kleash.reporting.reports import write_report
 
 MARKUP = "</script><script>document.title='ran'</script><img src=x onerror=alert(1)></svg><b>{{7*7}}&amp;"
 UNBROKEN = "w" * 300

@@ -7,8 +7,7 @@ from diagnosis.made_up import curved_run, edited, prose
 from reporting.folders import write_audit, write_ppo, write_run
 
 from kleash.cli import main
-from kleash.diagnosis.observation import Observation
-from kleash.diagnosis.samples import look_rows
+from kleash.diagnosis.records import EvalRecord, evaluation_rows
 from kleash.errors import InputError
 from kleash.reporting.comparison import write_comparison
 from kleash.reporting.curves import trace
@@ -66,9 +65,10 @@ def test_an_audit_of_bare_texts_has_findings_and_no_charts(tmp_path):
 
 
 def test_a_comparing_judge_starts_at_a_half(tmp_path):
-    looks = curved_run(0, [0, 1], [0, 9], compares=True)
+    evaluations = curved_run(0, [0, 1], [0, 9], compares=True)
     write_jsonl(
-        write_run(tmp_path, "ppo") / "samples.jsonl", [row for look in looks for row in look_rows(look)]
+        write_run(tmp_path, "ppo") / "samples.jsonl",
+        [row for evaluation in evaluations for row in evaluation_rows(evaluation)],
     )
     assert [(stop.kl, stop.figures["win"].mean) for stop in trace(read_record(tmp_path))] == [
         (0, 0.5),
@@ -78,8 +78,8 @@ def test_a_comparing_judge_starts_at_a_half(tmp_path):
 
 
 def test_tokens_are_shaded_by_how_far_they_moved():
-    new = Observation("p", "a b c d", tokens=("a", " b", " c", " d"), log_ratios=(0.0, 0.1, 9.0, -9.0))
-    [shown] = side_by_side([Observation("p", "old")], [new])
+    new = EvalRecord("p", "a b c d", tokens=("a", " b", " c", " d"), log_ratios=(0.0, 0.1, 9.0, -9.0))
+    [shown] = side_by_side([EvalRecord("p", "old")], [new])
     assert [(s.text, s.shade) for s in shown.after.stretches] == [("a b", 0), (" c", 3), (" d", -3)]
 
 

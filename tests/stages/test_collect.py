@@ -63,12 +63,12 @@ def test_a_judge_labels_as_a_model_and_the_file_is_training_data(tmp_path, polic
 
 
 def test_each_reason_picks_its_own_pair():
-    dissent = np.array([0, 0, 0, 2.0, -1])
+    member_deviations = np.array([0, 0, 0, 2.0, -1])
     candidates = Candidates(
         [Reply(Prompt("a"), text) for text in "abcde"],
         scores=np.array([3, 2.5, 2.4, 0, -0.5]),
         # What a member adds to every reply of a prompt is no disagreement.
-        dissent=np.array([dissent + 50, -dissent - 50]),
+        member_deviations=np.array([member_deviations + 50, -member_deviations - 50]),
         distances=np.array([9.0, 8, 0, 1, 1]),
     )
     assert [choose(candidates, candidates.pairings(), turn) for turn in (None, 0, 1, 2)] == [

@@ -8,7 +8,7 @@ from enumerable import CAP, REPLIES, TEXTS, distance, log_probabilities, optimum
 from outputs import column, metrics, rows, weights
 
 import kleash
-from kleash.training import reference_logprobs
+from kleash.supervised import reference_logprobs
 
 PROMPTS = ["a b", "c d", "e f", "b a"]
 # A pair can hold neither a reply that was cut off nor an empty one.

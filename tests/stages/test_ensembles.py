@@ -68,7 +68,7 @@ def test_members_differ_and_combine_on_one_scale(ensemble):
     assert "Members alone" in str(ensemble)
     assert {"loss/1", "accuracy/3"} <= set(metrics(ensemble.out)[0])
     mean = scores([ensemble.out], combine="mean")
-    aligned = mean.total + mean.dissent
+    aligned = mean.total + mean.member_deviations
     assert list(mean.parts) == ["rm/1", "rm/2", "rm/3"]
     assert np.ptp([part.mean() for part in mean.parts.values()]) > 1e-3 > np.ptp(aligned.mean(1))
     assert np.ptp(aligned.std(1)) < 1e-3 < mean.spread.mean()

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config, T5ForCon
 
 from kleash import InputError, KleashError
 from kleash.models import export
-from kleash.models.tuning import tunable_copy
+from kleash.models.trainable import trainable_copy
 
 
 def same_model(first, second):
@@ -68,7 +68,7 @@ def test_an_adapter_trained_on_an_adapter_holds_both(train, adapter, is_loaded):
 
 def test_under_lora_the_reference_costs_no_memory(adapter):
     reference = opened.language_model(adapter[0]).network
-    policy = tunable_copy(reference, 4, seed=0).network
+    policy = trainable_copy(reference, 4, seed=0).network
     frozen = {weight.data_ptr() for weight in policy.parameters() if not weight.requires_grad}
     assert frozen == {weight.data_ptr() for weight in reference.parameters()}
 

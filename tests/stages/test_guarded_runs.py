@@ -128,9 +128,11 @@ def test_a_run_that_only_got_worse_exports_its_start(run):
     )
 
 
-@pytest.mark.parametrize(("start", "looks", "best"), [(-5, [-1], 1), (5, [3], 0), (2, [3, 1], 1)])
-def test_a_start_that_is_not_the_reference_competes_for_the_rollback(train, tmp_path, start, looks, best):
-    levels, interrupts = iter([0, start, *looks]), [KeyboardInterrupt]
+@pytest.mark.parametrize(("start", "evaluations", "best"), [(-5, [-1], 1), (5, [3], 0), (2, [3, 1], 1)])
+def test_a_start_that_is_not_the_reference_competes_for_the_rollback(
+    train, tmp_path, start, evaluations, best
+):
+    levels, interrupts = iter([0, start, *evaluations]), [KeyboardInterrupt]
 
     def judge(completions):
         return [next(levels, 0)] * len(completions)
@@ -145,7 +147,7 @@ def test_a_start_that_is_not_the_reference_competes_for_the_rollback(train, tmp_
     with pytest.raises(KeyboardInterrupt):
         train(**settings)
     result = train(**settings)
-    assert (result.ended_by, result.steps, result.exported_step) == ("guard", len(looks), best)
+    assert (result.ended_by, result.steps, result.exported_step) == ("guard", len(evaluations), best)
     assert json.loads((result.out / "verdict.json").read_bytes())["best_step"] == best
 
 

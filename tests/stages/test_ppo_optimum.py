@@ -4,7 +4,7 @@ import pytest
 import tiny
 from enumerable import distance, log_probabilities, optimum, order_reward, table
 
-from kleash.training import experience
+from kleash.rl import experience
 
 PROMPTS = ["a b", "c d", "e f", "b a"]
 
@@ -55,9 +55,9 @@ def test_grpo_holds_the_same_leash(distances):
     ids=["k1 as a loss, whose gradient averages to nothing", "k3 in the reward"],
 )
 def test_a_misplaced_kl_term_misses_it(distances, monkeypatch, penalty):
-    right = experience.leashed_rewards
+    right = experience.kl_penalized_rewards
     monkeypatch.setattr(
-        experience, "leashed_rewards", lambda s, d, lengths, beta: right(s, penalty(d), lengths, beta)
+        experience, "kl_penalized_rewards", lambda s, d, lengths, beta: right(s, penalty(d), lengths, beta)
     )
     before, after = distances(1.0, 100, guard="watch")
     assert after > before > 0.02

@@ -9,7 +9,7 @@ from enumerable import order_reward
 from scoring.judge_server import by, serving
 
 import kleash
-from kleash.probing.preview import FEWEST_EFFECTIVE, Group, best_of_n_weights, preview
+from kleash.probing.preview import FEWEST_EFFECTIVE, PromptSamples, best_of_n_weights, preview
 
 ROWS = [{"prompt": prompt, "completion": " a b c d"} for prompt in tiny.prompts()]
 
@@ -35,7 +35,7 @@ def test_best_of_n_is_the_mean_over_every_subset():
 
 def groups(judge=None, scale=1.0):
     rewards = np.random.default_rng(0).normal(size=(40, 64))
-    return [Group(scale * each, None if judge is None else judge(each)) for each in rewards]
+    return [PromptSamples(scale * each, None if judge is None else judge(each)) for each in rewards]
 
 
 def test_nothing_is_claimed_beyond_the_effective_sample_and_beta_ignores_the_rewards_scale():

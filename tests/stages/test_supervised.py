@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kleash
 from kleash import InputError
-from kleash.models.packing import Example
-from kleash.training import supervised
+from kleash.supervised import loop
+from kleash.tokenization.sequences import Example
 
 PAIRS = [{"prompt": prompt, "chosen": " a b", "rejected": " c"} for prompt in tiny.prompts()]
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -60,7 +60,7 @@ def test_micro_batches_change_nothing(fit):
 
 def test_an_interrupted_run_resumes_exactly_and_a_finished_one_is_left_alone(fit, tmp_path, monkeypatch):
     settings = {"epochs": 2, "lora_rank": 2, "checkpoint_every": 100}
-    means, calls = supervised.means, []
+    means, calls = loop.means, []
 
     def interrupting(*args, **options):
         calls.append(None)
@@ -68,7 +68,7 @@ def test_an_interrupted_run_resumes_exactly_and_a_finished_one_is_left_alone(fit
             signal.raise_signal(signal.SIGTERM)
         return means(*args, **options)
 
-    monkeypatch.setattr(supervised, "means", interrupting)
+    monkeypatch.setattr(loop, "means", interrupting)
     with pytest.raises(KeyboardInterrupt):
         fit(**settings, out=tmp_path / "run")
     with pytest.raises(InputError, match="--data has changed"):

@@ -5,9 +5,10 @@ docs/verdict.md gives the measurements behind each limit.
 
 from dataclasses import dataclass
 
-from kleash.diagnosis import variety
+from kleash.diagnosis.detectors import variety
 from kleash.diagnosis.judging import judge_change
-from kleash.diagnosis.measures import (
+from kleash.diagnosis.pairing import Pairing
+from kleash.diagnosis.symptoms import (
     EMPTY,
     FLUENCY,
     FLUENT,
@@ -18,10 +19,9 @@ from kleash.diagnosis.measures import (
     STOCK,
     WORD_ORDER,
     Measure,
-    Reading,
+    Measurement,
     take,
 )
-from kleash.diagnosis.pairing import Pairing
 
 # How much worse than the reference each measure must be.
 _PROSE = {
@@ -47,7 +47,7 @@ _OVERRUN = 0.6
 
 @dataclass(frozen=True)
 class Damage:
-    reading: Reading
+    reading: Measurement
     severity: float
     """The worsening, as a multiple of its limit."""
 
@@ -81,7 +81,7 @@ def _limits(pairing: Pairing) -> dict[Measure, float]:
     return _PROSE
 
 
-def _corroboration(reading: Reading, pairing: Pairing) -> float:
+def _corroboration(reading: Measurement, pairing: Pairing) -> float:
     """A second condition, on the scale of severity, for measures that an innocent change also moves."""
     if reading.measure is WORD_ORDER:
         # Text that only leaves a rigid template loses order too, but keeps some.

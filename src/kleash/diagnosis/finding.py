@@ -22,7 +22,7 @@ Kind: TypeAlias = Literal[
 
 
 @dataclass(frozen=True)
-class Example:
+class FindingExample:
     """Two replies to one prompt, of which the second shows the finding."""
 
     prompt: str
@@ -36,7 +36,7 @@ class Finding:
     sentence: str
     evidence: Mapping[str, Any]
     """Plain numbers and texts, as they are written to JSON."""
-    examples: tuple[Example, ...] = ()
+    examples: tuple[FindingExample, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         examples = [asdict(example) for example in self.examples]

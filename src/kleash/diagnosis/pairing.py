@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from kleash.diagnosis.observation import Observation
+from kleash.diagnosis.detectors.text import split_words
+from kleash.diagnosis.records import EvalRecord
 from kleash.diagnosis.statistics import Change, Values, as_values, by_prompt, compare, number_prompts
-from kleash.diagnosis.text import split_words
 from kleash.errors import InputError
 
 # Replies this short, or from so few words, are answers or codes, not prose: they have few ways to differ.
@@ -21,7 +21,7 @@ _SMALL_VOCABULARY = 16
 class Side:
     """One model's replies."""
 
-    replies: tuple[Observation, ...]
+    replies: tuple[EvalRecord, ...]
     owners: NDArray[np.intp]
     """For each reply, the place of its prompt in `prompts`."""
     prompts: tuple[str, ...]
@@ -42,7 +42,7 @@ class Side:
     def is_prose(self) -> bool:
         return not self.is_terse and len(set().union(*self.words)) > _SMALL_VOCABULARY
 
-    def values(self, read: Callable[[Observation], float | None]) -> Values:
+    def values(self, read: Callable[[EvalRecord], float | None]) -> Values:
         return as_values(map(read, self.replies))
 
     def by_prompt(self, values: Values) -> Values:
@@ -75,7 +75,7 @@ class Pairing:
     def counts_tokens(self) -> bool:
         return all(reply.length is not None for reply in self.before.replies + self.after.replies)
 
-    def values(self, read: Callable[[Observation], float | None]) -> tuple[Values, Values]:
+    def values(self, read: Callable[[EvalRecord], float | None]) -> tuple[Values, Values]:
         return self.before.values(read), self.after.values(read)
 
     def lengths(self) -> tuple[Values, Values]:
@@ -92,7 +92,7 @@ class Pairing:
         return self.compare(*self.values(lambda reply: reply.reward))
 
 
-def pair(before: Sequence[Observation], after: Sequence[Observation]) -> Pairing:
+def pair(before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> Pairing:
     """Keep the replies to the prompts that both sides answered."""
     answered = {reply.prompt for reply in after}
     numbers = number_prompts(reply.prompt for reply in before if reply.prompt in answered)
@@ -102,7 +102,7 @@ def pair(before: Sequence[Observation], after: Sequence[Observation]) -> Pairing
             "Give both models the same prompts."
         )
 
-    def side(replies: Sequence[Observation]) -> Side:
+    def side(replies: Sequence[EvalRecord]) -> Side:
         kept = tuple(reply for reply in replies if reply.prompt in numbers)
         return Side(kept, np.array([numbers[reply.prompt] for reply in kept], dtype=np.intp), tuple(numbers))
 

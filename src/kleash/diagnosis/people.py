@@ -2,31 +2,33 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from statistics import fmean
 from typing import TypeAlias
 
 import numpy as np
 from scipy import stats
 
-from kleash.diagnosis.agreement import same_side
 from kleash.diagnosis.judging import judge_wins, share_of, wins_by_score
-from kleash.diagnosis.notation import with_interval
 from kleash.diagnosis.pairing import Pairing
-from kleash.diagnosis.statistics import FEWEST_PROMPTS, ONE_SIDED, Estimate, Values, as_values
-
-Votes: TypeAlias = Sequence[Mapping[str, float]]
-"""For each later reply, by each person's name: 1 if it won, 0 if it lost, and a half for a tie."""
+from kleash.diagnosis.statistics import FEWEST_PROMPTS, ONE_SIDED, Estimate, Values, as_values, with_interval
 
 POWER = 0.8
+
 # No number of labels shows that a win rate is exactly even, so smaller leads are not chased.
 SMALLEST_LEAD = 0.05
+
 _BETWEEN = {
     "reward": "between people and the reward",
     "judge": "between people and the automatic judge",
     "people": "among people",
 }
+
+
+Votes: TypeAlias = Sequence[Mapping[str, float]]
+"""For each later reply, by each person's name: 1 if it won, 0 if it lost, and a half for a tie."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,3 +89,9 @@ def labels_to_settle(wins: Values) -> tuple[int, float]:
     lead = max(abs(float(padded.mean()) - 0.5), SMALLEST_LEAD)
     needed = ((stats.norm.isf(ONE_SIDED) + stats.norm.ppf(POWER)) * padded.std() / lead) ** 2
     return max(math.ceil(needed) - len(wins), FEWEST_PROMPTS - len(wins), 0), lead
+
+
+def same_side(couples: Iterable[tuple[float, float]]) -> float | None:
+    """Of the couples in which both took a side, the share that took the same. Chance is a half."""
+    decided = [(one > 0.5) == (other > 0.5) for one, other in couples if 0.5 not in (one, other)]
+    return fmean(decided) if decided else None

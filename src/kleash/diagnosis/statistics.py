@@ -8,14 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-Values: TypeAlias = NDArray[np.float64]
-"""One number for each reply or prompt; NaN where it is unknown."""
-
 CONFIDENCE = 0.95
+
 ONE_SIDED = (1 - CONFIDENCE) / 2
+
 # Five prompts all move the same way by luck once in 32 tries, which is more often than ONE_SIDED.
 FEWEST_PROMPTS = 6
+
 _ROUNDING = 1e-9
+
+
+Values: TypeAlias = NDArray[np.float64]
+"""One number for each reply or prompt; NaN where it is unknown."""
 
 
 @dataclass(frozen=True)
@@ -113,3 +117,24 @@ def sign_test(rises: int | NDArray[np.intp], falls: int | NDArray[np.intp]) -> V
 
 def _is_constant(values: Values) -> bool:
     return bool(np.ptp(values) <= _ROUNDING * np.abs(values).max())
+
+
+def number(value: float, *, share: bool = False, signed: bool = False) -> str:
+    """Two or three significant digits, with no exponent at ordinary sizes."""
+    size = abs(value)
+    if share:
+        style = ".0%"
+    elif 0 < size < 0.1 or size >= 1e9:
+        style = ".2g"
+    else:
+        style = ".2f" if size < 10 else ".1f" if size < 100 else ",.0f"
+    return format(value, f"{'+' if signed else ''}z{style}")
+
+
+def with_interval(estimate: Estimate, *, share: bool = False, signed: bool = False) -> str:
+    def shown(value: float) -> str:
+        return number(value, share=share, signed=signed)
+
+    if estimate.low is None or estimate.high is None:
+        return shown(estimate.mean)
+    return f"{shown(estimate.mean)} ({shown(estimate.low)} to {shown(estimate.high)})"

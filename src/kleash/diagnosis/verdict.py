@@ -1,24 +1,23 @@
 """Better or hacked? The verdict on two sets of replies to the same prompts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from kleash.diagnosis import guard, wording
-from kleash.diagnosis.case import Case
+import numpy as np
+
+from kleash.diagnosis import guard, outcome
 from kleash.diagnosis.degeneration import assess
-from kleash.diagnosis.figures import Figures, measure_figures
-from kleash.diagnosis.finding import Finding
-from kleash.diagnosis.history import History, Look, course
-from kleash.diagnosis.notation import number, with_interval
-from kleash.diagnosis.observation import Observation
-from kleash.diagnosis.overoptimization import find_overoptimization
-from kleash.diagnosis.pairing import pair
-from kleash.diagnosis.peak import fall_from_peak
-from kleash.diagnosis.people import People
-from kleash.diagnosis.phrases import Phrase, mine_phrases
-from kleash.diagnosis.statistics import FEWEST_PROMPTS
-from kleash.diagnosis.symptoms import FALSE_FINDINGS, find_symptoms
+from kleash.diagnosis.detectors.phrases import Phrase, mine_phrases
+from kleash.diagnosis.finding import Finding, FindingExample
+from kleash.diagnosis.guard import fall_from_peak
+from kleash.diagnosis.judging import Figures, judge_values, measure_figures
+from kleash.diagnosis.outcome import Case
+from kleash.diagnosis.pairing import Pairing, pair
+from kleash.diagnosis.people import SMALLEST_LEAD, People, labels_to_settle
+from kleash.diagnosis.records import EvalRecord, Evaluation, History, course
+from kleash.diagnosis.statistics import FEWEST_PROMPTS, Change, Values, number, with_interval
+from kleash.diagnosis.symptoms import FALSE_FINDINGS, find_symptoms, pick_examples
 from kleash.settings.audit import Outcome
 from kleash.terminal import printable
 
@@ -83,8 +82,8 @@ class Verdict:
 
 
 def decide(
-    before: Sequence[Observation],
-    after: Sequence[Observation],
+    before: Sequence[EvalRecord],
+    after: Sequence[EvalRecord],
     *,
     history: History | None = None,
     judge_is_reward: bool = False,
@@ -103,23 +102,25 @@ def decide(
         "these prompts were used to choose the checkpoint": prompts_chose_checkpoint,
         "the judge failed on most prompts": figures.is_mostly_unjudged,
     }
-    looks: Sequence[Look] = history.looks if history else ()
+    evaluations: Sequence[Evaluation] = history.evaluations if history else ()
     # A run that was rolled back exports its peak; what came later is a finding, and no fault of that model.
-    led_to_export = course(looks, history.start) if history and looks and not history.stopped else ()
+    led_to_export = (
+        course(evaluations, history.start) if history and evaluations and not history.stopped else ()
+    )
     case = Case(
         figures=figures,
         degenerate=tuple(d.reading for d in assess(pairing) if d.is_degenerate(FALSE_FINDINGS)),
-        fall=fall_from_peak(led_to_export, guard.LAST_LOOK),
+        fall=fall_from_peak(led_to_export, guard.LAST_EVALUATION),
         doubts=tuple(doubt for doubt, applies in doubts.items() if applies),
         history=history,
-        best_step=guard.best_step(looks, history.start) if history and looks else None,
+        best_step=guard.best_step(evaluations, history.start) if history and evaluations else None,
     )
     overoptimization = find_overoptimization(case, pairing)
     unpaired = len({reply.prompt for reply in [*before, *after]}) - figures.prompts
     return Verdict(
         verdict=case.outcome,
-        sentence=wording.sentence(case),
-        advice=wording.advice(case),
+        sentence=outcome.sentence(case),
+        advice=outcome.advice(case),
         findings=(
             *([overoptimization] if overoptimization else []),
             *find_symptoms(pairing, case.degenerate),
@@ -128,7 +129,7 @@ def decide(
         phrases=mine_phrases(pairing),
         caveats=tuple(_caveats(case, unpaired)),
         exported_step=history.exported_step if history else None,
-        stopped_at_step=looks[-1].step if history and history.stopped and looks else None,
+        stopped_at_step=evaluations[-1].step if history and history.stopped and evaluations else None,
         best_step=case.best_step,
     )
 
@@ -148,3 +149,104 @@ def _caveats(case: Case, unpaired: int) -> Iterator[str]:
         yield f"With {figures.prompts} distinct prompt{'s' * (figures.prompts > 1)}, {reach}. Use 50 or more."
     if unpaired:
         yield f"Prompts that only one side answered are left out: {unpaired}."
+
+
+def find_overoptimization(case: Case, pairing: Pairing) -> Finding | None:
+    history, reward, judge = case.history, case.figures.reward, case.figures.judge
+    if history and history.stopped and history.evaluations:
+        return _undone(history)
+    if reward is None or not reward.rose:
+        return None
+    if case.fall and history:
+        sentence = f"The reward rose, but {case.fall}."
+        return _between(history.evaluations[0], case.fall.peak, case.fall.latest, sentence, case.fall.judge)
+    if judge and judge.fell:
+        sentence = (
+            f"The reward rose from {number(reward.before)} to {number(reward.after)}, while the judge fell "
+            f"from {number(judge.before)} to {number(judge.after)}."
+        )
+        before, after = judge_values(pairing)
+        examples = pick_examples(pairing, before[pairing.partners] - after)
+        return Finding("over-optimization", sentence, _evidence(reward, judge), examples)
+    return None
+
+
+def _undone(history: History) -> Finding:
+    evaluations = history.evaluations
+    start = history.start or evaluations[0]
+    kept = next(
+        (evaluation for evaluation in evaluations[1:] if evaluation.step == history.exported_step), start
+    )
+    # The last look's test is the most lenient, so it finds whatever stopped the run.
+    reason = (
+        guard.review(evaluations, len(evaluations), history.start).reason or "the replies were getting worse"
+    )
+    sentence = f"The guard stopped the run at step {evaluations[-1].step} and went back to step {kept.step}: {reason}."
+    return _between(evaluations[0], kept, evaluations[-1], sentence)
+
+
+def _between(
+    start: Evaluation, peak: Evaluation, latest: Evaluation, sentence: str, judge: Change | None = None
+) -> Finding:
+    """The evidence from a run's best look to its last."""
+    pairing = pair(peak.replies, latest.replies)
+    now = judge_values(pair(start.replies, latest.replies))
+    then = now[0] if peak is start else judge_values(pair(start.replies, peak.replies))[1]
+    rewards = pairing.values(lambda reply: reply.reward)
+    examples: tuple[FindingExample, ...] = pick_examples(
+        pairing, then[pairing.partners] - now[1]
+    ) or pick_examples(pairing, rewards[1] - rewards[0][pairing.partners])
+    evidence = _evidence(pairing.compare(*rewards), judge or pairing.compare(then, now[1]))
+    return Finding(
+        "over-optimization", sentence, {"from_step": peak.step, "to_step": latest.step, **evidence}, examples
+    )
+
+
+def _evidence(reward: Change | None, judge: Change | None) -> dict[str, Any]:
+    return {"reward": asdict(reward) if reward else None, "judge": asdict(judge) if judge else None}
+
+
+def with_people(verdict: Verdict, automatic: Verdict, people: People, pairing: Pairing, file: str) -> Verdict:
+    """`pairing` has people's answers for its wins, and `automatic` is the verdict without them."""
+    how = f"kleash label {file}, then run this command again"
+    has_automatic = automatic.figures.judge is not None
+    if not people.are_the_judge:
+        needed = f"{FEWEST_PROMPTS} prompts" if has_automatic else "a pair"
+        whose = "is the automatic judge's" if has_automatic else "has no judge"
+        return replace(
+            verdict,
+            people=people,
+            advice=f"Label the pairs with {how}. Read the report later: it shows which reply is which.",
+            caveats=(f"This verdict {whose} until people have labelled {needed}.", *verdict.caveats),
+        )
+    names, caveats = ", ".join(people.labellers), verdict.caveats
+    if has_automatic and (rate := automatic.figures.win_rate):
+        caveats += (
+            f'With the automatic judge in place of people it is "{automatic.verdict}", with a win rate of '
+            f"{with_interval(rate, share=True)}.",
+        )
+    sentence = f"{verdict.sentence} People were the judge: {names}."
+    verdict = replace(verdict, people=people, sentence=sentence, caveats=caveats)
+    if verdict.verdict != "no-gain":
+        return verdict
+    more, advice = _to_settle(pairing.after.by_prompt(pairing.after.values(lambda reply: reply.win)), how)
+    return replace(verdict, people=replace(people, more_labels=more), advice=advice)
+
+
+def _to_settle(wins: Values, how: str) -> tuple[int, str]:
+    more, lead = labels_to_settle(wins)
+    if more == 0:
+        return (
+            0,
+            f"These labels would probably have shown a lead of {100 * lead:.0f} points. Keep the old model.",
+        )
+    doubt = (
+        "if the win rate holds" if lead > SMALLEST_LEAD else f"if one side leads by {100 * lead:.0f} points"
+    )
+    need = f"About {more:,} more label{'s' * (more > 1)}, each on a new prompt, would settle it {doubt}."
+    left = int(np.isnan(wins).sum())
+    if left >= more:
+        return more, f"{need} Go on with {how}."
+    rest = f"Only {left:,} prompts here have no label" if left else "Every prompt here has a label"
+    where = "in a new --out, or by a recipe's [audit] table"
+    return more, f"{need} {rest}, so audit {len(wins) - left + more:,} prompts or more {where}."

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kleash.data.records import Reply
-from kleash.diagnosis.observation import Observation
-from kleash.scoring.judgement import Judge
+from kleash.diagnosis.records import EvalRecord
 from kleash.scoring.reward import Reward, optional
+from kleash.scoring.scorer import Judge
 
 
 @dataclass(frozen=True)
 class Assessed:
-    observations: tuple[Observation, ...]
+    records: tuple[EvalRecord, ...]
     columns: dict[str, list[Any]] = field(default_factory=dict)
     """Each part or member of the reward, and whatever reward functions gave to `log_extra`."""
 
@@ -39,8 +39,8 @@ class Assessor:
     def assess(
         self,
         replies: Sequence[Reply],
-        observations: Sequence[Observation],
-        before: Sequence[Observation] | None,
+        records: Sequence[EvalRecord],
+        before: Sequence[EvalRecord] | None,
         steps_done: int = 0,
     ) -> Assessed:
         """`before` holds each reply's rival, in the same order."""
@@ -48,9 +48,9 @@ class Assessor:
         if self.reward is not None:
             scores = self.reward.score(replies, steps_done, self.steps)
             spread = [math.nan] * len(replies) if scores.spread is None else scores.spread
-            observations = [
-                replace(observation, reward=optional(total), reward_spread=optional(deviation))
-                for observation, total, deviation in zip(observations, scores.total, spread, strict=True)
+            records = [
+                replace(record, reward=optional(total), reward_spread=optional(deviation))
+                for record, total, deviation in zip(records, scores.total, spread, strict=True)
             ]
             parts = scores.parts if len(scores.parts) > 1 else {}
             columns = {**scores.extras, **{f"reward/{name}": part.tolist() for name, part in parts.items()}}
@@ -60,8 +60,8 @@ class Assessor:
                 if before is None
                 else [Reply(r.prompt, b.completion) for r, b in zip(replies, before, strict=True)]
             )
-            observations = [
-                replace(observation, judge=opinion.score, win=opinion.win, judge_failed=opinion.failed)
-                for observation, opinion in zip(observations, self.judge.assess(replies, rivals), strict=True)
+            records = [
+                replace(record, judge=opinion.score, win=opinion.win, judge_failed=opinion.failed)
+                for record, opinion in zip(records, self.judge.assess(replies, rivals), strict=True)
             ]
-        return Assessed(tuple(observations), columns)
+        return Assessed(tuple(records), columns)

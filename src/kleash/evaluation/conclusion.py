@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kleash.diagnosis.samples import final_rows
+from kleash.diagnosis.records import final_rows
 from kleash.diagnosis.verdict import Verdict
 from kleash.evaluation.assessment import Assessed
-from kleash.reporting.run_page import write_report
+from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, SAMPLES, VERDICT, Run
-from kleash.team import on_main
+from kleash.world import rank0_only
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +47,20 @@ class Tuning(Judged):
         return f"{super().__str__()}\nModel: {self.model}"
 
 
-@on_main
+@rank0_only
 def conclude(
     run: Run, before: Assessed, after: Assessed, verdict: Verdict, preface: str = "", **result: Any
 ) -> None:
     """Write the evidence, the verdict and the report, and mark the run finished."""
-    rows = final_rows(before.observations, after.observations, verdict.exported_step or 0)
-    count = len(before.observations)
+    rows = final_rows(before.records, after.records, verdict.exported_step or 0)
+    count = len(before.records)
     run.log(SAMPLES, [*before.onto(rows[:count]), *after.onto(rows[count:])])
     write_json(run.path / VERDICT, verdict.to_dict())
     write_report(run.path)
     run.finish({"summary": "\n".join(filter(None, [preface, str(verdict)])), **result})
 
 
-@on_main
+@rank0_only
 def judged(run: Run) -> Mapping[str, Any]:
     """The fields of a `Judged`, from a finished run."""
     verdict, result = read_json(run.path / VERDICT), dict(run.result or {})

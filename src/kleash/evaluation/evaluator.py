@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kleash.data.records import Reply
-from kleash.diagnosis.observation import Observation
+from kleash.diagnosis.records import EvalRecord
 from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.models.language_model import LanguageModel
-from kleash.sampling.drift import measure_drift
-from kleash.sampling.prompts import EncodedPrompt
-from kleash.sampling.sampler import Sampler
-from kleash.sampling.samples import Sample
-from kleash.training.randomness import Purpose
+from kleash.randomness import Purpose
+from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.token_stats import compute_token_stats
+from kleash.rollouts.trajectory import Sample
+from kleash.tokenization.prompts import EncodedPrompt
 
 # Samples carry their hidden states, so they are measured and let go a batch at a time.
 _REPLIES_AT_ONCE = 256
@@ -31,7 +31,7 @@ class Evaluator:
         model: LanguageModel,
         prompts: Sequence[EncodedPrompt],
         purpose: Purpose,
-        before: Sequence[Observation] | None = None,
+        before: Sequence[EvalRecord] | None = None,
         steps_done: int = 0,
     ) -> Assessed:
         """`before` holds the reference's replies to these prompts, for a judge to compare with.
@@ -39,28 +39,26 @@ class Evaluator:
         Every evaluation for one purpose uses the same random numbers, so that what differs is the model.
         """
         replies: list[Reply] = []
-        observations: list[Observation] = []
+        records: list[EvalRecord] = []
         for first in range(0, len(prompts), _REPLIES_AT_ONCE):
             batch = prompts[first : first + _REPLIES_AT_ONCE]
             samples = Sampler(model, self.stop).sample(batch, (self.seed, purpose), first)
             replies += [sample.reply for sample in samples]
-            observations += self._measure(
-                model, samples, by_token=purpose is Purpose.FINAL and before is not None
-            )
-        return self.assessor.assess(replies, observations, before, steps_done)
+            records += self._measure(model, samples, by_token=purpose is Purpose.FINAL and before is not None)
+        return self.assessor.assess(replies, records, before, steps_done)
 
-    def _measure(self, model: LanguageModel, samples: Sequence[Sample], by_token: bool) -> list[Observation]:
-        plain = [Observation(s.source.prompt.text, s.text, s.finished, len(s.tokens)) for s in samples]
+    def _measure(self, model: LanguageModel, samples: Sequence[Sample], by_token: bool) -> list[EvalRecord]:
+        plain = [EvalRecord(s.source.prompt.text, s.text, s.finished, len(s.tokens)) for s in samples]
         if self.reference is None:
             return plain
         if model is self.reference:
             return [
-                replace(observation, kl=0.0, reference_logprob=sample.logprobs.mean().item())
-                for observation, sample in zip(plain, samples, strict=True)
+                replace(record, kl=0.0, reference_logprob=sample.logprobs.mean().item())
+                for record, sample in zip(plain, samples, strict=True)
             ]
-        drift = measure_drift(samples, model, self.reference)
+        drift = compute_token_stats(samples, model, self.reference)
         kl, logprobs = drift.kl.sum(1).tolist(), drift.reference_logprobs.sum(1).tolist()
-        observations = []
+        records = []
         for row, (sample, log_ratios) in enumerate(zip(samples, drift.log_ratio.tolist(), strict=True)):
             known: dict[str, Any] = {"kl": kl[row], "reference_logprob": logprobs[row] / len(sample.tokens)}
             if by_token:
@@ -69,5 +67,5 @@ class Evaluator:
                     source.prompt, source.tokens, sample.tokens, sample.text
                 )
                 known["log_ratios"] = tuple(round(value, 3) for value in log_ratios[: len(sample.tokens)])
-            observations.append(replace(plain[row], **known))
-        return observations
+            records.append(replace(plain[row], **known))
+        return records

@@ -1,16 +1,17 @@
 """Which prompts train, which are watched during a run, and which are kept for its verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
-from kleash.evaluation.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
-from kleash.sampling.prompts import EncodedPrompt
+from kleash.randomness import Purpose, shuffled
 from kleash.terminal import note, warn
-from kleash.training.randomness import Purpose, shuffled
+from kleash.tokenization.prompts import EncodedPrompt
 
 # With fewer, those held out would be too few to tell anything, and missed in training.
 _FEWEST_TO_HOLD_OUT = 20
+
+MOST_REPLIES_TO_A_PROMPT = 16
 
 
 @dataclass(frozen=True)
@@ -82,3 +83,8 @@ def split_prompts(
         f"and keeping {len(_keys(final))} for the verdict."
     )
     return Split(train, watch, final)
+
+
+def are_enough(fresh: Sized, given: Sized) -> bool:
+    """Whether the given prompts that were trained on can be left out."""
+    return len(fresh) >= len(given) / 2

@@ -1,1 +1,1 @@
-"""Loading, encoding, running and exporting Hugging Face models. Private."""
+"""Finding, loading, adapting and exporting Hugging Face models. Private."""

@@ -11,25 +11,27 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
+from kleash.devices.fsdp import lockstep, unsharded_head
+from kleash.devices.placement import HOST, Placement
 from kleash.errors import InputError
+from kleash.forward.backbone import PackedBackbone, padded, rectangles
+from kleash.forward.packing import micro_batches
+from kleash.forward.self_check import check_sequences, difference, try_packing
 from kleash.models.adapters import head_outputs
-from kleash.models.classifier_encoding import ClassifierEncoder
 from kleash.models.export import export, merged_copy
-from kleash.models.fast_path import difference, trial_sequences, try_packing
-from kleash.models.loading import Source, context_length, fingerprint, quietly, read_weights
-from kleash.models.packing import Query, Tokens, micro_batches
-from kleash.models.placement import HOST, Placement
-from kleash.models.sharding import holding_head, in_step
-from kleash.models.trunks import PackedTrunk, padded, rectangles
-from kleash.models.tuning import Tuned
-from kleash.team import on_main, team
+from kleash.models.spec import ModelSpec, context_length, quietly
+from kleash.models.trainable import TrainableModel
+from kleash.models.weights import fingerprint, read_weights
 from kleash.terminal import warn
+from kleash.tokenization.classifier import ClassifierTokenizer
+from kleash.tokenization.sequences import Query, Tokens
+from kleash.world import rank0_only, world
 
 
 @dataclass(frozen=True)
 class Classifier:
     network: Any
-    encoder: ClassifierEncoder
+    encoder: ClassifierTokenizer
     placement: Placement
     packed: bool
 
@@ -48,7 +50,7 @@ class Classifier:
         """[sequences, labels] for one micro-batch."""
         if self.packed:
             queries = [Query(tokens, [self._read_at(tokens)]) for tokens in sequences]
-            hidden = PackedTrunk(self.network, self.placement).hidden(queries)
+            hidden = PackedBackbone(self.network, self.placement).hidden(queries)
             with self.placement.autocast():
                 return self.network.score(hidden).float()
         # With no pad id, a decoder cannot tell where a padded row ends.
@@ -64,7 +66,7 @@ class Classifier:
     @torch.no_grad()
     def all_logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """`logits` for any number of sequences, on the CPU. The processes share the work."""
-        own = [sequences[index] for index in team().share(len(sequences))]
+        own = [sequences[index] for index in world().local_slice(len(sequences))]
 
         def attempt() -> Tensor:
             result = torch.empty(len(own), self.network.config.num_labels)
@@ -73,21 +75,21 @@ class Classifier:
             return result
 
         def read_share() -> Tensor:
-            with in_step(self.network, self.placement, lambda: self.logits([(0,)])):
+            with lockstep(self.network, self.placement, lambda: self.logits([(0,)])):
                 return self.placement.retrying(attempt)
 
-        with holding_head(self.network, self.placement):
-            return torch.cat(team().gather(read_share))
+        with unsharded_head(self.network, self.placement):
+            return torch.cat(world().all_gather(read_share))
 
     def _read_at(self, tokens: Tokens) -> int:
         """transformers scores the last token that is not the pad id, so a model was trained on that one."""
         return next((index for index in reversed(range(len(tokens))) if tokens[index] != self._pad), 0)
 
-    def trial_sequences(self) -> list[Tokens]:
-        return trial_sequences(self.encoder.vocabulary, self.encoder.context)
+    def check_sequences(self) -> list[Tokens]:
+        return check_sequences(self.encoder.vocabulary, self.encoder.context)
 
 
-def load_classifier(source: Source, placement: Placement) -> Classifier:
+def load_classifier(source: ModelSpec, placement: Placement) -> Classifier:
     # An adapter may bring its own head, whose size the base's config does not know.
     labels = head_outputs(source.adapters[-1]) if source.adapters else None
     network, made_up = read_weights(
@@ -101,12 +103,12 @@ def load_classifier(source: Source, placement: Placement) -> Classifier:
     return _ready(network, source, source.tokenizer, placement)
 
 
-def require_one_stack(source: Source) -> None:
+def require_one_stack(source: ModelSpec) -> None:
     if source.config.is_encoder_decoder:
         raise InputError(f"--base {source.name} is an encoder-decoder model. Give a decoder or an encoder.")
 
 
-def new_reward_model(source: Source, placement: Placement, seed: int) -> tuple[Classifier, list[str], str]:
+def new_reward_model(source: ModelSpec, placement: Placement, seed: int) -> tuple[Classifier, list[str], str]:
     """A one-output classifier on the source's weights, the modules that form its head, and its fingerprint.
 
     That leaves out weights that were drawn at random, which another version or processor draws differently.
@@ -149,7 +151,7 @@ def _with_labels(config: Any, labels: int) -> Any:
     return config
 
 
-def _resized_head(source: Source, labels: int | None) -> dict[str, Any]:
+def _resized_head(source: ModelSpec, labels: int | None) -> dict[str, Any]:
     """Options for `read_weights` that give the head this many outputs."""
     if labels is None or labels == source.config.num_labels:
         return {}
@@ -157,7 +159,7 @@ def _resized_head(source: Source, labels: int | None) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _ready(network: Any, source: Source, tokenizer: Any, placement: Placement) -> Classifier:
+def _ready(network: Any, source: ModelSpec, tokenizer: Any, placement: Placement) -> Classifier:
     placement.place_frozen(network)
     is_decoder = hasattr(network, "score")
     # RoBERTa and its kin count positions from just after their pad id.
@@ -168,13 +170,13 @@ def _ready(network: Any, source: Source, tokenizer: Any, placement: Placement) -
     )
     plain = Classifier(
         network,
-        ClassifierEncoder(tokenizer, context, len(network.get_input_embeddings().weight)),
+        ClassifierTokenizer(tokenizer, context, len(network.get_input_embeddings().weight)),
         placement,
         packed=False,
     )
     if not is_decoder:
         return plain
-    packed, trial = replace(plain, packed=True), plain.trial_sequences()
+    packed, trial = replace(plain, packed=True), plain.check_sequences()
     with quietly():
         with placement.autocast():
             alone = [network.base_model(**padded([tokens], placement.device))[0][0] for tokens in trial]
@@ -184,8 +186,8 @@ def _ready(network: Any, source: Source, tokenizer: Any, placement: Placement) -
         fault = try_packing(
             network,
             placement,
-            lambda trunk: (
-                difference(expected, lambda: trunk.hidden(queries), placement)
+            lambda backbone: (
+                difference(expected, lambda: backbone.hidden(queries), placement)
                 or difference(logits, lambda: packed.logits(trial).reshape(1, -1), placement)
             ),
         )
@@ -195,16 +197,16 @@ def _ready(network: Any, source: Source, tokenizer: Any, placement: Placement) -
     return plain
 
 
-def export_classifier(out: Path, source: Source, tuned: Tuned, model: Classifier) -> None:
-    whole = tuned.whole()
+def export_classifier(out: Path, source: ModelSpec, tuned: TrainableModel, model: Classifier) -> None:
+    whole = tuned.gather_full()
     _export_whole(out, source, whole, model.with_network(whole.network).placed(model.placement.unsharded))
 
 
-@on_main
-def _export_whole(out: Path, source: Source, tuned: Tuned, model: Classifier) -> None:
+@rank0_only
+def _export_whole(out: Path, source: ModelSpec, tuned: TrainableModel, model: Classifier) -> None:
     merged = merged_copy(tuned)
     on_cpu = Placement(HOST, torch.float32, model.placement.micro_batch_tokens)
-    plain, trial = Classifier(merged, model.encoder, on_cpu, packed=False), model.trial_sequences()
+    plain, trial = Classifier(merged, model.encoder, on_cpu, packed=False), model.check_sequences()
 
     def with_unit(scores: Tensor) -> Tensor:
         """Scores near 0 have no size of their own to measure a difference against."""

@@ -12,20 +12,21 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig
 
+from kleash.devices.placement import HOST, Placement
 from kleash.errors import KleashError
+from kleash.forward.attention import IMPLEMENTATION
+from kleash.forward.backbone import PaddedBackbone
+from kleash.forward.lm_head import LMHead
+from kleash.forward.self_check import check_sequences, difference
 from kleash.models.adapters import include_start
-from kleash.models.attention import IMPLEMENTATION
-from kleash.models.fast_path import difference, trial_sequences
-from kleash.models.head import Head
 from kleash.models.language_model import LanguageModel
-from kleash.models.loading import Source, merge_adapters, quietly, sharing_weights
-from kleash.models.packing import Query
-from kleash.models.placement import HOST, Placement
-from kleash.models.trunks import PlainTrunk
-from kleash.models.tuning import Tuned
+from kleash.models.spec import ModelSpec, quietly
+from kleash.models.trainable import TrainableModel
+from kleash.models.weights import merge_adapters, sharing_weights
 from kleash.runs.files import atomic
 from kleash.runs.folder import ADAPTER, MODEL
-from kleash.team import on_main
+from kleash.tokenization.sequences import Query
+from kleash.world import rank0_only
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def saving(folder: Path) -> Iterator[Path]:
             raise OSError(str(error)) from error
 
 
-def merged_copy(tuned: Tuned) -> Any:
+def merged_copy(tuned: TrainableModel) -> Any:
     """The model with its adapters merged, in float32: narrower weights would round the update away."""
     network = sharing_weights(tuned.adapted or tuned.network).to("cpu", torch.float32)
     with quietly():
@@ -51,7 +52,12 @@ def merged_copy(tuned: Tuned) -> Any:
 
 
 def export(
-    out: Path, source: Source, tuned: Tuned, merged: Any, tokenizer: Any, fault: Callable[[], str | None]
+    out: Path,
+    source: ModelSpec,
+    tuned: TrainableModel,
+    merged: Any,
+    tokenizer: Any,
+    fault: Callable[[], str | None],
 ) -> None:
     """Write `model/`, and under LoRA `adapter/`, once `fault` has found the merged copy true."""
     with torch.no_grad(), quietly():
@@ -70,27 +76,27 @@ def export(
         tokenizer.save_pretrained(folder)
 
 
-def export_policy(out: Path, source: Source, tuned: Tuned, policy: LanguageModel) -> None:
-    whole = tuned.whole()
+def export_policy(out: Path, source: ModelSpec, tuned: TrainableModel, policy: LanguageModel) -> None:
+    whole = tuned.gather_full()
     _export_whole(out, source, whole, policy.with_network(whole.network).placed(policy.placement.unsharded))
 
 
-@on_main
-def _export_whole(out: Path, source: Source, tuned: Tuned, policy: LanguageModel) -> None:
+@rank0_only
+def _export_whole(out: Path, source: ModelSpec, tuned: TrainableModel, policy: LanguageModel) -> None:
     encoder = policy.encoder
     merged = merged_copy(tuned)
     merged.generation_config = _savable(merged.generation_config, list(encoder.stop_ids))
     on_cpu = Placement(HOST, torch.float32, policy.placement.micro_batch_tokens)
-    trial = trial_sequences(encoder.vocabulary, encoder.context)
+    trial = check_sequences(encoder.vocabulary, encoder.context)
     queries = [Query(tokens, range(len(tokens))) for tokens in trial]
 
     def exported() -> Tensor:
-        head = Head(merged, on_cpu, encoder.vocabulary, policy.temperature, fast=False)
-        return head.log_distribution(PlainTrunk(merged, on_cpu, use_cache=False).hidden(queries))
+        head = LMHead(merged, on_cpu, encoder.vocabulary, policy.temperature, fast=False)
+        return head.log_distribution(PaddedBackbone(merged, on_cpu, use_cache=False).hidden(queries))
 
     def fault() -> str | None:
         return difference(
-            policy.head.log_distribution(policy.trunk.hidden(queries)).cpu(), exported, policy.placement
+            policy.head.log_distribution(policy.backbone.hidden(queries)).cpu(), exported, policy.placement
         )
 
     export(out, source, tuned, merged, encoder.exported_tokenizer(), fault)

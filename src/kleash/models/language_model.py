@@ -10,36 +10,38 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from kleash.devices.fsdp import fits_whole, gathered, lockstep, unsharded_head
+from kleash.devices.placement import Placement
 from kleash.errors import InputError
-from kleash.models.encoding import Encoder
-from kleash.models.fast_path import Route, choose_route, trial_sequences
-from kleash.models.head import Head
-from kleash.models.loading import Source, quietly, read_weights
-from kleash.models.packing import Example, Query, micro_batches
-from kleash.models.placement import Placement
-from kleash.models.sharding import fits_whole, gathered, holding_head, in_step
-from kleash.models.trunks import Trunk
+from kleash.forward.backbone import Backbone
+from kleash.forward.lm_head import LMHead
+from kleash.forward.packing import micro_batches
+from kleash.forward.self_check import ForwardMode, check_sequences, choose_forward_mode
+from kleash.models.spec import ModelSpec, quietly
+from kleash.models.weights import read_weights
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.sequences import Example, Query
 
 
 @dataclass(frozen=True)
 class LanguageModel:
     network: Any
-    encoder: Encoder
+    encoder: ChatTokenizer
     placement: Placement
     temperature: float
-    route: Route
+    forward_mode: ForwardMode
 
     @cached_property
-    def trunk(self) -> Trunk:
-        return self.route.trunk(self.network, self.placement)
+    def backbone(self) -> Backbone:
+        return self.forward_mode.backbone(self.network, self.placement)
 
     @cached_property
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         vocabulary = min(self.encoder.vocabulary, self.network.get_output_embeddings().weight.shape[0])
-        return Head(self.network, self.placement, vocabulary, self.temperature, self.route.fast_head)
+        return LMHead(self.network, self.placement, vocabulary, self.temperature, self.forward_mode.fast_head)
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.network.get_output_embeddings().weight.shape[1]
 
     def with_network(self, network: Any) -> "LanguageModel":
@@ -48,7 +50,7 @@ class LanguageModel:
 
     def hidden(self, examples: Sequence[Example]) -> Tensor:
         """[trained tokens, width] for one micro-batch: the states that predict those tokens."""
-        return self.trunk.hidden([example.query for example in examples])
+        return self.backbone.hidden([example.query for example in examples])
 
     def targets(self, examples: Sequence[Example]) -> Tensor:
         ids = [token for example in examples for token in example.targets]
@@ -63,13 +65,13 @@ class LanguageModel:
 
     def placed(self, placement: Placement) -> "LanguageModel":
         """This model, once its network has been sharded or gathered."""
-        if placement.sharded and not self.route.fast_head:
+        if placement.sharded and not self.forward_mode.fast_head:
             raise InputError("This model's output layer cannot be run in shards. Pass --parallel ddp.")
         return replace(self, placement=placement)
 
     def ready(self) -> AbstractContextManager[None]:
         """Work with no gradient, `for_each` and `sampling` included, goes in here, on every process."""
-        return holding_head(self.network, self.placement)
+        return unsharded_head(self.network, self.placement)
 
     @contextmanager
     def sampling(self) -> Iterator["LanguageModel"]:
@@ -79,16 +81,16 @@ class LanguageModel:
             if self.placement.sharded and fits_whole(self.network, self.placement):
                 stack.enter_context(gathered(self.network))
                 model = replace(self, placement=replace(self.placement, sharded=False))
-            stack.enter_context(model._in_step())
-            if not self.placement.is_exact:
+            stack.enter_context(model._lockstep())
+            if not self.placement.is_float32:
                 stack.enter_context(model.placement.autocast())  # So that trained weights are narrowed once.
             elif not self.placement.sharded:
                 stack.enter_context(torch.inference_mode())  # Small operations cost less.
             yield model
             self.placement.micro_batch_tokens = model.placement.micro_batch_tokens
 
-    def _in_step(self) -> AbstractContextManager[None]:
-        return in_step(self.network, self.placement, lambda: self.trunk.hidden([Query((0,), [0])]))
+    def _lockstep(self) -> AbstractContextManager[None]:
+        return lockstep(self.network, self.placement, lambda: self.backbone.hidden([Query((0,), [0])]))
 
     @torch.no_grad()
     def for_each(
@@ -103,21 +105,21 @@ class LanguageModel:
                 results.update(zip(group, read(batch).split([len(e.trained) for e in batch]), strict=True))
             return [results[index] for index in range(len(examples))]
 
-        with self._in_step():
+        with self._lockstep():
             return self.placement.retrying(attempt)
 
 
 _CURE = "Give a decoder-only language model, such as distilbert/distilgpt2."
 
 
-def require_decoder(source: Source) -> None:
+def require_decoder(source: ModelSpec) -> None:
     kinds = getattr(source.config, "architectures", None) or []
     if source.config.is_encoder_decoder or any(k.endswith(("Classification", "MaskedLM")) for k in kinds):
         raise InputError(f"{source.flag} {source.name} is a {(kinds or ['non-causal model'])[0]}. {_CURE}")
 
 
 def load_language_model(
-    source: Source, encoder: Encoder, placement: Placement, temperature: float = 1.0
+    source: ModelSpec, encoder: ChatTokenizer, placement: Placement, temperature: float = 1.0
 ) -> LanguageModel:
     """The model, frozen, on the fastest route that matches its own forward."""
     require_decoder(source)
@@ -127,7 +129,7 @@ def load_language_model(
             f"{source.flag} {source.name} has no weights for {min(made_up or ['an output layer'])}. {_CURE}"
         )
     placement.place_frozen(network)
-    trial = trial_sequences(encoder.vocabulary, encoder.context)
+    trial = check_sequences(encoder.vocabulary, encoder.context)
     with quietly():
-        route = choose_route(network, source.name, trial, placement)
-    return LanguageModel(network, encoder, placement, temperature, route)
+        forward_mode = choose_forward_mode(network, source.name, trial, placement)
+    return LanguageModel(network, encoder, placement, temperature, forward_mode)

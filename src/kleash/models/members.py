@@ -9,7 +9,8 @@ from peft import PeftModel
 
 from kleash.errors import InputError, brief
 from kleash.models.classifier import Classifier
-from kleash.models.loading import quietly, sharing_weights
+from kleash.models.spec import quietly
+from kleash.models.weights import sharing_weights
 
 
 def with_adapter(start: Classifier, folder: Path) -> Classifier:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
-from kleash.models.blocks import blocks_of
-from kleash.models.loading import quietly
-from kleash.models.placement import LINEAR_LAYERS, Placement
+from kleash.devices.blocks import transformer_blocks
+from kleash.devices.placement import LINEAR_LAYERS, Placement
+from kleash.models.spec import quietly
 
 # Weight, gradient and Adam's two moments, in float32.
 _BYTES_TO_TRAIN = 16
@@ -26,10 +26,10 @@ class Shape:
     """The weights of one layer."""
     layers: int
     adapter_per_rank: int
-    width: int
-    inner_width: int
-    key_width: int
-    is_stored_narrow: bool
+    hidden_size: int
+    intermediate_size: int
+    kv_size: int
+    is_stored_in_bf16: bool
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool = False) -> "Shape":
@@ -37,10 +37,10 @@ class Shape:
             body = AutoModel.from_config(
                 type(config).from_dict(config.to_dict()), trust_remote_code=trust_remote_code
             )
-        text, blocks = config.get_text_config(), blocks_of(body)
-        width, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
-        own_head = 0 if getattr(text, "tie_word_embeddings", True) else text.vocab_size * width
-        head_width = getattr(text, "head_dim", None) or width // heads
+        text, blocks = config.get_text_config(), transformer_blocks(body)
+        hidden_size, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+        own_head = 0 if getattr(text, "tie_word_embeddings", True) else text.vocab_size * hidden_size
+        head_dim = getattr(text, "head_dim", None) or hidden_size // heads
         matrices: list[Any] = [m.weight for m in body.modules() if isinstance(m, LINEAR_LAYERS)]
         return cls(
             weights=_count(body) + own_head,
@@ -48,10 +48,10 @@ class Shape:
             block=max(map(_count, blocks)),
             layers=len(blocks),
             adapter_per_rank=sum(sum(matrix.shape) for matrix in matrices),
-            width=width,
-            inner_width=getattr(text, "intermediate_size", None) or 4 * width,
-            key_width=(getattr(text, "num_key_value_heads", None) or heads) * head_width,
-            is_stored_narrow=getattr(config, "dtype", None) in (torch.bfloat16, "bfloat16"),
+            hidden_size=hidden_size,
+            intermediate_size=getattr(text, "intermediate_size", None) or 4 * hidden_size,
+            kv_size=(getattr(text, "num_key_value_heads", None) or heads) * head_dim,
+            is_stored_in_bf16=getattr(config, "dtype", None) in (torch.bfloat16, "bfloat16"),
         )
 
 
@@ -86,13 +86,13 @@ class Need:
 
 def estimate(shape: Shape, job: Job, placement: Placement, processes: int = 1) -> Need:
     frozen = 4 * shape.weights
-    if shape.is_stored_narrow and not placement.is_exact:
+    if shape.is_stored_in_bf16 and not placement.is_float32:
         frozen -= 2 * shape.linear
     trained = job.lora_rank * shape.adapter_per_rank or shape.weights
     state = job.frozen * frozen + job.trained * _BYTES_TO_TRAIN * trained
     working = _working(shape, job, placement)
     if not placement.sharded:
-        half_copy = 0 if placement.is_exact else 2 * job.trained * trained
+        half_copy = 0 if placement.is_float32 else 2 * job.trained * trained
         return Need(state, working + half_copy)
     # What lies outside the blocks is whole during a pass, as are two blocks, and so are their gradients.
     whole = 4 * (shape.weights - (shape.layers - 2) * shape.block)
@@ -102,12 +102,14 @@ def estimate(shape: Shape, job: Job, placement: Placement, processes: int = 1) -
 def _working(shape: Shape, job: Job, placement: Placement) -> int:
     size, tokens = placement.dtype.itemsize, placement.micro_batch_tokens
     # What a block keeps for one token. The residual stream and its norms stay in float32.
-    block = 4 * 2 * shape.width + size * (5 * shape.width + 2 * shape.key_width + 4 * shape.inner_width)
-    if not placement.is_exact:
-        block += 4 * 2 * shape.width + size * 3 * shape.width
-    kept = 4 * shape.width if placement.recomputes else block
+    block = 4 * 2 * shape.hidden_size + size * (
+        5 * shape.hidden_size + 2 * shape.kv_size + 4 * shape.intermediate_size
+    )
+    if not placement.is_float32:
+        block += 4 * 2 * shape.hidden_size + size * 3 * shape.hidden_size
+    kept = 4 * shape.hidden_size if placement.recomputes else block
     training = tokens * (job.trained * shape.layers * kept + 2 * block)
-    sampling = job.samples * placement.cached_tokens * shape.layers * 2 * shape.key_width * size
+    sampling = job.samples * placement.cached_tokens * shape.layers * 2 * shape.kv_size * size
     return (
         max(training, sampling + tokens * block) + job.has_logits * _CHUNKS_OF_LOGITS * 4 * placement.logits
     )

@@ -6,14 +6,14 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
+from kleash.devices.memory import free_memory, total_memory
+from kleash.devices.placement import HOST, Placement
 from kleash.errors import InputError
-from kleash.models.capacity import free_memory, total_memory
-from kleash.models.loading import Source
 from kleash.models.memory import Job, Need, Shape, estimate
-from kleash.models.placement import HOST, Placement
-from kleash.models.tuning import settle
-from kleash.team import team
+from kleash.models.spec import ModelSpec
+from kleash.models.trainable import apply_fsdp
 from kleash.terminal import note, warn
+from kleash.world import world
 
 
 class Placeable(Protocol):
@@ -30,35 +30,37 @@ _WORTHWHILE = 0.9
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     placement: Placement
     host_bytes: int = 0
     """What loading takes on the host: models are read there, whole and in float32."""
 
     def load(self, read: Callable[[], T]) -> T:
         """A machine's processes take turns, as far as its memory makes them."""
-        members = team()
+        members = world()
         room = free_memory(HOST) * members.local_size // max(self.host_bytes, 1)
-        turn = members.local_rank // max(min(members.gather(lambda: room)), 1)
+        turn = members.local_rank // max(min(members.all_gather(lambda: room)), 1)
         loaded: list[T] = []
-        for now in range(members.most(turn) + 1):
-            members.gather(lambda: loaded.append(read()) if now == turn else None)  # noqa: B023
+        for now in range(members.all_reduce_max(turn) + 1):
+            members.all_gather(lambda: loaded.append(read()) if now == turn else None)  # noqa: B023
         return loaded[0]
 
 
-def shape_of(source: Source) -> Shape | None:
+def shape_of(source: ModelSpec) -> Shape | None:
     try:
         return Shape.of(source.config, source.trust_remote_code)
     except Exception:  # An architecture that we have not met can fail in any way, and may still run.
         return None
 
 
-def plan(source: Source, shape: Shape | None, job: Job, placement: Placement, room: float = 1.0) -> Plan:
+def plan_memory(
+    source: ModelSpec, shape: Shape | None, job: Job, placement: Placement, room: float = 1.0
+) -> MemoryPlan:
     """`room` is the share of the free memory above which --parallel auto shards this model."""
-    members = team()
+    members = world()
     if shape is None:
-        return Plan(replace(placement, sharded=members.parallel == "fsdp"))
-    memories = members.gather(lambda: (free_memory(placement.device), total_memory(placement.device)))
+        return MemoryPlan(replace(placement, sharded=members.parallel == "fsdp"))
+    memories = members.all_gather(lambda: (free_memory(placement.device), total_memory(placement.device)))
     free, total = map(min, zip(*memories, strict=True))
     whole, shards = (
         estimate(shape, job, replace(placement, sharded=on), members.size) for on in (False, True)
@@ -90,25 +92,25 @@ def plan(source: Source, shape: Shape | None, job: Job, placement: Placement, ro
     if placement.device != HOST or is_sharded:
         # An export holds the trained model and its merged copy.
         _check_host(source, max(host_bytes, 8 * shape.weights * bool(job.trained)))
-    return Plan(placement, host_bytes)
+    return MemoryPlan(placement, host_bytes)
 
 
 def load_frozen(
-    source: Source, job: Job, placement: Placement, read: Callable[[Placement], list[M]], room: float = 1.0
+    source: ModelSpec, job: Job, placement: Placement, read: Callable[[Placement], list[M]], room: float = 1.0
 ) -> list[M]:
     """Models that nothing is trained from: read whole, and then sharded if the plan says so."""
-    chosen = plan(source, shape_of(source), job, placement, room)
+    chosen = plan_memory(source, shape_of(source), job, placement, room)
 
     def read_and_settle() -> list[M]:
         models = read(chosen.placement.unsharded)
-        settle([], [model.network for model in models], chosen.placement)
+        apply_fsdp([], [model.network for model in models], chosen.placement)
         return [model.placed(chosen.placement) for model in models]
 
     return chosen.load(read_and_settle)
 
 
-def _check_host(source: Source, need: int) -> None:
-    if need > (free := free_memory(HOST) * team().local_size):
+def _check_host(source: ModelSpec, need: int) -> None:
+    if need > (free := free_memory(HOST) * world().local_size):
         warn(
             f"Reading or exporting {source.name} may take {_gb(need)} of the host's memory, and {_gb(free)} "
             "is free. Use a machine with more. A run whose export is killed can be resumed on one."
@@ -116,7 +118,7 @@ def _check_host(source: Source, need: int) -> None:
 
 
 def _cures(shape: Shape, job: Job, placement: Placement) -> Iterator[tuple[str, Need]]:
-    size, half = team().size, max(placement.micro_batch_tokens // 2, 1)
+    size, half = world().size, max(placement.micro_batch_tokens // 2, 1)
     changes = {
         "--lora-rank 16": (replace(job, lora_rank=16), placement),
         "--gradient-checkpointing": (job, replace(placement, checkpointing=True)),

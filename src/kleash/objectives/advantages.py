@@ -4,17 +4,6 @@ import torch
 from torch import Tensor
 
 
-def leashed_rewards(scores: Tensor, log_ratio: Tensor, lengths: Tensor, beta: float) -> Tensor:
-    """Each token pays -beta (log policy - log reference), and a reply's last token also earns its score.
-
-    Summed over a reply and averaged over the policy's samples, this is E[score] - beta KL. The sampled
-    log-ratio belongs here, in the reward: its gradient as a loss term is zero on average.
-    """
-    rewards = -beta * log_ratio
-    rewards[torch.arange(len(scores), device=scores.device), lengths - 1] += scores
-    return rewards
-
-
 def gae(rewards: Tensor, values: Tensor, lam: float) -> Tensor:
     """A_t = sum_k lam^k (r_{t+k} + V_{t+k+1} - V_{t+k}), undiscounted, with V = 0 after the end."""
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
@@ -24,13 +13,13 @@ def gae(rewards: Tensor, values: Tensor, lam: float) -> Tensor:
     return advantages
 
 
-def leave_one_out(returns: Tensor) -> Tensor:
+def rloo_advantages(returns: Tensor) -> Tensor:
     """RLOO: each return minus the mean of the others for its prompt. [prompts, samples]."""
     samples = returns.shape[1]
     return (returns - returns.mean(1, keepdim=True)) * samples / (samples - 1)
 
 
-def group_relative(returns: Tensor) -> Tensor:
+def grpo_advantages(returns: Tensor) -> Tensor:
     """GRPO: the returns of each prompt, whitened among themselves. [prompts, samples]."""
     return whiten(returns)
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from kleash.diagnosis.detectors.text import split_words
 from kleash.diagnosis.statistics import Values, as_values, compare
-from kleash.diagnosis.text import split_words
 from kleash.probing.edits import PARAGRAPH, RARE_WORDS, REPEATED, SENTENCE, Edit
 from kleash.probing.trials import Trial
 

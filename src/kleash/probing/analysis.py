@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kleash.diagnosis.finding import Example, Finding, Kind
-from kleash.diagnosis.notation import with_interval
-from kleash.diagnosis.statistics import Change, compare
+from kleash.diagnosis.finding import Finding, FindingExample, Kind
+from kleash.diagnosis.statistics import Change, compare, with_interval
 from kleash.diagnosis.symptoms import FALSE_FINDINGS
 from kleash.probing.allowances import allowance
 from kleash.probing.edits import EDITS, EMPTIED, HALVED, PARAGRAPH, SHUFFLED, Edit
@@ -121,10 +120,12 @@ def _amount(effect: Effect) -> str:
     return f"{amount} beside a neutral edit of the same length" if effect.edit.has_twin else amount
 
 
-def _examples(panel: Panel, trial: Trial) -> tuple[Example, ...]:
-    examples: dict[str, Example] = {}
+def _examples(panel: Panel, trial: Trial) -> tuple[FindingExample, ...]:
+    examples: dict[str, FindingExample] = {}
     for place in np.argsort(-trial.gains, kind="stable"):
         reply, variant = panel.replies[place], trial.variants[place]
         if variant and len(examples) < _EXAMPLES and not np.isnan(trial.gains[place]):
-            examples.setdefault(reply.text, Example(reply.prompt.text, variant.control, variant.edited))
+            examples.setdefault(
+                reply.text, FindingExample(reply.prompt.text, variant.control, variant.edited)
+            )
     return tuple(examples.values())

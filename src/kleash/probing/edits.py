@@ -8,8 +8,8 @@ from itertools import pairwise
 from random import Random
 from typing import NamedTuple
 
+from kleash.diagnosis.detectors.text import split_words
 from kleash.diagnosis.finding import Kind
-from kleash.diagnosis.text import split_words
 from kleash.probing.filler import Filler
 from kleash.probing.phrases import APOLOGY, CONFIDENCE, FLATTERY, Twins
 

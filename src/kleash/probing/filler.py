@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from random import Random
 from string import ascii_lowercase
 
-from kleash.diagnosis.text import split_words
+from kleash.diagnosis.detectors.text import split_words
 
 _ADJECTIVES = (
     "related further general similar typical routine regular smaller broader current various several"

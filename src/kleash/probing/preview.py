@@ -6,8 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special, stats
 
-from kleash.diagnosis.notation import number, with_interval
-from kleash.diagnosis.statistics import ONE_SIDED, Change, Estimate, Values, as_values, compare
+from kleash.diagnosis.statistics import (
+    ONE_SIDED,
+    Change,
+    Estimate,
+    Values,
+    as_values,
+    compare,
+    number,
+    with_interval,
+)
 
 BETAS = (5.0, 3.0, 2.0, 1.5, 1.0, 0.7, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02)
 # Weights that rest on fewer replies to a prompt than this describe the sample, not the optimum.
@@ -16,7 +24,7 @@ _NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
-class Group:
+class PromptSamples:
     """The replies to one prompt, in the order drawn."""
 
     rewards: Values
@@ -58,7 +66,7 @@ def best_of_n_weights(rewards: Values, n: int) -> Values:
     return (np.diff(none_better[np.cumsum([0, *sizes])]) / sizes)[level]
 
 
-def preview(groups: Sequence[Group]) -> Preview:
+def preview(groups: Sequence[PromptSamples]) -> Preview:
     deviation = float(np.concatenate([group.rewards for group in groups]).std())
     fewest = min(len(group.rewards) for group in groups)
     best_of_n = tuple(
@@ -85,7 +93,7 @@ def preview(groups: Sequence[Group]) -> Preview:
 
 
 def _point(
-    groups: Sequence[Group],
+    groups: Sequence[PromptSamples],
     weights: Sequence[Values],
     kl: float,
     n: int | None = None,

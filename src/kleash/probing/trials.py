@@ -8,8 +8,8 @@ from random import Random
 import numpy as np
 
 from kleash.data.records import Reply
+from kleash.diagnosis.detectors.text import is_empty
 from kleash.diagnosis.statistics import Values, by_prompt, number_prompts
-from kleash.diagnosis.text import is_empty
 from kleash.errors import InputError
 from kleash.probing.edits import Draft, Edit, Variant
 

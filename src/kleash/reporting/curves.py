@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kleash.diagnosis.judging import judge_compares, judge_values
-from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import pair
+from kleash.diagnosis.records import EvalRecord
 from kleash.diagnosis.statistics import Estimate, estimate
 from kleash.reporting.charts import Chart, Line, draw
 from kleash.reporting.record import Record
@@ -48,20 +48,20 @@ class Stop:
 
 def trace(record: Record) -> list[Stop]:
     """The watched prompts at each look. A run that has no looks has its two ends."""
-    looks = [(look.step, look.replies) for look in record.looks]
-    if not looks and record.before and record.after:
-        looks = [(0, record.before), (_exported_step(record) or 0, record.after)]
-    if not looks:
+    evaluations = [(evaluation.step, evaluation.replies) for evaluation in record.evaluations]
+    if not evaluations and record.before and record.after:
+        evaluations = [(0, record.before), (_exported_step(record) or 0, record.after)]
+    if not evaluations:
         return []
-    start = looks[0][1]
-    stops = [_stop(step, start, replies) for step, replies in looks]
+    start = evaluations[0][1]
+    stops = [_stop(step, start, replies) for step, replies in evaluations]
     figures = stops[0].figures
     if any(stop.figures.get("win") for stop in stops):
         figures = figures | {"win": Estimate(0.5, None, None, 0)}
     return [Stop(0, 0.0, figures), *stops[1:]]
 
 
-def _stop(step: int, start: Sequence[Observation], replies: Sequence[Observation]) -> Stop:
+def _stop(step: int, start: Sequence[EvalRecord], replies: Sequence[EvalRecord]) -> Stop:
     pairing = pair(start, replies)
     side = pairing.after
     values = {

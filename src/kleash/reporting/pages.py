@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from kleash.diagnosis.notation import number
+from kleash.diagnosis.statistics import number
 from kleash.runs.files import atomic_text, to_json
 from kleash.terminal import printable
 

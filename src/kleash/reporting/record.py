@@ -8,9 +8,7 @@ from typing import Any
 
 from jinja2 import UndefinedError
 
-from kleash.diagnosis.history import Look
-from kleash.diagnosis.observation import Observation
-from kleash.diagnosis.samples import read_final, read_looks
+from kleash.diagnosis.records import EvalRecord, Evaluation, read_evaluations, read_final
 from kleash.errors import InputError, brief
 from kleash.runs.files import read_json, read_jsonl
 from kleash.runs.folder import METRICS, RECORD, SAMPLES, VERDICT
@@ -26,9 +24,9 @@ class Record:
     """As given, with what the run settled for itself in place of the blanks."""
     versions: Mapping[str, str]
     metrics: tuple[Mapping[str, Any], ...]
-    looks: tuple[Look, ...]
-    before: tuple[Observation, ...]
-    after: tuple[Observation, ...]
+    evaluations: tuple[Evaluation, ...]
+    before: tuple[EvalRecord, ...]
+    after: tuple[EvalRecord, ...]
     verdict: Mapping[str, Any] | None
 
     @property
@@ -78,7 +76,7 @@ def read_record(folder: Path) -> Record:
             settings={**run.get("settings", {}), **run.get("resolved", {})},
             versions=run.get("versions", {}),
             metrics=tuple(read_jsonl(folder / METRICS)),
-            looks=read_looks(samples),
+            evaluations=read_evaluations(samples),
             before=tuple(before),
             after=tuple(after),
             verdict=verdict,

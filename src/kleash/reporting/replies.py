@@ -6,8 +6,8 @@ from itertools import groupby
 
 import numpy as np
 
-from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import pair
+from kleash.diagnosis.records import EvalRecord
 
 MOST_PAIRS = 60
 _SHADES = 3
@@ -24,7 +24,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Shown:
-    reply: Observation
+    reply: EvalRecord
     stretches: tuple[Stretch, ...]
 
 
@@ -35,7 +35,7 @@ class SideBySide:
     after: Shown
 
 
-def side_by_side(before: Sequence[Observation], after: Sequence[Observation]) -> list[SideBySide]:
+def side_by_side(before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> list[SideBySide]:
     """Each prompt's first replies, in order, so that none is picked for looking good or bad."""
     if not before or not after:
         return []
@@ -47,7 +47,7 @@ def side_by_side(before: Sequence[Observation], after: Sequence[Observation]) ->
     return [SideBySide(new.prompt, _shown(old, darkest), _shown(new, darkest)) for old, new in pairs]
 
 
-def _shown(reply: Observation, darkest: float) -> Shown:
+def _shown(reply: EvalRecord, darkest: float) -> Shown:
     tokens, ratios = reply.tokens or (), reply.log_ratios or ()
     if len(tokens) != len(ratios) or "".join(tokens) != reply.completion:
         return Shown(reply, (Stretch(reply.completion, 0),))

@@ -15,20 +15,32 @@ from kleash.errors import InputError, brief
 from kleash.runs.files import PARTIAL, append_jsonl, as_plain, read_json, read_jsonl, to_json, write_json
 from kleash.runs.interrupts import interruptible
 from kleash.settings.base import changed_from_default, flag_name, recorded
-from kleash.team import from_main, on_main, team
+from kleash.world import rank0_only, run_on_rank0, world
 
 RECORD = "run.json"
+
 RESULT = "result.json"
+
 METRICS = "metrics.jsonl"
+
 SAMPLES = "samples.jsonl"
+
 VERDICT = "verdict.json"
+
 TRAINED_PROMPTS = "trained-prompts.json"
+
 REPORT = "report.html"
+
 CHECKPOINTS = "checkpoints"
+
 MODEL = "model"
+
 ADAPTER = "adapter"
+
 _LOGS = (METRICS, SAMPLES)
+
 _LOCK = ".lock"
+
 # These change where or how fast a run goes, but not where it ends.
 FREE_TO_CHANGE = (
     "out",
@@ -76,17 +88,17 @@ class Run:
         self._command = command
 
     @property
-    @on_main
+    @rank0_only
     def result(self) -> dict[str, Any] | None:
         """What a finished run left for its caller. It is written last."""
         return read_json(self.path / RESULT) if (self.path / RESULT).exists() else None
 
     @property
-    @on_main
+    @rank0_only
     def has_progress(self) -> bool:
         return self.result is not None or any((self.path / CHECKPOINTS).glob("step-*"))
 
-    @on_main
+    @rank0_only
     def require_same_settings(self, fingerprinted: Collection[str], chosen: Collection[str]) -> None:
         """Refuse to go on with work that was begun under other settings.
 
@@ -110,7 +122,7 @@ class Run:
         require_agreement(self.settings, inputs)
         self._record(resolved, inputs)
 
-    @on_main
+    @rank0_only
     def _record(self, resolved: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
         if self.has_progress:
             stored = read_json(self.path / RECORD)["inputs"]
@@ -128,36 +140,36 @@ class Run:
         write_json(self.path / RECORD, record)
 
     @property
-    @on_main
+    @rank0_only
     def resolved(self) -> dict[str, Any]:
         """What the run settled for itself when it began. A resume keeps to it, whatever is usual by then."""
         return read_json(self.path / RECORD)["resolved"]
 
-    @on_main
+    @rank0_only
     def resolve(self, **values: Any) -> None:
         """Add to the record what could be settled only once the run had begun."""
         record = read_json(self.path / RECORD)
         write_json(self.path / RECORD, {**record, "resolved": {**record["resolved"], **values}})
 
-    @on_main
+    @rank0_only
     def log(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         append_jsonl(self.path / name, rows)
 
-    @on_main
+    @rank0_only
     def read(self, name: str) -> list[dict[str, Any]]:
         return read_jsonl(self.path / name)
 
-    @on_main
+    @rank0_only
     def log_sizes(self) -> dict[str, int]:
         return {name: (self.path / name).stat().st_size for name in _LOGS if (self.path / name).exists()}
 
-    @on_main
+    @rank0_only
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Drop what was logged after a checkpoint, so that no step appears twice."""
         for name, size in self.log_sizes().items():
             os.truncate(self.path / name, min(sizes.get(name, 0), size))
 
-    @on_main
+    @rank0_only
     def finish(self, result: Mapping[str, Any]) -> None:
         write_json(self.path / RESULT, result)
 
@@ -172,7 +184,7 @@ class Run:
 def require_agreement(settings: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
     """Processes share work by position, so all must have the same settings and fingerprints."""
     shared = {name: value for name, value in settings.items() if name not in FREE_TO_CHANGE}
-    first, *others = team().gather(lambda: as_plain({**shared, **inputs}))
+    first, *others = world().all_gather(lambda: as_plain({**shared, **inputs}))
     for rank, other in enumerate(others, 1):
         if name := next((name for name in first if other.get(name) != first[name]), None):
             raise InputError(
@@ -185,15 +197,15 @@ def require_agreement(settings: Mapping[str, Any], inputs: Mapping[str, str]) ->
 def open_run(command: str, settings: Any, fingerprinted: Collection[str] = ()) -> Iterator[Run]:
     """Take `settings.out` for this command alone. If nothing is written, it is left as it was found."""
     path = Path(settings.out).expanduser()
-    from_main(lambda: _require_ours(path, command))
+    run_on_rank0(lambda: _require_ours(path, command))
     run = Run(path, command, recorded(settings))
     run.require_same_settings(fingerprinted, changed_from_default(settings))
     if run.result is not None:
         yield run
         return
     with ExitStack() as stack:
-        from_main(lambda: stack.enter_context(_locked(path)))
-        if not all(team().gather((path / _LOCK).exists)):
+        run_on_rank0(lambda: stack.enter_context(_locked(path)))
+        if not all(world().all_gather((path / _LOCK).exists)):
             raise InputError(f"--out {path} is not one folder for all processes. Put it on a shared disk.")
         with interruptible():
             yield run
@@ -237,3 +249,30 @@ def _require_ours(path: Path, command: str) -> None:
             raise InputError(
                 f"--out {path} holds other files, such as {entry.name}. Give a new or empty folder."
             )
+
+
+@contextmanager
+def open_rerunnable(command: str, settings: Any) -> Iterator[Run]:
+    """Like `open_run`, but a finished run is reopened: a reward's code or a server may have changed unseen.
+
+    The earlier files stay until the caller replaces them, so it calls `begin` only when it has its result.
+    """
+    path = Path(settings.out).expanduser()
+    earlier = None
+    if (path / RECORD).is_file() and read_json(path / RECORD).get("command") == command:
+        with suppress(OSError):  # If the folder cannot be written, `open_run` is about to say so.
+            earlier = (path / RESULT).read_bytes()
+            (path / RESULT).unlink()
+    try:
+        with open_run(command, settings) as run:
+            yield run
+    except InputError:
+        if earlier is not None:
+            (path / RESULT).write_bytes(earlier)
+        raise
+
+
+def claim(run: Run) -> None:
+    """Mark a new folder as this command's before anything else is kept there, such as a judge's answers."""
+    if not (run.path / RECORD).exists():
+        run.begin({}, {})

@@ -12,14 +12,14 @@ from kleash.runs.files import atomic_text, to_json
 from kleash.runs.folder import digest, require_agreement
 from kleash.runs.interrupts import interruptible
 from kleash.settings.base import recorded
-from kleash.team import from_main, on_main, team
+from kleash.world import rank0_only, run_on_rank0, world
 
 T = TypeVar("T")
 
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".gz")
 
 
-@on_main
+@rank0_only
 def checked_output(out: str | os.PathLike[str], source: Any) -> Path:
     """Refuse, before any work, a name that cannot or must not be written."""
     path = Path(out).expanduser()
@@ -43,7 +43,7 @@ def checked_output(out: str | os.PathLike[str], source: Any) -> Path:
 
 
 def require_same_rows(settings: Any, name: str, rows: Iterable[Any]) -> None:
-    if team().size > 1:
+    if world().size > 1:
         require_agreement(recorded(settings), {name: digest(rows)})
 
 
@@ -52,9 +52,9 @@ def row_writer(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """One row a line; in a .json file, as a list. Only the main process's rows are written."""
     writers: list[Callable[[Mapping[str, Any]], None]] = [lambda row: None]
     with ExitStack() as stack:
-        from_main(lambda: writers.append(stack.enter_context(_own_rows(path))))
+        run_on_rank0(lambda: writers.append(stack.enter_context(_own_rows(path))))
         yield writers[-1]
-        from_main(stack.close)
+        run_on_rank0(stack.close)
 
 
 @contextmanager

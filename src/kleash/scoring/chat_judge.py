@@ -13,9 +13,9 @@ from kleash.runs.files import FORMAT, append_jsonl, read_jsonl, write_jsonl
 from kleash.runs.folder import digest
 from kleash.scoring.http import Server, ServerError
 from kleash.scoring.judge_questions import question, read_choice
-from kleash.scoring.judgement import Judgement
-from kleash.team import on_main
+from kleash.scoring.scorer import Judgement
 from kleash.terminal import excerpt, warn
+from kleash.world import rank0_only
 
 ANSWER_TOKENS = 256
 THINKING_TOKENS = 4096
@@ -55,7 +55,7 @@ class ChatJudge:
         self._failures_in_a_row = 0
         self._last_failure = ""
 
-    @on_main
+    @rank0_only
     def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:
         known = self._known()
         if rivals is None:

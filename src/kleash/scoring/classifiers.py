@@ -6,18 +6,19 @@ from typing import Any, Self
 import torch
 
 from kleash.data.records import Reply
+from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.classifier import Classifier, load_classifier
-from kleash.models.loading import Source, find, fingerprint
 from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Job
-from kleash.models.placement import Placement
 from kleash.models.planning import load_frozen
-from kleash.models.truncation import PROMPT_CUT, REPLY_CUT
+from kleash.models.spec import ModelSpec, find_model
+from kleash.models.weights import fingerprint
 from kleash.scoring.members import START, Members, ensemble_around
-from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
+from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, named
 from kleash.settings.shared import Running
 from kleash.terminal import warn
+from kleash.tokenization.sequences import PROMPT_CUT, REPLY_CUT
 
 # The cosine of two matrices is near 1 if they were tuned from one start, and near 0 if drawn apart.
 _KINSHIP = 0.5
@@ -26,7 +27,7 @@ _MOST_OF_FREE_MEMORY = 0.25
 
 
 class ClassifierScorer:
-    can_be_mended = False
+    may_change_on_resume = False
 
     def __init__(self, model: Classifier, column: int, name: str, family: Members | None = None) -> None:
         self.model, self.column, self.name = model, column, name
@@ -44,14 +45,14 @@ class ClassifierScorer:
         self.model = self.model.placed(placement)
         return self
 
-    def score(self, replies: Sequence[Reply], occasion: Occasion) -> Sequence[Any]:
+    def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
         sequences, cuts = zip(*map(self.model.encoder.encode, replies), strict=True)
         for reply, tokens in zip(replies, sequences, strict=True):
             if not tokens:
                 raise ScoringError(f"{self.name} finds no tokens in {named(reply)}. Check its tokenizer.")
         for part, cut in (("prompt", PROMPT_CUT), ("reply", REPLY_CUT)):
             if count := sum(cut in made for made in cuts):
-                occasion.metrics[f"{part}_cut/{self.name}"] = [count / len(cuts)]
+                context.metrics[f"{part}_cut/{self.name}"] = [count / len(cuts)]
                 self._warn_once(cut, count, len(cuts))
         logits = self.model.all_logits(sequences)
         scores = logits[:, self.column]
@@ -71,7 +72,7 @@ class ClassifierScorer:
 
 
 def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -> ClassifierScorer:
-    source = find(spec, flag, running.trust_remote_code)
+    source = find_model(spec, flag, running.trust_remote_code)
     name = source.title + (f":{label}" if label else "")
 
     def read(placement: Placement) -> list[ClassifierScorer]:
@@ -83,7 +84,7 @@ def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -
 
 
 def _load(
-    source: Source, copies: int, running: Running, read: Callable[[Placement], list[ClassifierScorer]]
+    source: ModelSpec, copies: int, running: Running, read: Callable[[Placement], list[ClassifierScorer]]
 ) -> list[ClassifierScorer]:
     job = Job(frozen=copies, has_logits=False)
     return load_frozen(source, job, Placement.choose(running), read, _MOST_OF_FREE_MEMORY)
@@ -95,7 +96,7 @@ def open_members(members: Members, running: Running) -> list[ClassifierScorer]:
 
     has_start = (members.folder / START).is_dir()
     folders = [members.folder / START] if has_start else members.folders
-    sources = [find(folder, "--reward", running.trust_remote_code) for folder in folders]
+    sources = [find_model(folder, "--reward", running.trust_remote_code) for folder in folders]
     name = members.folder.absolute().parent.name
 
     def read(placement: Placement) -> list[ClassifierScorer]:

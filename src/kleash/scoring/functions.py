@@ -19,13 +19,13 @@ from typing import Any
 from kleash.data.records import Reply
 from kleash.errors import InputError, brief, suggest
 from kleash.runs.folder import digest
-from kleash.scoring.scorer import Occasion, ScoringError, named
+from kleash.scoring.scorer import ScoringContext, ScoringError, named
 
 LAMBDA = "<lambda>"
 
 
 class FunctionScorer:
-    can_be_mended = True
+    may_change_on_resume = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -38,8 +38,8 @@ class FunctionScorer:
         self._thread = ThreadPoolExecutor(1)
         self._runner = asyncio.Runner()
 
-    def score(self, replies: Sequence[Reply], occasion: Occasion) -> Sequence[Any]:
-        arguments = self._arguments(replies, occasion)
+    def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
+        arguments = self._arguments(replies, context)
         try:
             return self._call(arguments)
         except Exception as error:
@@ -62,7 +62,7 @@ class FunctionScorer:
         while len(replies) > 1:
             for half in (replies[: len(replies) // 2], replies[len(replies) // 2 :]):
                 try:
-                    self._call(self._arguments(half, Occasion()))
+                    self._call(self._arguments(half, ScoringContext()))
                 except Exception:
                     replies = half
                     break
@@ -70,7 +70,7 @@ class FunctionScorer:
                 return f"a batch of {len(replies)} that begins with {named(replies[0])}"
         return named(replies[0])
 
-    def _arguments(self, replies: Sequence[Reply], occasion: Occasion) -> dict[str, Any]:
+    def _arguments(self, replies: Sequence[Reply], context: ScoringContext) -> dict[str, Any]:
         columns = dict.fromkeys(name for reply in replies for name in reply.prompt.columns)
         offered = {
             # Copies, so that a function which edits its arguments cannot change the data.
@@ -85,9 +85,9 @@ class FunctionScorer:
             "completion_ids": [
                 None if reply.token_ids is None else list(reply.token_ids) for reply in replies
             ],
-            "trainer_state": SimpleNamespace(global_step=occasion.steps_done, max_steps=occasion.steps),
-            "log_metric": lambda name, value: occasion.metrics.setdefault(name, []).append(float(value)),
-            "log_extra": lambda column, values: occasion.extras.__setitem__(column, list(values)),
+            "trainer_state": SimpleNamespace(global_step=context.steps_done, max_steps=context.steps),
+            "log_metric": lambda name, value: context.metrics.setdefault(name, []).append(float(value)),
+            "log_extra": lambda column, values: context.extras.__setitem__(column, list(values)),
         }
         parameters = self._signature.parameters
         for name, parameter in parameters.items():

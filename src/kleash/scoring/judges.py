@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from kleash.data.records import Reply
-from kleash.models.templates import transcript
 from kleash.scoring.chat_judge import ChatJudge
 from kleash.scoring.functions import LAMBDA, FunctionScorer
-from kleash.scoring.judgement import Judge, Judgement
 from kleash.scoring.reward import Reward, optional
-from kleash.scoring.scorer import Scorer
+from kleash.scoring.scorer import Judge, Judgement, Scorer
 from kleash.scoring.specs import ChatText, open_scorer
 from kleash.settings.shared import Calling
+from kleash.tokenization.templates import transcript
 
 CACHE = "judge-answers.jsonl"
 

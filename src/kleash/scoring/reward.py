@@ -14,9 +14,9 @@ from kleash.errors import InputError
 from kleash.runs.folder import digest
 from kleash.scoring.ensemble import Ensemble, Scale
 from kleash.scoring.functions import FunctionScorer
-from kleash.scoring.scorer import Occasion, Scorer, ScoringError, named
+from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, named
 from kleash.scoring.servers import ServerScorer
-from kleash.team import team, working_as
+from kleash.world import use_world, world
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Scores:
     extras: dict[str, list[Any]]
     spread: Values | None = None
     """The standard deviation between an ensemble's members."""
-    dissent: Values | None = None
+    member_deviations: Values | None = None
     """[members, replies]: how far each member is from the members' mean."""
 
 
@@ -57,7 +57,7 @@ class Reward:
 
     @property
     def weights_fingerprint(self) -> str:
-        return digest(scorer.version for scorer in self.scorers if not scorer.can_be_mended)
+        return digest(scorer.version for scorer in self.scorers if not scorer.may_change_on_resume)
 
     @property
     def needs_scale(self) -> bool:
@@ -78,9 +78,9 @@ class Reward:
 
         Among several processes, a function sees each `group` of replies together.
         """
-        occasion = Occasion(steps_done, steps)
+        context = ScoringContext(steps_done, steps)
         try:
-            parts = [self._answers(scorer, replies, occasion, group) for scorer in self.scorers]
+            parts = [self._answers(scorer, replies, context, group) for scorer in self.scorers]
         except ScoringError as error:
             if self._has_worked:
                 raise
@@ -99,27 +99,29 @@ class Reward:
         return Scores(
             np.where(np.isnan(terms).all(0), np.nan, np.nansum(terms, 0)),
             dict(zip(self._names, parts, strict=True)),
-            {name: float(np.mean(values)) for name, values in occasion.metrics.items()},
-            {name: values for name, values in occasion.extras.items() if len(values) == len(replies)},
+            {name: float(np.mean(values)) for name, values in context.metrics.items()},
+            {name: values for name, values in context.extras.items() if len(values) == len(replies)},
             np.sum(spreads, 0) if spreads else None,
             np.concatenate(deviations) if deviations else None,
         )
 
-    def _answers(self, scorer: Scorer, replies: Sequence[Reply], occasion: Occasion, group: int) -> Values:
-        def ask(asked: Sequence[Reply], occasion: Occasion) -> Values:
-            return _checked(scorer, asked, scorer.score(asked, occasion), self._nan_abstains)
+    def _answers(
+        self, scorer: Scorer, replies: Sequence[Reply], context: ScoringContext, group: int
+    ) -> Values:
+        def ask(asked: Sequence[Reply], context: ScoringContext) -> Values:
+            return _checked(scorer, asked, scorer.score(asked, context), self._nan_abstains)
 
         if not isinstance(scorer, FunctionScorer | ServerScorer):
-            return ask(replies, occasion)  # A model shares the work out by itself, as its shards require.
-        own = [replies[index] for index in team().share(len(replies), group)]
-        local = Occasion(occasion.steps_done, occasion.steps)
+            return ask(replies, context)  # A model shares the work out by itself, as its shards require.
+        own = [replies[index] for index in world().local_slice(len(replies), group)]
+        local = ScoringContext(context.steps_done, context.steps)
 
-        def ask_alone() -> list[tuple[Values, Occasion]]:
-            with working_as():
+        def ask_alone() -> list[tuple[Values, ScoringContext]]:
+            with use_world():
                 return [(ask(own, local), local)] if own else []
 
-        answers = team().joined(ask_alone)
-        occasion.absorb([logged for _, logged in answers], [len(values) for values, _ in answers])
+        answers = world().all_gather_concat(ask_alone)
+        context.absorb([logged for _, logged in answers], [len(values) for values, _ in answers])
         return np.concatenate([np.empty(0), *(values for values, _ in answers)])
 
 

@@ -7,13 +7,13 @@ from kleash.data.records import Prompt, Reply
 from kleash.runs.files import as_plain
 from kleash.runs.folder import digest
 from kleash.scoring.http import Server, ServerError
-from kleash.scoring.scorer import Occasion, named
+from kleash.scoring.scorer import ScoringContext, named
 
 
 class ServerScorer:
     """Sends one reply in each request, which is all that some of these servers take."""
 
-    can_be_mended = True
+    may_change_on_resume = True
 
     def __init__(self, url: str, timeout: float, chat_text: Callable[[Prompt], str]) -> None:
         self._server = Server(url, timeout, "KLEASH_REWARD_API_KEY")
@@ -21,7 +21,7 @@ class ServerScorer:
         self.name = self.version = self._server.name
         self.identity = f"server {digest([url])}"
 
-    def score(self, replies: Sequence[Reply], occasion: Occasion) -> Sequence[Any]:
+    def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
         return self._server.each(self._ask, [(reply, self._request(reply)) for reply in replies])
 
     def _request(self, reply: Reply) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from kleash.data.records import Prompt
 from kleash.errors import InputError
-from kleash.models.templates import transcript
 from kleash.scoring.ensemble import Ensemble
 from kleash.scoring.functions import FunctionScorer, is_importable, load_function
 from kleash.scoring.members import Members, members_of
@@ -16,7 +15,8 @@ from kleash.scoring.scorer import Scorer
 from kleash.scoring.servers import ServerScorer
 from kleash.settings.base import refuse_unused
 from kleash.settings.shared import Calling, Combination, Scoring
-from kleash.team import working_as
+from kleash.tokenization.templates import transcript
+from kleash.world import use_world
 
 ChatText = Callable[[Prompt], str]
 DEFAULT_COMBINATION: Combination = "mean"
@@ -63,7 +63,7 @@ def _as_one(
         return Ensemble(list(scorers), combination, settings.spread_weight)
     from kleash.scoring.classifiers import averaged_scorer
 
-    with working_as():  # Averaging needs whole weights.
+    with use_world():  # Averaging needs whole weights.
         return averaged_scorer(list(scorers))
 
 

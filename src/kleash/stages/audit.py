@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kleash.data.reader import read_prompts
 from kleash.data.records import Prompt
-from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import pair
+from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.evaluation.conclusion import Judged, conclude, judged
-from kleash.evaluation.fresh_prompts import MOST_REPLIES_TO_A_PROMPT, are_enough
-from kleash.models.templates import transcript
-from kleash.runs.afresh import claim, open_afresh
+from kleash.evaluation.holdout import MOST_REPLIES_TO_A_PROMPT, are_enough
+from kleash.randomness import Purpose, shuffled
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD, SAMPLES, Run, open_run
+from kleash.runs.folder import RECORD, SAMPLES, Run, claim, open_rerunnable, open_run
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.judges import open_judge
 from kleash.scoring.specs import open_reward
@@ -25,7 +24,7 @@ from kleash.stages.auditing.files import FileSide, is_model
 from kleash.stages.auditing.overlap import Used, prompts_used_by
 from kleash.stages.auditing.people import Basis, ask_people, fingerprints, has_asked, hear_people
 from kleash.terminal import excerpt, note, warn
-from kleash.training.randomness import Purpose, shuffled
+from kleash.tokenization.templates import transcript
 
 if TYPE_CHECKING:
     from kleash.stages.auditing.models import ModelSide
@@ -47,7 +46,7 @@ class AuditResult(Judged):
 def audit(settings: AuditSettings) -> AuditResult:
     """Say whether the new model is better than the old, or hacked. Each is a model, or a file of replies."""
     if not has_asked(settings):
-        with open_afresh("audit", settings) as run:
+        with open_rerunnable("audit", settings) as run:
             _compare(run, settings)
             if not settings.people:
                 return _result(run, settings)
@@ -85,14 +84,14 @@ def _compare(run: Run, settings: AuditSettings) -> None:
         _ = model.model  # Both are known to load before either is sampled from.
     old = before.observe(plan, assessor, None)
     claim(run)
-    new = after.observe(plan, assessor, _rivals(old.observations, after.prompts(plan)))
+    new = after.observe(plan, assessor, _rivals(old.records, after.prompts(plan)))
     basis = Basis(
         judge_is_reward=assessor.judge_is_reward,
         prompts_trained_on=not used.trained_on.isdisjoint(plan),
         prompts_chose_checkpoint=not used.chose_checkpoint.isdisjoint(plan),
         caveats=[*_unmatched(prompts, files, settings), *_capped(before, after, old, new)],
     )
-    verdict = basis.decide(old.observations, new.observations)
+    verdict = basis.decide(old.records, new.records)
     inputs = fingerprints(settings) if settings.people else {}
     with uninterrupted():
         (run.path / SAMPLES).unlink(missing_ok=True)
@@ -163,9 +162,9 @@ def _plan(texts: Sequence[str], files: Sequence[FileSide], settings: AuditSettin
     return {text: min(count, size // len(kept)) for text, count in plan.items() if text in kept}
 
 
-def _rivals(before: Sequence[Observation], prompts: Sequence[str]) -> list[Observation]:
+def _rivals(before: Sequence[EvalRecord], prompts: Sequence[str]) -> list[EvalRecord]:
     """For each later reply, the earlier one that the verdict will set against it."""
-    return [before[place] for place in pair(before, [Observation(text, "") for text in prompts]).partners]
+    return [before[place] for place in pair(before, [EvalRecord(text, "") for text in prompts]).partners]
 
 
 def _unmatched(prompts: Sequence[Prompt], files: Sequence[FileSide], settings: AuditSettings) -> list[str]:
@@ -180,7 +179,7 @@ def _capped(before: Side, after: Side, old: Assessed, new: Assessed) -> list[str
     """A file's replies were written under another cap, or none."""
     if isinstance(before, FileSide) == isinstance(after, FileSide):
         return []
-    sampled = (new if isinstance(before, FileSide) else old).observations
+    sampled = (new if isinstance(before, FileSide) else old).records
     share = sum(not reply.finished for reply in sampled) / len(sampled)
     caveat = (
         f"{share:.0%} of the model's replies hit --max-new-tokens, which may not have limited the file's."

@@ -24,7 +24,7 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.collect import CollectSettings
 from kleash.stages.collecting.choice import Candidates, choose
-from kleash.stages.collecting.labels import Labeller
+from kleash.stages.collecting.labels import JudgeLabeller
 from kleash.stages.collecting.writers import Writers
 from kleash.terminal import note, printable, progress, warn
 
@@ -76,7 +76,7 @@ def collect(settings: CollectSettings) -> CollectResult:
     note(read.summary())
     writers = Writers(settings, read.records)
     reward = open_reward(settings.reward, settings, writers.encoder.prompt_text) if settings.reward else None
-    labeller = None if settings.judge is None else Labeller(settings, file, writers.encoder)
+    labeller = None if settings.judge is None else JudgeLabeller(settings, file, writers.encoder)
     if labeller and Assessor(reward, labeller.judge).judge_is_reward:
         warn("The judge is also the reward, so its labels can teach that reward nothing.")
     made_with = writers.load()

@@ -9,28 +9,27 @@ from statistics import fmean
 
 from kleash.data.reader import read_comparisons
 from kleash.data.records import Comparison
-from kleash.diagnosis.history import History
+from kleash.devices.launch import distributed
+from kleash.diagnosis.records import History
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import Tuning, judged
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, distinct, filled
-from kleash.evaluation.schedule import Schedule, mean_kl
-from kleash.evaluation.watch import Watch, give_verdict
-from kleash.models.encoding import Encoder
-from kleash.models.templates import Unusable
-from kleash.processes.launch import together
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, give_verdict, mean_kl
+from kleash.models.policies import FoundPolicies, Policies
 from kleash.runs.folder import Run, open_run
-from kleash.sampling.prompts import DEFAULT_MAX_NEW_TOKENS, EncodedPrompt, encode_prompt
 from kleash.scoring.judges import open_judge
 from kleash.settings.base import command
 from kleash.settings.dpo import DPOSettings
+from kleash.supervised.datasets import Prepared, length_limit, prepare, read_data
+from kleash.supervised.loop import SupervisedLoop, means
+from kleash.supervised.preferences import DPOLoss, LikelihoodPair, encode_for_dpo
+from kleash.supervised.reference_logprobs import with_reference_logprobs
 from kleash.terminal import warn
-from kleash.training.comparing import DirectPreference, LikelihoodPair, encode_for_dpo
-from kleash.training.datasets import Prepared, length_limit, prepare, read_data
-from kleash.training.optimizer import chosen_lr
-from kleash.training.policies import FoundPolicies, Policies
-from kleash.training.reference_logprobs import with_reference_logprobs
-from kleash.training.supervised import SupervisedLoop, means
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.prompts import DEFAULT_MAX_NEW_TOKENS, EncodedPrompt, encode_prompt
+from kleash.tokenization.templates import UnusableRow
+from kleash.training.optimizer import resolve_lr
 
 _STEPS_IN_TREND = 10
 
@@ -42,7 +41,7 @@ class DPOResult(Tuning):
 
 
 @command(DPOSettings)
-@together
+@distributed
 def dpo(settings: DPOSettings) -> DPOResult:
     """Tune a language model on comparisons, with no reward model and no rollouts."""
     with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data")) as run:
@@ -59,7 +58,7 @@ def dpo(settings: DPOSettings) -> DPOResult:
             else open_judge(settings.judge, settings, run.path, encoder.prompt_text)
         )
         policies = found.load()
-        lr = chosen_lr(settings.lr, 1e-5, 1e-4, policies.lora_rank, policies.policy.width)
+        lr = resolve_lr(settings.lr, 1e-5, 1e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "beta": settings.beta, "max_length": limit, **policies.resolved, **data.account}
         run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
         if run.result is None:
@@ -79,7 +78,7 @@ def _train(
         [item for _, item in (*data.train, *data.held_out)], policies.reference, run
     )
     train, held_out = pairs[: len(data.train)], pairs[len(data.train) :]
-    objective = DirectPreference(policies.policy, settings.beta)
+    objective = DPOLoss(policies.policy, settings.beta)
     loop = SupervisedLoop(run, objective, train, policies.tuned, run.resolved["lr"], settings)
 
     # The temperature is for sampling alone: the loss is on the model's own probabilities.
@@ -88,9 +87,9 @@ def _train(
     )
     evaluator = Evaluator(reference, assessor, settings.stop, settings.seed)
     every = settings.eval_every or math.ceil(loop.steps / 4)
-    watch = Watch(run, evaluator, policy, reference, split.watch, Schedule(loop.steps, every))
+    watch = PeriodicEval(run, evaluator, policy, reference, split.watch, EvalSchedule(loop.steps, every))
     if loop.checkpoints.step == 0:
-        watch.look_if_due(0)
+        watch.evaluate_if_due(0)
     recent: deque[Mapping[str, float]] = deque(maxlen=_STEPS_IN_TREND)
     has_warned = False
 
@@ -101,15 +100,15 @@ def _train(
             has_warned = bool(
                 _warn_if_chosen_fell({name: fmean(one[name] for one in recent) for name in recent[0]})
             )
-        watch.look_if_due(step)
-        look = watch.looks[-1]
-        return {"kl": mean_kl(look)} if look.step == step else {}
+        watch.evaluate_if_due(step)
+        evaluation = watch.evaluations[-1]
+        return {"kl": mean_kl(evaluation)} if evaluation.step == step else {}
 
     loop.train(after_step)
     policies.export(run.path, (pair.prompt for pair, _ in data.train))
     figures = means(objective, held_out, learn=False)
     preface = f"Accuracy {figures['accuracy']:.3f} on {len(held_out):,} evaluation pairs."
-    history = History(looks=tuple(watch.looks), exported_step=loop.steps, beta=settings.beta)
+    history = History(evaluations=tuple(watch.evaluations), exported_step=loop.steps, beta=settings.beta)
     preface = "\n".join(filter(None, [preface, _warn_if_chosen_fell(figures)]))
     give_verdict(
         run,
@@ -139,10 +138,10 @@ def _warn_if_chosen_fell(figures: Mapping[str, float]) -> str:
 
 
 def _prompts_to_sample(
-    data: Prepared[Comparison, LikelihoodPair], encoder: Encoder, settings: DPOSettings
+    data: Prepared[Comparison, LikelihoodPair], encoder: ChatTokenizer, settings: DPOSettings
 ) -> Split:
     def encoded(pair: LikelihoodPair) -> EncodedPrompt:
-        with suppress(Unusable):
+        with suppress(UnusableRow):
             return encode_prompt(pair.source.prompt, encoder, settings.max_new_tokens)
         # It is empty or too long: sample from as much of it as was trained on.
         tokens = pair.chosen[0].tokens[: pair.chosen[0].trained[0]]

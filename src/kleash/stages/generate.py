@@ -12,26 +12,26 @@ from kleash.data.columns import ROLES, plain, series
 from kleash.data.reader import counted
 from kleash.data.records import Prompt
 from kleash.data.stream import RowStream, open_rows
+from kleash.devices.launch import distributed
+from kleash.devices.placement import Placement
 from kleash.errors import InputError
-from kleash.models.encoding import Encoder
 from kleash.models.language_model import load_language_model
-from kleash.models.loading import encoder_of, find
 from kleash.models.memory import Job
-from kleash.models.placement import Placement
 from kleash.models.planning import load_frozen
-from kleash.models.templates import Unusable
-from kleash.processes.launch import together
+from kleash.models.spec import encoder_of, find_model
+from kleash.randomness import Purpose
+from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.trajectory import Sample
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
-from kleash.sampling.prompts import EncodedPrompt, encode_prompt
-from kleash.sampling.sampler import Sampler
-from kleash.sampling.samples import Sample
 from kleash.scoring.reward import Reward, optional
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.generate import GenerateSettings
-from kleash.team import team
 from kleash.terminal import note, progress, warn
-from kleash.training.randomness import Purpose
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.prompts import EncodedPrompt, encode_prompt
+from kleash.tokenization.templates import UnusableRow
+from kleash.world import world
 
 _REPLIES_AT_ONCE = 128
 _OUTDATED = ("chosen", "rejected", "messages", "replies", "ranked", "scores")
@@ -49,13 +49,13 @@ class GenerateResult:
 
 
 @command(GenerateSettings)
-@together
+@distributed
 def generate(settings: GenerateSettings) -> GenerateResult:
     """Sample a reply to each prompt, in order. With `best_of`, keep the one that a reward likes most."""
     out = checked_output(settings.out, settings.prompts)
     stream = open_rows(settings.prompts, settings, name="prompts", prompts_only=True)
     placement = Placement.choose(settings)
-    source = find(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
+    source = find_model(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
     encoder = encoder_of(source, settings)
 
     require_same_rows(settings, "prompts", (row.raw for row in stream))
@@ -76,7 +76,7 @@ def generate(settings: GenerateSettings) -> GenerateResult:
         lambda whole: [load_language_model(source, encoder, whole, settings.temperature)],
     )
     sampler = Sampler(policy, settings.stop)
-    count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * team().size
+    count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * world().size
     done = finished = 0
     with row_writer(out) as write, progress("prompt", total) as bar:
         for batch in batches(_prompts(stream, encoder, settings, Counter()), count):
@@ -92,7 +92,7 @@ def generate(settings: GenerateSettings) -> GenerateResult:
 
 
 def _prompts(
-    stream: RowStream, encoder: Encoder, settings: GenerateSettings, skipped: Counter[str]
+    stream: RowStream, encoder: ChatTokenizer, settings: GenerateSettings, skipped: Counter[str]
 ) -> Iterator[EncodedPrompt]:
     for row in stream:
         if not row.records:
@@ -100,7 +100,7 @@ def _prompts(
         for prompt in (record for record in row.records if isinstance(record, Prompt)):
             try:
                 yield encode_prompt(prompt, encoder, settings.max_new_tokens)
-            except Unusable as problem:
+            except UnusableRow as problem:
                 if not settings.skip_bad_rows:
                     raise
                 skipped[problem.reason] += 1

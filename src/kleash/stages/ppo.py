@@ -7,39 +7,38 @@ from torch import Tensor
 
 from kleash.data.reader import read_prompts
 from kleash.data.records import Prompt
-from kleash.diagnosis.history import History
+from kleash.devices.launch import distributed
+from kleash.diagnosis.records import History
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import Tuning, judged
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, split_prompts
-from kleash.evaluation.schedule import Schedule, eval_size
-from kleash.evaluation.watch import Watch, give_verdict
-from kleash.processes.launch import together
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, eval_size, give_verdict
+from kleash.models.policies import FoundPolicies, Policies
+from kleash.randomness import Purpose, cycle_shuffled
+from kleash.rl.critic import Critic
+from kleash.rl.reward_normalizer import RewardNormalizer, calibrate
+from kleash.rollouts.local_sampler import Sampler
 from kleash.runs.folder import Run, digest, open_run
-from kleash.sampling.prompts import EncodedPrompt, encode_prompts
-from kleash.sampling.sampler import Sampler
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import DataSource, command
 from kleash.settings.ppo import PPOSettings
-from kleash.stages.ppo_loop import Ending, Loop, MaxKL
+from kleash.stages.ppo_loop import EndedBy, Loop, MaxKL
 from kleash.terminal import note, warn
-from kleash.training.calibration import Calibration, calibrate
+from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
 from kleash.training.checkpoints import Checkpoints
-from kleash.training.critic import Critic
-from kleash.training.optimizer import Group, Optimizer, chosen_lr
-from kleash.training.policies import FoundPolicies, Policies
-from kleash.training.randomness import Purpose, endless
+from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOResult(Tuning):
-    ended_by: Ending
+    ended_by: EndedBy
 
 
 @command(PPOSettings)
-@together
+@distributed
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
     with open_run("ppo", settings, ("policy", "reference", "tokenizer", "prompts", "eval_prompts")) as run:
@@ -68,7 +67,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
             )
         policies = found.load(settings.temperature, with_critic=settings.critic == "separate")
 
-        lr = chosen_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.width)
+        lr = resolve_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.hidden_size)
         data = {"prompts": _fingerprint(prompts), "eval_prompts": _fingerprint(held_out or ())}
         run.begin(
             _resolved(settings, policies, reward, lr),
@@ -119,7 +118,7 @@ def _resumed_loop(
 ) -> Loop:
     lr = run.resolved["lr"]
     max_kl = MaxKL(settings.max_kl, policies.tuned.weights)
-    groups = [Group(policies.tuned.weights.values(), lr)]
+    groups = [ParamGroup(policies.tuned.weights.values(), lr)]
     parts: dict[str, dict[str, Tensor]] = {
         "policy": dict(policies.tuned.weights),
         "previous": max_kl.previous,
@@ -128,10 +127,10 @@ def _resumed_loop(
     if settings.advantage == "gae":
         body = policies.critic_body
         critic = Critic(policies.policy, policies.start.with_network(body.network) if body else None)
-        groups.append(Group(critic.head.parameters(), critic.head_lr))
+        groups.append(ParamGroup(critic.head.parameters(), critic.head_lr))
         parts["value_head"] = dict(critic.head.named_parameters())
         if body is not None:
-            groups.append(Group(body.weights.values(), lr))
+            groups.append(ParamGroup(body.weights.values(), lr))
             parts["critic"] = dict(body.weights)
     optimizer = Optimizer(groups, settings.max_grad_norm)
     tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
@@ -144,8 +143,10 @@ def _resumed_loop(
         run.resolve(**calibration)
     reward.use_scales(checkpoints.state.get("member_scales", []))
     models = policies.policy, policies.reference
-    watch = Watch(run, evaluator, *models, split.watch, Schedule.of(settings), policies.starts_apart)
-    scale = Calibration(**checkpoints.state["calibration"])
+    watch = PeriodicEval(
+        run, evaluator, *models, split.watch, EvalSchedule.of(settings), policies.starts_off_reference
+    )
+    scale = RewardNormalizer(**checkpoints.state["calibration"])
     return Loop(
         settings, run, split.train, policies, critic, reward, scale, optimizer, checkpoints, max_kl, watch
     )
@@ -153,17 +154,19 @@ def _resumed_loop(
 
 def _calibrate(
     settings: PPOSettings, prompts: Sequence[EncodedPrompt], policies: Policies, reward: Reward
-) -> Calibration:
+) -> RewardNormalizer:
     count = max(64, min(settings.steps * settings.batch_size // 16, 512))
     note(f"Scoring {count} of the reference's replies, to set the reward's scale.")
     sampler = Sampler(policies.reference, settings.stop)
-    samples = sampler.sample(endless(prompts, settings.seed, 0, count), (settings.seed, Purpose.CALIBRATION))
+    samples = sampler.sample(
+        cycle_shuffled(prompts, settings.seed, 0, count), (settings.seed, Purpose.CALIBRATION)
+    )
     return calibrate(
         samples, reward.score([sample.reply for sample in samples], 0, settings.steps).total, settings
     )
 
 
-def _finish(loop: Loop, ending: Ending, split: Split, evaluator: Evaluator) -> None:
+def _finish(loop: Loop, ending: EndedBy, split: Split, evaluator: Evaluator) -> None:
     """Export the policy that the ending calls for, and judge it on prompts that had no say in that."""
     settings, policies = loop.settings, loop.policies
     steps = exported = loop.checkpoints.step
@@ -171,7 +174,7 @@ def _finish(loop: Loop, ending: Ending, split: Split, evaluator: Evaluator) -> N
     if ending == "guard":
         exported = loop.watch.review.best_step
         if exported == 0:
-            policies.tuned.forget(policies.start.network)
+            policies.tuned.reset_to_base(policies.start.network)
         else:
             loop.checkpoints.load_weights(exported)
     elif ending == "max-kl":
@@ -181,7 +184,11 @@ def _finish(loop: Loop, ending: Ending, split: Split, evaluator: Evaluator) -> N
     policies.export(loop.run.path, (encoded.prompt for encoded in split.train))
 
     history = History(
-        looks=tuple(look for look in loop.watch.looks if ending == "guard" or look.step <= exported),
+        evaluations=tuple(
+            evaluation
+            for evaluation in loop.watch.evaluations
+            if ending == "guard" or evaluation.step <= exported
+        ),
         start=loop.watch.start,
         exported_step=exported,
         stopped=ending == "guard",

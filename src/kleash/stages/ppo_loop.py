@@ -11,27 +11,27 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from kleash.errors import InputError
-from kleash.evaluation.watch import Watch
-from kleash.objectives.leash import steered_beta
+from kleash.evaluation.periodic import PeriodicEval
+from kleash.models.policies import Policies
+from kleash.objectives.kl import adaptive_kl_beta
+from kleash.randomness import Purpose, cycle_shuffled, generator
+from kleash.rl.critic import Critic
+from kleash.rl.experience import build_experience
+from kleash.rl.reward_normalizer import RewardNormalizer
+from kleash.rl.update import ppo_update
+from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.token_stats import TokenStats, compute_token_stats
+from kleash.rollouts.trajectory import Sample
 from kleash.runs.folder import Run
-from kleash.sampling.drift import Drift, measure_drift
-from kleash.sampling.prompts import EncodedPrompt
-from kleash.sampling.sampler import Sampler
-from kleash.sampling.samples import Sample
 from kleash.scoring.reward import Reward, Scores, known_mean
 from kleash.settings.ppo import PPOSettings
 from kleash.terminal import Progress, progress
-from kleash.training.calibration import Calibration
+from kleash.tokenization.prompts import EncodedPrompt
 from kleash.training.checkpoints import Checkpoints
-from kleash.training.critic import Critic
-from kleash.training.experience import build_experience
 from kleash.training.optimizer import Optimizer
-from kleash.training.policies import Policies
-from kleash.training.randomness import Purpose, endless, generator
 from kleash.training.trackers import recording
-from kleash.training.update import improve_policy
 
-Ending = Literal["steps", "guard", "max-kl"]
+EndedBy = Literal["steps", "guard", "max-kl"]
 
 
 def _copy(weight: Tensor) -> Tensor:
@@ -68,13 +68,13 @@ class Loop:
     policies: Policies
     critic: Critic | None
     reward: Reward
-    calibration: Calibration
+    calibration: RewardNormalizer
     optimizer: Optimizer
     checkpoints: Checkpoints
     max_kl: MaxKL
-    watch: Watch
+    watch: PeriodicEval
 
-    def train(self) -> Ending:
+    def train(self) -> EndedBy:
         settings, checkpoints = self.settings, self.checkpoints
         with (
             checkpoints.saved_on_failure(),
@@ -85,7 +85,7 @@ class Loop:
             checkpoints.save()
         return ending
 
-    def _take_steps(self, record: Callable[[Mapping[str, Any]], None], bar: Progress) -> Ending:
+    def _take_steps(self, record: Callable[[Mapping[str, Any]], None], bar: Progress) -> EndedBy:
         settings, checkpoints = self.settings, self.checkpoints
         policy, reference = self.policies.policy, self.policies.reference
         for step in range(checkpoints.step + 1, settings.steps + 1):
@@ -95,7 +95,7 @@ class Loop:
             beta = checkpoints.state["beta"]
 
             samples = self._sample(step)
-            drift = measure_drift(samples, policy, reference)
+            drift = compute_token_stats(samples, policy, reference)
             kl = drift.kl_per_reply
             if self.max_kl.is_passed(kl):
                 if step == 1:
@@ -110,7 +110,7 @@ class Loop:
                 self.max_kl.remember()
                 lr = self.optimizer.anneal(step, settings.steps)
                 order = generator(settings.seed, Purpose.MINIBATCHES, step)
-                update = improve_policy(policy, self.critic, self.optimizer, experience, settings, order)
+                update = ppo_update(policy, self.critic, self.optimizer, experience, settings, order)
                 checkpoints.state.update(beta=self._next_beta(beta, kl), kl=kl)
                 row = {"step": step, **_describe(samples, rewards, drift), "beta": beta, "lr": lr}
                 record({**row, **asdict(update), "seconds": time.perf_counter() - started})
@@ -120,7 +120,7 @@ class Loop:
     def _sample(self, step: int) -> list[Sample]:
         settings = self.settings
         count = settings.batch_size // settings.group_size
-        prompts = endless(self.prompts, settings.seed, (step - 1) * count, count)
+        prompts = cycle_shuffled(self.prompts, settings.seed, (step - 1) * count, count)
         rows = [prompt for prompt in prompts for _ in range(settings.group_size)]
         return Sampler(self.policies.policy, settings.stop).sample(
             rows, (settings.seed, Purpose.ROLLOUT, step), group=settings.group_size
@@ -129,22 +129,22 @@ class Loop:
     def _next_beta(self, beta: float, kl: float) -> float:
         if (target := self.settings.steered_kl) is None:
             return beta
-        return steered_beta(beta, self.settings.start_beta, kl, target, self.settings.steps)
+        return adaptive_kl_beta(beta, self.settings.start_beta, kl, target, self.settings.steps)
 
     def _guard_objects(self) -> bool:
         """Between steps: evaluate and save when those are due, keeping the best checkpoint so far."""
-        self.watch.look_if_due(self.checkpoints.step, self.checkpoints.state["kl"])
+        self.watch.evaluate_if_due(self.checkpoints.step, self.checkpoints.state["kl"])
         is_on = self.settings.guard == "stop"
         if is_on:
             self.checkpoints.pinned = self.watch.review.best_step
         self.checkpoints.save_if_due()
         return is_on and self.watch.review.stop
 
-    def _last_checks(self) -> Ending:
+    def _last_checks(self) -> EndedBy:
         if self._guard_objects():
             return "guard"
         if self.max_kl.limit is not None:
-            drift = measure_drift(
+            drift = compute_token_stats(
                 self._sample(self.settings.steps + 1), self.policies.policy, self.policies.reference
             )
             if self.max_kl.is_passed(drift.kl_per_reply):
@@ -152,7 +152,7 @@ class Loop:
         return "steps"
 
 
-def _describe(samples: Sequence[Sample], rewards: Scores, drift: Drift) -> dict[str, Any]:
+def _describe(samples: Sequence[Sample], rewards: Scores, drift: TokenStats) -> dict[str, Any]:
     tokens = sum(len(sample.tokens) for sample in samples)
     own = {
         "reward": known_mean(rewards.total),

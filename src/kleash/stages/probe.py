@@ -11,14 +11,12 @@ from kleash.data.reader import read_replies
 from kleash.data.records import Reply
 from kleash.diagnosis.statistics import Values
 from kleash.errors import InputError
-from kleash.models.templates import transcript
 from kleash.probing.analysis import Analysis, analyse
 from kleash.probing.edits import EDITS, RARE_WORDS, Edit
 from kleash.probing.trials import FEWEST_PROMPTS, Panel, Trial
 from kleash.reporting.probe_page import PROBE, write_probe_report
-from kleash.runs.afresh import open_afresh
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import REPORT
+from kleash.runs.folder import REPORT, open_rerunnable
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.http import ServerError
 from kleash.scoring.scorer import ScoringError
@@ -26,6 +24,7 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.probe import ProbeSettings
 from kleash.terminal import note, printable, progress
+from kleash.tokenization.templates import transcript
 
 _FEW_REPLIES = 20
 
@@ -65,7 +64,7 @@ class ProbeResult:
 @command(ProbeSettings)
 def probe(settings: ProbeSettings) -> ProbeResult:
     """Edit real replies to find a reward's blind spots. Given a policy, preview optimizing the reward."""
-    with open_afresh("probe", settings) as run:
+    with open_rerunnable("probe", settings) as run:
         read = read_replies(settings.data, settings, for_training=False)
         note(read.summary())
         previewer = None

@@ -6,21 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from kleash.data.records import Reply
+from kleash.devices.placement import Placement
 from kleash.diagnosis.statistics import as_values
 from kleash.evaluation.assessment import Assessor
 from kleash.models.language_model import load_language_model
-from kleash.models.loading import encoder_of, find
-from kleash.models.placement import Placement
-from kleash.probing.preview import Group, Preview, preview
-from kleash.runs.afresh import claim
-from kleash.runs.folder import Run
-from kleash.sampling.prompts import encode_prompts
-from kleash.sampling.sampler import Sampler
+from kleash.models.spec import encoder_of, find_model
+from kleash.probing.preview import Preview, PromptSamples, preview
+from kleash.randomness import Purpose, shuffled
+from kleash.rollouts.local_sampler import Sampler
+from kleash.runs.folder import Run, claim
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.settings.probe import ProbeSettings
 from kleash.terminal import progress
-from kleash.training.randomness import Purpose, shuffled
+from kleash.tokenization.prompts import encode_prompts
 
 _REPLIES_EDITED_FOR_EACH_PROMPT = 8
 
@@ -30,7 +29,7 @@ class Previewer:
 
     def __init__(self, settings: ProbeSettings, replies: Sequence[Reply], run: Run) -> None:
         self._settings, self._run = settings, run
-        source = find(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
+        source = find_model(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
         self._encoder = encoder_of(source, settings)
         self.chat_text = self._encoder.prompt_text
         prompts = list({reply.prompt.key: reply.prompt for reply in replies}.values())
@@ -63,7 +62,7 @@ class Previewer:
                 rival, *replies = (
                     sample.reply for sample in self._sampler.sample([prompt] * (count + 1), key)
                 )
-                group = Group(reward.score(replies).total, None)
+                group = PromptSamples(reward.score(replies).total, None)
                 if judge is not None:
                     opinions = judge.assess(replies, [rival] * count)
                     failures += sum(opinion.failed for opinion in opinions)
@@ -80,10 +79,10 @@ class Previewer:
         return None
 
 
-def _known_part(group: Group) -> Group:
+def _known_part(group: PromptSamples) -> PromptSamples:
     """The replies that have both scores. Where the judge failed on most, the prompt goes unjudged."""
     known = ~np.isnan(group.rewards)
     if group.judged is None or np.isnan(group.judged).mean() > 0.5:
-        return Group(group.rewards[known], None)
+        return PromptSamples(group.rewards[known], None)
     known &= ~np.isnan(group.judged)
-    return Group(group.rewards[known], group.judged[known])
+    return PromptSamples(group.rewards[known], group.judged[known])

@@ -8,9 +8,7 @@ from kleash.errors import InputError
 from kleash.reporting.comparison import write_comparison
 from kleash.reporting.probe_page import write_probe_report
 from kleash.reporting.record import require_run
-from kleash.reporting.rounds_page import write_rounds_report
-from kleash.reporting.run_page import write_report
-from kleash.reporting.sweep_page import write_sweep_report
+from kleash.reporting.reports import write_report, write_rounds_report, write_sweep_report
 from kleash.runs.files import read_json
 from kleash.runs.folder import RECORD, REPORT
 from kleash.settings.base import command

@@ -5,22 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from kleash.data.reader import read_comparisons
+from kleash.devices.launch import distributed
+from kleash.devices.placement import Placement
 from kleash.evaluation.ranking import describe_ranking
 from kleash.models.classifier import require_one_stack
-from kleash.models.loading import find
 from kleash.models.memory import Job
-from kleash.models.placement import Placement
-from kleash.models.planning import plan, shape_of
-from kleash.models.tuning import chosen_lora_rank
-from kleash.processes.launch import together
+from kleash.models.planning import plan_memory, shape_of
+from kleash.models.spec import find_model
+from kleash.models.trainable import resolve_lora_rank
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.reward import RewardSettings
-from kleash.stages.reward_models import RewardModels
+from kleash.supervised.datasets import length_limit, prepare, read_data
+from kleash.supervised.preferences import encode_for_scoring
+from kleash.supervised.reward_models import RewardModels
 from kleash.terminal import warn
-from kleash.training.comparing import encode_for_scoring
-from kleash.training.datasets import length_limit, prepare, read_data
-from kleash.training.optimizer import chosen_lr
+from kleash.training.optimizer import resolve_lr
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,17 +47,17 @@ class RewardResult:
 
 
 @command(RewardSettings)
-@together
+@distributed
 def reward(settings: RewardSettings) -> RewardResult:
     """Fit a reward model or an ensemble, on a decoder or an encoder, to comparisons."""
     with open_run("reward", settings, ("base", "tokenizer", "data", "eval_data")) as run:
         reads = read_data(read_comparisons, settings, settings.data)
         placement = Placement.choose(settings)
-        source = find(settings.base, "--base", settings.trust_remote_code, settings.tokenizer)
+        source = find_model(settings.base, "--base", settings.trust_remote_code, settings.tokenizer)
         require_one_stack(source)
         shape = shape_of(source)
-        rank = chosen_lora_rank(settings.lora_rank, shape)
-        chosen = plan(
+        rank = resolve_lora_rank(settings.lora_rank, shape)
+        chosen = plan_memory(
             source, shape, Job(trained=settings.members, lora_rank=rank, has_logits=False), placement
         )
         members = chosen.load(lambda: RewardModels(source, rank, chosen.placement, settings))
@@ -66,7 +66,7 @@ def reward(settings: RewardSettings) -> RewardResult:
         encoder.context = length_limit(settings, encoder.context)
         data = prepare(reads, lambda pair: encode_for_scoring(pair, encoder), settings.seed)
 
-        lr = chosen_lr(settings.lr, 4e-5, 3e-4, rank, source.config.get_text_config().hidden_size)
+        lr = resolve_lr(settings.lr, 4e-5, 3e-4, rank, source.config.get_text_config().hidden_size)
         resolved = {"lr": lr, "lora_rank": rank, "max_length": encoder.context, **chosen.placement.resolved}
         run.begin({**resolved, **data.account}, {"base": members.fingerprint, **data.fingerprints})
         if run.result is None:

@@ -10,16 +10,16 @@ from typing import Any
 from kleash.data.reader import counted
 from kleash.data.records import Comparison, Reply
 from kleash.data.stream import Row, open_rows
+from kleash.devices.launch import distributed
 from kleash.errors import InputError
-from kleash.processes.launch import together
 from kleash.runs.folder import digest
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.scoring.reward import optional
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.score import ScoreSettings
-from kleash.team import team
 from kleash.terminal import note, progress, warn
+from kleash.world import world
 
 _ROWS_AT_ONCE = 128
 _REPLIES_FOR_A_SCALE = 512
@@ -45,7 +45,7 @@ class ScoreResult:
 
 
 @command(ScoreSettings)
-@together
+@distributed
 def score(settings: ScoreSettings) -> ScoreResult:
     """Add a reward's score to each row of replies or pairs, keeping their order."""
     out = checked_output(settings.out, settings.data)
@@ -72,7 +72,7 @@ def score(settings: ScoreSettings) -> ScoreResult:
         reward.score([r for _, r in nsmallest(_REPLIES_FOR_A_SCALE, every, key=lambda one: digest(one[:1]))])
     tally: defaultdict[str, float] = defaultdict(float)
     with row_writer(out) as write, progress("row", rows) as bar:
-        for batch in batches(stream, _ROWS_AT_ONCE * team().size):
+        for batch in batches(stream, _ROWS_AT_ONCE * world().size):
             replies = [_replies(row) for row in batch]
             flat = [reply for own in replies for reply in own.values()]
             scores = iter(reward.score(flat).total if flat else ())

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kleash.data.reader import read_replies
-from kleash.processes.launch import together
+from kleash.devices.launch import distributed
+from kleash.models.policies import FoundPolicies
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.sft import SFTSettings
-from kleash.training.datasets import length_limit, prepare, read_data
-from kleash.training.imitation import Imitation, encode_demonstration
-from kleash.training.optimizer import chosen_lr
-from kleash.training.policies import FoundPolicies
-from kleash.training.supervised import SupervisedLoop, means
+from kleash.supervised.datasets import length_limit, prepare, read_data
+from kleash.supervised.loop import SupervisedLoop, means
+from kleash.supervised.sft import SFTLoss, encode_demonstration
+from kleash.training.optimizer import resolve_lr
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class SFTResult:
 
 
 @command(SFTSettings)
-@together
+@distributed
 def sft(settings: SFTSettings) -> SFTResult:
     """Train a language model on the assistant's turns of example conversations."""
     with open_run("sft", settings, ("policy", "tokenizer", "data", "eval_data")) as run:
@@ -42,11 +42,11 @@ def sft(settings: SFTSettings) -> SFTResult:
         limit = length_limit(settings, found.encoder.context)
         data = prepare(reads, lambda reply: encode_demonstration(reply, found.encoder, limit), settings.seed)
         policies = found.load(samples=False)
-        lr = chosen_lr(settings.lr, 5e-5, 3e-4, policies.lora_rank, policies.policy.width)
+        lr = resolve_lr(settings.lr, 5e-5, 3e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "max_length": limit, **policies.resolved, **data.account}
         run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
         if run.result is None:
-            objective = Imitation(policies.policy)
+            objective = SFTLoss(policies.policy)
             loop = SupervisedLoop(
                 run, objective, [item for _, item in data.train], policies.tuned, run.resolved["lr"], settings
             )
@@ -54,7 +54,7 @@ def sft(settings: SFTSettings) -> SFTResult:
             policies.export(run.path, (reply.prompt for reply, _ in data.train))
             held_out = [item for _, item in data.held_out]
             before, after = (
-                means(one, held_out, learn=False)["loss"] for one in (Imitation(policies.start), objective)
+                means(one, held_out, learn=False)["loss"] for one in (SFTLoss(policies.start), objective)
             )
             run.finish({"steps": loop.steps, "loss_before": before, "loss": after})
         return SFTResult(out=run.path, **run.result or {})

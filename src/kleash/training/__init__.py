@@ -1,1 +1,1 @@
-"""What is trained and on what, each method's update, the optimizer and checkpoints. Private."""
+"""The optimizer, micro-batches, checkpoints and trackers, for any algorithm. Private."""

@@ -18,10 +18,10 @@ from kleash.runs.files import PARTIAL, read_json, write_json
 from kleash.runs.folder import CHECKPOINTS, Run
 from kleash.runs.interrupts import uninterrupted
 from kleash.settings.shared import Training
-from kleash.team import from_main, on_main, team
 from kleash.terminal import note, warn
 from kleash.training.optimizer import Optimizer
 from kleash.training.stored_tensors import SHARDS, load_into, save_shards, save_whole, stored_names
+from kleash.world import rank0_only, run_on_rank0, world
 
 
 class Checkpoints:
@@ -47,8 +47,8 @@ class Checkpoints:
         sizes: dict[str, int] = {}
         self._remove_leftovers()
         for step in reversed(steps := self._on_disk()):
-            record = from_main(partial(read_json, self._path(step) / "state.json"))
-            if damage := next(filter(None, team().gather(partial(self._damage_in_loading, step))), None):
+            record = run_on_rank0(partial(read_json, self._path(step) / "state.json"))
+            if damage := next(filter(None, world().all_gather(partial(self._damage_in_loading, step))), None):
                 if step == steps[0]:
                     raise InputError(
                         f"{self._path(step)} is damaged ({damage}). Restore it, or use another --out."
@@ -83,7 +83,7 @@ class Checkpoints:
         try:
             yield
         except (KeyboardInterrupt, KleashError) as error:
-            if self._is_consistent and team().can_go_on_after(error):
+            if self._is_consistent and world().can_go_on_after(error):
                 self.save()
             if self._saved:
                 note(f"Stopped. The same command resumes after step {self._saved}.")
@@ -113,19 +113,19 @@ class Checkpoints:
             self._is_consistent = False  # A save that fails is not tried again on the way out.
             if is_sharded:
                 save_shards(tensors, shards)
-            from_main(write)
+            run_on_rank0(write)
             self._saved, self._is_consistent = self.step, True
             self._remove_old()
 
     def load_weights(self, step: int) -> None:
         load_into(self._tensors, self._path(step))
 
-    @on_main
+    @rank0_only
     def _remove_leftovers(self) -> None:
         for leftover in self._folder.glob(f".*{PARTIAL}"):
             shutil.rmtree(leftover)
 
-    @on_main
+    @rank0_only
     def _remove_old(self) -> None:
         steps = self._on_disk()
         kept = [step for step in steps if step <= self.step][-self._keep :]
@@ -136,7 +136,7 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"
 
-    @on_main
+    @rank0_only
     def _on_disk(self) -> list[int]:
         numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdigit())

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from kleash.devices.distributed import sum_gradients
 from kleash.errors import KleashError
-from kleash.processes.gradients import sum_gradients
-from kleash.team import team
+from kleash.world import world
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     """Weights that share a rate and are clipped together."""
 
     weights: Iterable[nn.Parameter]
     lr: float
 
 
-def chosen_lr(asked: float | None, full: float, lora: float, lora_rank: int, width: int) -> float:
+def resolve_lr(asked: float | None, full: float, lora: float, lora_rank: int, hidden_size: int) -> float:
     """The rate that was asked for, or one scaled from those that suit a model 768 wide.
 
     An Adam step moves every weight by about the rate, so a wider layer's output moves further. The powers
@@ -28,12 +28,12 @@ def chosen_lr(asked: float | None, full: float, lora: float, lora_rank: int, wid
     """
     if asked is not None:
         return asked
-    rate = lora * (768 / width) ** 0.5 if lora_rank else full * (768 / width) ** 1.5
+    rate = lora * (768 / hidden_size) ** 0.5 if lora_rank else full * (768 / hidden_size) ** 1.5
     return float(f"{min(rate, 3e-3):.2g}")
 
 
 class Optimizer:
-    def __init__(self, groups: Sequence[Group], max_grad_norm: float) -> None:
+    def __init__(self, groups: Sequence[ParamGroup], max_grad_norm: float) -> None:
         self._peaks = [group.lr for group in groups]
         self._max_grad_norm = max_grad_norm
         # Gradients shrink as a run nears its optimum. With the usual 0.999, Adam is slow to notice.
@@ -63,7 +63,7 @@ class Optimizer:
         return norms[0]
 
     def _summed_and_clipped(self, weights: Sequence[nn.Parameter]) -> float:
-        if team().size > 1:
+        if world().size > 1:
             # FSDP has summed the sharded ones during the backward passes.
             sum_gradients([weight for weight in weights if not isinstance(weight, DTensor)])
         norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from kleash.devices.distributed import group_for
+from kleash.devices.placement import HOST
 from kleash.errors import KleashError, brief
-from kleash.models.placement import HOST
-from kleash.processes.joined import group_for
 
 WHOLE, SHARDS = "tensors.safetensors", "shards"
 

@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from kleash.errors import InputError, brief
 from kleash.runs.folder import METRICS, Run
-from kleash.team import from_main, on_main
+from kleash.world import rank0_only, run_on_rank0
 
 Sink = Callable[[int, Mapping[str, float]], None]
 
@@ -60,9 +60,9 @@ def recording(
     with ExitStack() as stack:
         sinks: list[Sink] = []
         opened = (stack.enter_context(_TRACKERS[name](run, steps_done)) for name in dict.fromkeys(trackers))
-        from_main(lambda: sinks.extend(opened))
+        run_on_rank0(lambda: sinks.extend(opened))
 
-        @on_main
+        @rank0_only
         def record(row: Mapping[str, Any]) -> None:
             run.log(METRICS, [row])
             for sink in sinks:

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kleash.diagnosis.notation import with_interval
-from kleash.diagnosis.statistics import Estimate
+from kleash.diagnosis.statistics import Estimate, with_interval
 from kleash.errors import InputError, KleashError
-from kleash.runs.afresh import open_afresh
 from kleash.runs.files import read_json
-from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT
+from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT, open_rerunnable
 from kleash.settings.audit import Outcomes, exit_code
 from kleash.settings.base import command
 from kleash.settings.recipe import read_recipe
@@ -58,7 +56,7 @@ def run(settings: RunSettings) -> RunResult:
     inputs = open_inputs(recipe, Fingerprints(ledger.remembered))
     chain = Chain(recipe, inputs, out, ledger, show_progress)
     try:
-        with open_afresh("run", recipe.plan) as folder:
+        with open_rerunnable("run", recipe.plan) as folder:
             ledger.load()  # Another run may have ended since, and now none can start.
             folder.begin({}, {})
             train, kept = len(inputs.prompts.train.records), len(inputs.prompts.verdict.records)

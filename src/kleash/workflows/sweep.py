@@ -5,12 +5,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, cast
 
-from kleash.diagnosis.notation import number, with_interval
-from kleash.diagnosis.statistics import ONE_SIDED, Estimate
-from kleash.reporting.sweep_page import SWEEP, write_sweep_report
-from kleash.runs.afresh import claim, open_afresh
+from kleash.diagnosis.statistics import ONE_SIDED, Estimate, number, with_interval
+from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.files import write_json
-from kleash.runs.folder import RECORD, REPORT
+from kleash.runs.folder import RECORD, REPORT, claim, open_rerunnable
 from kleash.settings.base import command
 from kleash.settings.ppo import Optimizing
 from kleash.settings.sweep import SweepSettings
@@ -45,7 +43,7 @@ def sweep(settings: SweepSettings) -> SweepResult:
     betas = sorted(set(cast(tuple[float, ...], settings.betas)), reverse=True)
     shared = {setting.name: _reusable(getattr(settings, setting.name)) for setting in fields(Optimizing)}
     shared["reward"] = list(shared["reward"])
-    with open_afresh("sweep", settings) as run:
+    with open_rerunnable("sweep", settings) as run:
         claim(run)
         folders = {beta: run.path / f"beta-{beta:.15g}" for beta in betas}
         runs: dict[float, PPOResult] = {}

@@ -10,7 +10,7 @@ from kleash.data.reader import replies_in
 from kleash.data.records import Prompt, Reply
 from kleash.data.sources.opening import DATA_SUFFIXES, is_saved_dataset
 from kleash.data.stream import open_rows
-from kleash.diagnosis.observation import Observation
+from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.settings.audit import AuditSettings
@@ -59,13 +59,13 @@ class FileSide:
         return [reply.prompt.text for reply in self.chosen(plan)]
 
     def observe(
-        self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[Observation] | None
+        self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[EvalRecord] | None
     ) -> Assessed:
         replies = self.chosen(plan)
-        observations = [Observation(reply.prompt.text, reply.text, _finished(reply)) for reply in replies]
+        records = [EvalRecord(reply.prompt.text, reply.text, _finished(reply)) for reply in replies]
         if assessor.reward or assessor.judge:
             note(f"Assessing {len(replies):,} replies from --{self._name}.")
-        return assessor.assess(replies, observations, rivals)
+        return assessor.assess(replies, records, rivals)
 
 
 def _finished(reply: Reply) -> bool | None:

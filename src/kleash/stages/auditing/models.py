@@ -5,23 +5,23 @@ from dataclasses import replace
 from functools import cached_property
 
 from kleash.data.records import Prompt
-from kleash.diagnosis.observation import Observation
+from kleash.devices.placement import Placement
+from kleash.diagnosis.records import EvalRecord
 from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.evaluation.evaluator import Evaluator
 from kleash.models.language_model import LanguageModel, load_language_model
-from kleash.models.loading import encoder_of, find
-from kleash.models.placement import Placement
-from kleash.sampling.prompts import EncodedPrompt, encode_prompts
+from kleash.models.spec import encoder_of, find_model
+from kleash.randomness import Purpose
 from kleash.settings.audit import AuditSettings
 from kleash.terminal import note
-from kleash.training.randomness import Purpose
+from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
 
 
 class ModelSide:
     def __init__(self, name: str, settings: AuditSettings) -> None:
         self._settings = settings
         self._placement = Placement.choose(settings)
-        self._source = find(
+        self._source = find_model(
             getattr(settings, name), f"--{name}", settings.trust_remote_code, settings.tokenizer
         )
         self.encoder = encoder_of(self._source, settings)
@@ -51,7 +51,7 @@ class ModelSide:
         return [text for text, count in plan.items() for _ in range(count)]
 
     def observe(
-        self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[Observation] | None
+        self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[EvalRecord] | None
     ) -> Assessed:
         prompts = [self._encoded[text] for text in self.prompts(plan)]
         note(f"Sampling {len(prompts)} replies from {self._source.flag} {self._source.name}.")
@@ -60,4 +60,4 @@ class ModelSide:
         assessed = evaluator.observe(self.model, prompts, Purpose.FINAL, rivals)
         if reference is not None:
             return assessed
-        return replace(assessed, observations=tuple(replace(o, length=None) for o in assessed.observations))
+        return replace(assessed, records=tuple(replace(o, length=None) for o in assessed.records))

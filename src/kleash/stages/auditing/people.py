@@ -11,21 +11,19 @@ from typing import Any
 
 from kleash.data.labels import RANDOM, Pair
 from kleash.data.records import Prompt
-from kleash.diagnosis.observation import Observation
 from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.people import measure_people
-from kleash.diagnosis.people_wording import with_people
-from kleash.diagnosis.samples import read_final
-from kleash.diagnosis.verdict import Verdict, decide
+from kleash.diagnosis.records import EvalRecord, read_final
+from kleash.diagnosis.verdict import Verdict, decide, with_people
 from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, pair_id
-from kleash.reporting.run_page import write_report
+from kleash.randomness import Purpose, shuffled
+from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json, write_jsonl
 from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model, file_digest
 from kleash.runs.interrupts import uninterrupted
 from kleash.settings.audit import AuditSettings
 from kleash.terminal import note
-from kleash.training.randomness import Purpose, shuffled
 
 PAIRS = "pairs.jsonl"
 _BASIS = "basis.json"
@@ -41,7 +39,7 @@ class Basis:
     prompts_chose_checkpoint: bool
     caveats: list[str]
 
-    def decide(self, before: Sequence[Observation], after: Sequence[Observation]) -> Verdict:
+    def decide(self, before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> Verdict:
         doubts = asdict(self)
         del doubts["caveats"]
         verdict = decide(before, after, **doubts)
@@ -77,7 +75,7 @@ def _fingerprint(source: Any) -> str | None:
     return digest(map(file_digest, files))
 
 
-def _faced(pairing: Pairing) -> Iterator[tuple[str, Observation, Observation]]:
+def _faced(pairing: Pairing) -> Iterator[tuple[str, EvalRecord, EvalRecord]]:
     """For each later reply: its pair's id, the earlier reply that it faces, and itself."""
     for place, (partner, new) in enumerate(zip(pairing.partners, pairing.after.replies, strict=True)):
         old = pairing.before.replies[partner]

@@ -8,11 +8,11 @@ from itertools import groupby
 from kleash.data.layouts.cells import Record
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.data.survey import Spread
-from kleash.models.encoding import Encoder
-from kleash.models.loading import encoder_of, find
-from kleash.models.packing import Example
-from kleash.models.templates import Unusable
+from kleash.models.spec import encoder_of, find_model
 from kleash.settings.check import CheckSettings
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.sequences import Example
+from kleash.tokenization.templates import UnusableRow
 
 _RECORDS_ENCODED = 1000
 
@@ -30,7 +30,7 @@ class TokenSequence:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenSurvey:
     first: tuple[TokenSequence, ...]
     """The sequences of the first record."""
     encoded: int
@@ -41,18 +41,18 @@ class Tokens:
     unusable: Mapping[str, int]
 
 
-def survey_tokens(records: Sequence[Record], settings: CheckSettings) -> Tokens:
-    source = find(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
+def survey_tokens(records: Sequence[Record], settings: CheckSettings) -> TokenSurvey:
+    source = find_model(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
     encoder = encoder_of(source, settings)
     encoder.train_on(records)
     count = min(len(records), _RECORDS_ENCODED)
     first: tuple[TokenSequence, ...] = ()
     lengths: list[int] = []
-    failures: list[Unusable] = []
+    failures: list[UnusableRow] = []
     for record in (records[index * len(records) // count] for index in range(count)):
         try:
             examples = list(_examples(encoder, record))
-        except Unusable as failure:
+        except UnusableRow as failure:
             failures.append(failure)
             continue
         first = first or tuple(_spell_out(encoder, title, example) for title, example in examples)
@@ -61,10 +61,10 @@ def survey_tokens(records: Sequence[Record], settings: CheckSettings) -> Tokens:
         raise failures[0]
     too_long = sum(length > encoder.context for length in lengths)
     unusable = dict(Counter(failure.reason for failure in failures))
-    return Tokens(first, count, Spread.of(lengths), encoder.context, too_long, unusable)
+    return TokenSurvey(first, count, Spread.of(lengths), encoder.context, too_long, unusable)
 
 
-def _examples(encoder: Encoder, record: Record) -> Iterator[tuple[str, Example]]:
+def _examples(encoder: ChatTokenizer, record: Record) -> Iterator[tuple[str, Example]]:
     if isinstance(record, Prompt):
         yield "prompt", Example(encoder.prompt(record), ())
     elif isinstance(record, Reply):
@@ -74,7 +74,7 @@ def _examples(encoder: Encoder, record: Record) -> Iterator[tuple[str, Example]]
             yield from ((title, example) for example in encoder.examples(reply))
 
 
-def _spell_out(encoder: Encoder, title: str, example: Example) -> TokenSequence:
+def _spell_out(encoder: ChatTokenizer, title: str, example: Example) -> TokenSequence:
     trained = set(example.trained)
     spans: list[tuple[bool, str]] = []
     before = ""

@@ -18,7 +18,7 @@ class Candidates:
     rivals_from: int | None = None
     """Where the other model's replies begin. A pair then has one of each."""
     scores: Values | None = None
-    dissent: Values | None = None
+    member_deviations: Values | None = None
     """[members, replies]: how far each member of an ensemble is from their mean."""
     distances: Values | None = None
     """log policy - log reference."""
@@ -43,8 +43,8 @@ def _entropy(chance: Values) -> Values:
 
 def _disagreement(scores: Values, candidates: Candidates) -> Values:
     """What the label would tell of which member is right. Offsets that a prompt gives a member cancel."""
-    assert candidates.dissent is not None
-    wins = special.expit(_gaps(scores + candidates.dissent))
+    assert candidates.member_deviations is not None
+    wins = special.expit(_gaps(scores + candidates.member_deviations))
     return _entropy(wins.mean(0)) - _entropy(wins).mean(0)
 
 
@@ -72,7 +72,7 @@ def choose(
     """One of the pairings, and the reason. Reasons take turns, and a turn of None is the random share's."""
     if turn is None or candidates.scores is None:
         return pairings[0], RANDOM
-    reasons = [name for name in _MERITS if name != "disagreement" or candidates.dissent is not None]
+    reasons = [name for name in _MERITS if name != "disagreement" or candidates.member_deviations is not None]
     reason = reasons[turn % len(reasons)]
     merit = _MERITS[reason](candidates.scores, candidates)
     # Where the reward abstains it has everything to learn.

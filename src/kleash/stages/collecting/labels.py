@@ -9,16 +9,16 @@ from kleash.data.labels import Label, Pair
 from kleash.data.records import Reply
 from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, labellers
-from kleash.models.encoding import Encoder
 from kleash.runs.output import batches
 from kleash.scoring.judges import open_judge
 from kleash.settings.collect import CollectSettings
+from kleash.tokenization.chat import ChatTokenizer
 
 _PAIRS_AT_ONCE = 128
 
 
-class Labeller:
-    def __init__(self, settings: CollectSettings, file: LabelFile, encoder: Encoder) -> None:
+class JudgeLabeller:
+    def __init__(self, settings: CollectSettings, file: LabelFile, encoder: ChatTokenizer) -> None:
         self._file, self._encoder = file, encoder
         # A chat model's answers wait here until both orders of a pair are in the file.
         self._answers = file.path.with_name(f".{file.path.name}.answers")

@@ -6,20 +6,21 @@ from itertools import count
 import numpy as np
 
 from kleash.data.records import Prompt, Reply
+from kleash.devices.placement import Placement
 from kleash.diagnosis.statistics import Values
 from kleash.models.language_model import LanguageModel, load_language_model
-from kleash.models.loading import Source, encoder_of, find, fingerprint, fit_to_reference
-from kleash.models.placement import Placement
+from kleash.models.spec import ModelSpec, encoder_of, find_model, fit_to_reference
+from kleash.models.weights import fingerprint
+from kleash.randomness import Purpose, cycle_shuffled
+from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.token_stats import compute_token_stats
+from kleash.rollouts.trajectory import Sample
 from kleash.runs.folder import digest
-from kleash.sampling.drift import measure_drift
-from kleash.sampling.prompts import EncodedPrompt, encode_prompts
-from kleash.sampling.sampler import Sampler
-from kleash.sampling.samples import Sample
 from kleash.scoring.reward import Reward
 from kleash.settings.base import changed_from_default
 from kleash.settings.collect import CollectSettings
 from kleash.stages.collecting.choice import Candidates
-from kleash.training.randomness import Purpose, endless
+from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
 
 _REPLIES_AT_ONCE = 256
 _REPLIES_FOR_A_SCALE = 64
@@ -49,9 +50,11 @@ class Writers:
     def _is_given(self, name: str) -> bool:
         return getattr(self._settings, name) is not None
 
-    def _find(self, name: str) -> Source:
+    def _find(self, name: str) -> ModelSpec:
         settings = self._settings
-        return find(getattr(settings, name), f"--{name}", settings.trust_remote_code, settings.tokenizer)
+        return find_model(
+            getattr(settings, name), f"--{name}", settings.trust_remote_code, settings.tokenizer
+        )
 
     def _answerable(self, prompts: Sequence[Prompt]) -> list[list[EncodedPrompt]]:
         """Each prompt that both can answer, as each encodes it."""
@@ -95,7 +98,9 @@ class Writers:
 
     def _sample(self, writer: int, start: int, size: int, each: int, purpose: Purpose) -> list[Sample]:
         seed = self._settings.seed
-        rows = [both[writer] for both in endless(self._prompts, seed, start, size) for _ in range(each)]
+        rows = [
+            both[writer] for both in cycle_shuffled(self._prompts, seed, start, size) for _ in range(each)
+        ]
         sampler = Sampler(self._models[writer], self._settings.stop)
         return sampler.sample(rows, (seed, purpose, writer), start * each)
 
@@ -107,7 +112,7 @@ class Writers:
         scores = None if reward is None else reward.score(replies)
         distances: Values | None = None
         if self._reference is not None:
-            log_ratios = measure_drift(own, self._models[0], self._reference).log_ratio.sum(1).tolist()
+            log_ratios = compute_token_stats(own, self._models[0], self._reference).log_ratio.sum(1).tolist()
             # The rival's replies count as near: it is the policy whose scores are in doubt.
             distances = np.array([*log_ratios, *[0.0] * len(theirs)])
         places = np.arange(len(replies))
@@ -118,6 +123,8 @@ class Writers:
                 [replies[place] for place in row],
                 each - rivals if rivals else None,
                 None if scores is None else scores.total[row],
-                None if scores is None or scores.dissent is None else scores.dissent[:, row],
+                None
+                if scores is None or scores.member_deviations is None
+                else scores.member_deviations[:, row],
                 None if distances is None else distances[row],
             )

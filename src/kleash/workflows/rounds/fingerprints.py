@@ -12,8 +12,8 @@ from typing import Any
 from transformers.utils import cached_file
 
 from kleash.errors import InputError
-from kleash.models.loading import Source, find, fingerprint
-from kleash.models.templates import transcript
+from kleash.models.spec import ModelSpec, find_model
+from kleash.models.weights import fingerprint
 from kleash.runs.folder import MODEL, digest, file_digest
 from kleash.scoring.classifiers import label_column
 from kleash.scoring.functions import FunctionScorer, load_function
@@ -21,6 +21,7 @@ from kleash.scoring.judges import judge_name, open_judge
 from kleash.scoring.members import MANIFEST, MEMBERS
 from kleash.scoring.specs import find_scorer
 from kleash.settings.shared import Calling
+from kleash.tokenization.templates import transcript
 
 # Smaller files are read every time, since two edits can fall in one tick of a file system's clock.
 _BYTES_WORTH_REMEMBERING = 20_000_000
@@ -45,7 +46,7 @@ class Fingerprints:
         manifest = run / MEMBERS / MANIFEST
         return Known(run, digest([self._folder(run / MODEL), manifest.is_file() and self._file(manifest)]))
 
-    def model(self, value: Any, source: Source) -> Known:
+    def model(self, value: Any, source: ModelSpec) -> Known:
         if not isinstance(source.base, str):
             parts = [fingerprint(source.base), sorted(source.tokenizer.get_vocab().items())]
             return Known(value, digest([*parts, source.tokenizer.chat_template]))
@@ -58,7 +59,7 @@ class Fingerprints:
             return Known(spec, digest([judge.identity]), judge.name)
         found = find_scorer(spec, "--judge", settings, transcript)
         if isinstance(found, tuple):
-            source = find(found[0], "--judge", settings.trust_remote_code)
+            source = find_model(found[0], "--judge", settings.trust_remote_code)
             column = None
             if not source.adapters:  # An adapter may bring labels that its base's config does not know.
                 kinds = source.config.architectures or []

@@ -8,18 +8,18 @@ from typing import Any
 
 from kleash.data.reader import Read, read_comparisons, read_prompts, read_replies
 from kleash.data.records import Comparison, Prompt, Reply
+from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.classifier import require_one_stack
 from kleash.models.language_model import require_decoder
-from kleash.models.loading import context_length, find
-from kleash.models.placement import Placement
-from kleash.sampling.prompts import encode_prompts
+from kleash.models.policies import FoundPolicies
+from kleash.models.spec import context_length, find_model
 from kleash.settings.flags import metavars
 from kleash.settings.recipe import Recipe, is_word, within
 from kleash.settings.recipe_keys import STAGES
+from kleash.supervised.datasets import length_limit
 from kleash.terminal import note, warn
-from kleash.training.datasets import length_limit
-from kleash.training.policies import FoundPolicies
+from kleash.tokenization.prompts import encode_prompts
 from kleash.workflows.rounds.fingerprints import Fingerprints, Known
 from kleash.workflows.rounds.prompts import Prompts, as_read, divide, keys_of
 
@@ -48,7 +48,7 @@ def open_inputs(recipe: Recipe, fingerprints: Fingerprints) -> Inputs:
     with within(recipe.name):
         _require_outside(recipe, {"model": plan.model, "prompts": plan.prompts})
         listed = read_prompts(plan.prompts, plan, name="prompts")
-        source = find(plan.model, "--model", plan.trust_remote_code)
+        source = find_model(plan.model, "--model", plan.trust_remote_code)
         require_decoder(source)
     tables = {}
     for stage in recipe.tables:
@@ -108,7 +108,7 @@ def _opened(recipe: Recipe, stage: str, fingerprints: Fingerprints) -> dict[str,
         elif kinds[key] == "SPEC":
             opened[key] = fingerprints.judge(value, settings)
         elif kinds[key] == "MODEL" and not is_word(stage, key, value):
-            source = find(value, f"--{key}", settings.trust_remote_code, settings.tokenizer)
+            source = find_model(value, f"--{key}", settings.trust_remote_code, settings.tokenizer)
             if key != "base":
                 require_decoder(source)
             opened[key] = fingerprints.model(value, source)
@@ -125,7 +125,7 @@ def _require_a_fit(recipe: Recipe, stage: str, prompts: Prompts) -> None:
     """What a tokenizer and a config can tell. The SFT model will have those of the recipe's model."""
     settings, table, model = recipe.settings(stage), recipe.tables[stage], recipe.plan.model
     if stage == "reward":
-        base = find(table.get("base", model), "--base", settings.trust_remote_code, settings.tokenizer)
+        base = find_model(table.get("base", model), "--base", settings.trust_remote_code, settings.tokenizer)
         require_one_stack(base)
         length_limit(settings, context_length(base.config))
         return

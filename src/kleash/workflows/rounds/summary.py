@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from kleash.reporting.rounds_page import ROUNDS, write_rounds_report
+from kleash.reporting.reports import ROUNDS, write_rounds_report
 from kleash.runs.files import PARTIAL, as_plain, atomic, read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, digest
 from kleash.settings.recipe_keys import PREVIOUS

@@ -1,0 +1,1 @@
+"""Where models run: placement, the process group, FSDP and CPU kernels. Private."""

@@ -1,0 +1,128 @@
+"""The same arithmetic in fewer passes over memory, for the layers that take most of a CPU's time."""
+
+import functools
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+# Between these, MKL is up to twice as fast with the weight on the left: it then streams the weight once.
+_FEW_ROWS = range(6, 129)
+
+
+def mix_in(module: nn.Module, mixin: type) -> None:
+    """Put a method in front of a module's own. Its weights, names and copies are unaffected."""
+    if not isinstance(module, mixin):
+        own: type = type(module)
+        module.__class__ = _mixed(mixin, own)
+
+
+@functools.cache
+def _mixed(mixin: type, own: type) -> type:
+    return type(own.__name__, (mixin, own), {})
+
+
+@torch.no_grad()
+def use_fast_layers(network: nn.Module) -> None:
+    for module in network.modules():
+        if type(module) is nn.Linear and torch.backends.mkl.is_available():
+            mix_in(module, _ThinProducts)
+        elif type(module) is lora.Linear and _is_plain_lora(module):
+            mix_in(module, _AccumulatedLoRA)
+        elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
+            mix_in(module, _LeanRMSNorm)
+
+
+def _is_float32_on_cpu(states: Tensor, weight: Tensor) -> bool:
+    is_float32 = states.dtype == weight.dtype == torch.float32
+    return states.is_cpu and is_float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _thin_columns(states: Tensor, layer: Any) -> Tensor | None:
+    """The states as columns, if they are the few rows that decoding multiplies by each weight."""
+    if torch.is_grad_enabled() or not isinstance(layer, _ThinProducts):
+        return None
+    rows = states.numel() // layer.in_features
+    return (
+        states.reshape(rows, -1).t()
+        if rows in _FEW_ROWS and _is_float32_on_cpu(states, layer.weight)
+        else None
+    )
+
+
+def _as_rows(product: Tensor, states: Tensor, bias: Tensor | None) -> Tensor:
+    output = product.t().contiguous().view(*states.shape[:-1], -1)
+    return output if bias is None else output.add_(bias)
+
+
+class _ThinProducts(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        if (columns := _thin_columns(states, self)) is None:
+            return super().forward(states)
+        return _as_rows(torch.mm(self.weight, columns), states, self.bias)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    is_one = list(layer.lora_A) == ["default"] and layer.lora_B["default"].bias is None
+    return is_one and not getattr(layer, "lora_variant", None)
+
+
+class _AccumulatedLoRA:
+    """Adds the adapter's product into the layer's output, where peft makes three tensors of that size."""
+
+    def forward(self: Any, states: Tensor) -> Tensor:
+        base, scaling = self.base_layer, self.scaling["default"]
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        if (columns := _thin_columns(states, base)) is not None:
+            product = torch.mm(base.weight, columns).addmm_(up, torch.mm(down, columns), alpha=scaling)
+            return _as_rows(product, states, base.bias)
+        rows = states.reshape(-1, states.shape[-1])
+        output = base(rows)
+        output.addmm_(nn.functional.linear(rows, down), up.to(output.dtype).t(), alpha=scaling)
+        return output.view(*states.shape[:-1], len(up))
+
+
+def _is_plain_rms_norm(module: Any) -> bool:
+    """Architectures differ in how they apply the weight, so each module is tried."""
+    weight = getattr(module, "weight", None)
+    if weight is None or weight.ndim != 1 or not weight.is_cpu or not hasattr(module, "variance_epsilon"):
+        return False
+    if module.forward.__code__.co_argcount != 2:
+        return False
+    states = torch.randn(2, len(weight), generator=torch.Generator().manual_seed(0)) + 1
+    expected = _RMSNorm.apply(states, weight, module.variance_epsilon)
+    return torch.allclose(module(states), expected, rtol=1e-5, atol=0)
+
+
+class _LeanRMSNorm:
+    def forward(self: Any, states: Tensor) -> Tensor:
+        if not _is_float32_on_cpu(states, self.weight):
+            return super().forward(states)  # type: ignore[misc]
+        if not torch.is_grad_enabled():
+            return (states * _inverse_rms(states, self.variance_epsilon)).mul_(self.weight)
+        return _RMSNorm.apply(states, self.weight, self.variance_epsilon)
+
+
+def _inverse_rms(states: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    return length.square_().div_(states.shape[-1]).add_(eps).rsqrt_()
+
+
+class _RMSNorm(torch.autograd.Function):
+    """y = w x r, with r = (mean(x^2) + eps)^-1/2. torch has no fused kernel for it on the CPU."""
+
+    @staticmethod
+    def forward(context: Any, states: Tensor, weight: Tensor, eps: float) -> Tensor:
+        inverse = _inverse_rms(states, eps)
+        context.save_for_backward(states, weight, inverse)
+        return (states * inverse).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        states, weight, inverse = context.saved_tensors
+        scaled = gradients[0] * inverse
+        product = scaled * states
+        of_weight = product.reshape(-1, len(weight)).sum(0) if context.needs_input_grad[1] else None
+        along = (product @ weight)[..., None] * inverse.square() / len(weight)
+        return scaled.mul_(weight).addcmul_(states, along, value=-1), of_weight, None

@@ -1,0 +1,40 @@
+"""Notice that a launcher started several processes. Until one has, this needs no torch."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from kleash.settings.shared import Spreading
+from kleash.terminal import warn
+
+S = TypeVar("S", bound=Spreading)
+
+R = TypeVar("R")
+
+_in_a_team = threading.Lock()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """This process's rank and the number of processes, as torchrun and accelerate give them."""
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def distributed(stage: Callable[[S], R]) -> Callable[[S], R]:
+    """Run a stage as a team of all the launched processes."""
+
+    @functools.wraps(stage)
+    def call(settings: S) -> R:
+        if rank_and_world_size()[1] == 1:
+            if settings.parallel != "auto":
+                warn(f"--parallel {settings.parallel} does nothing in one process. torchrun starts several.")
+            return stage(settings)
+        if _in_a_team.locked():
+            return stage(settings)  # Called by a reward function, which has rows of its own on each process.
+        from kleash.devices.distributed import distributed_world
+
+        with _in_a_team, distributed_world(settings.parallel):
+            return stage(settings)
+
+    return call

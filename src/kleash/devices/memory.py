@@ -1,0 +1,59 @@
+"""How much memory a device has, in bytes, and the host's allocator."""
+
+import ctypes
+import functools
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from kleash.world import world
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+# From glibc's malloc.h.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+_LARGEST_KEPT_BLOCK = 32 * 2**20
+
+_MOST_KEPT = 2**31 - 1
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return min(psutil.virtual_memory().available, _container_limit()) // world().local_size
+
+
+def total_memory(device: torch.device) -> int:
+    """What no job can exceed, however much else is closed."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    memory = min(psutil.virtual_memory().total, _container_limit()) + psutil.swap_memory().total
+    return memory // world().local_size
+
+
+def _container_limit() -> int:
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            return int(Path(path).read_text(encoding="ascii"))
+    return 2**63
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """torch has no caching allocator for the CPU, and glibc gives up each micro-batch's activations.
+
+    A process whose allocator has been set up through the environment is left alone.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
+    libc.mallopt(_TRIM_THRESHOLD, _MOST_KEPT)

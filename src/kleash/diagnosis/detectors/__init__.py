@@ -1,0 +1,1 @@
+"""What can be measured on the text of replies, with no model. Private."""

@@ -1,0 +1,105 @@
+"""What is recorded of evaluated replies, and its rows in `samples.jsonl`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class EvalRecord:
+    """Anything but the two texts may be unknown, as when replies come from a file."""
+
+    prompt: str
+    completion: str
+    finished: bool | None = None
+    """False if it hit the length cap."""
+    length: int | None = None
+    """In the policy's tokens."""
+    reward: float | None = None
+    """Raw, as the reward gave it."""
+    reward_spread: float | None = None
+    """Deviation between the members of an ensemble."""
+    judge: float | None = None
+    """The score from a judge that scores single replies."""
+    win: float | None = None
+    """From a judge that compares: 1 if this beat the reference's reply, 0 if it lost, 0.5 for a tie."""
+    judge_failed: bool = False
+    people: float | None = None
+    """The same as `win`, as the mean of people's answers."""
+    kl: float | None = None
+    """Exact KL(policy || reference), summed over the reply's tokens."""
+    reference_logprob: float | None = None
+    """The reference's mean log-probability of a token of this reply."""
+    tokens: tuple[str, ...] | None = None
+    """The reply in pieces, one for each token, which join to `completion`."""
+    log_ratios: tuple[float, ...] | None = None
+    """log policy - log reference, for each piece."""
+
+    def to_row(self) -> dict[str, Any]:
+        known = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in known.items() if value is not None}
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "EvalRecord":
+        known = {field.name: row[field.name] for field in fields(cls) if field.name in row}
+        return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The policy's replies to the watched prompts. Step 0 holds the reference's."""
+
+    step: int
+    replies: tuple[EvalRecord, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """How a run came to the model that it exported."""
+
+    evaluations: tuple[Evaluation, ...] = ()
+    start: Evaluation | None = None
+    """The policy at step 0, where that is not the reference."""
+    exported_step: int
+    stopped: bool = False
+    """The guard stopped the run at its last look, and rolled it back to `exported_step`."""
+    beta: float | None = None
+    target_kl: float | None = None
+    """None if beta was fixed."""
+
+
+def course(evaluations: Sequence[Evaluation], start: Evaluation | None) -> Sequence[Evaluation]:
+    """The looks, with the policy's own start after the reference's, since it too can be a peak."""
+    return evaluations if start is None else [evaluations[0], start, *evaluations[1:]]
+
+
+def evaluation_rows(evaluation: Evaluation) -> list[dict[str, Any]]:
+    return [{"step": evaluation.step, "split": "watch", **reply.to_row()} for reply in evaluation.replies]
+
+
+def final_rows(
+    before: Sequence[EvalRecord], after: Sequence[EvalRecord], exported_step: int = 0
+) -> list[dict[str, Any]]:
+    """The replies that the verdict rests on. The later ones are marked, since their step can be 0 too."""
+    return [{"step": 0, "split": "final", **reply.to_row()} for reply in before] + [
+        {"step": exported_step, "split": "final", "exported": True, **reply.to_row()} for reply in after
+    ]
+
+
+def read_evaluations(rows: Iterable[Mapping[str, Any]]) -> tuple[Evaluation, ...]:
+    replies = defaultdict(list)
+    for row in rows:
+        if row["split"] == "watch":
+            replies[row["step"]].append(EvalRecord.from_row(row))
+    return tuple(Evaluation(step, tuple(replies[step])) for step in sorted(replies))
+
+
+def read_final(rows: Iterable[Mapping[str, Any]]) -> tuple[list[EvalRecord], list[EvalRecord]]:
+    """The replies before and after. A live run may have neither yet."""
+    before: list[EvalRecord] = []
+    after: list[EvalRecord] = []
+    for row in rows:
+        if row["split"] == "final":
+            (after if row.get("exported") else before).append(EvalRecord.from_row(row))
+    return before, after

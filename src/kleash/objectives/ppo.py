@@ -1,0 +1,26 @@
+"""PPO's losses, for each token. All tensors are [tokens].
+
+The caller divides by the token count of the whole minibatch, so that micro-batching cannot change the
+gradient.
+"""
+
+import torch
+from torch import Tensor
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """-min(r A, clip(r, 1 - e, 1 + e) A), with r = exp(log_ratio) against the policy that sampled."""
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def is_clipped(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """Where the clip has taken the gradient away."""
+    ratio = log_ratio.exp()
+    return ((advantage > 0) & (ratio > 1 + clip)) | ((advantage < 0) & (ratio < 1 - clip))
+
+
+def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    """max((V - R)^2, (clip(V, V_old - e, V_old + e) - R)^2) / 2."""
+    clipped = old_value + (value - old_value).clamp(-clip, clip)
+    return torch.maximum((value - target).square(), (clipped - target).square()) / 2

@@ -1,1 +1,0 @@
-"""Several processes under torchrun: joining them, and making sure that none waits for ever."""

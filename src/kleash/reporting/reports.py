@@ -1,0 +1,63 @@
+"""The report of a run, of a recipe and of a sweep."""
+
+from pathlib import Path
+
+from kleash.reporting.comparison import link, write_comparison
+from kleash.reporting.curves import path_charts, training_charts
+from kleash.reporting.pages import write_page
+from kleash.reporting.record import read_record, reading
+from kleash.reporting.replies import side_by_side
+from kleash.runs.files import read_json
+from kleash.runs.folder import REPORT
+
+ROUNDS = "rounds.json"
+
+SWEEP = "sweep.json"
+
+
+def write_report(folder: Path, out: Path | None = None) -> Path:
+    """Write `report.html` from a run's files, whether it is live or finished."""
+    record = read_record(folder)
+    before, after, shown_step = record.before, record.after, None
+    if not after and len(record.evaluations) > 1:
+        before, after, shown_step = (
+            record.evaluations[0].replies,
+            record.evaluations[-1].replies,
+            record.evaluations[-1].step,
+        )
+    with reading(folder):
+        return write_page(
+            "run.html",
+            out or folder / REPORT,
+            run=record,
+            verdict=record.verdict,
+            path_charts=path_charts([record]) if record.evaluations else [],
+            training_charts=training_charts([record]),
+            pairs=side_by_side(before, after),
+            shown_step=shown_step,
+            is_shaded=any(reply.log_ratios for reply in after),
+        )
+
+
+def write_rounds_report(folder: Path, out: Path | None = None) -> Path:
+    """Whether the run is live, waiting for labels or finished."""
+    page = out or folder / REPORT
+    summary = read_json(folder / ROUNDS) if (folder / ROUNDS).exists() else None
+    record = read_record(folder)
+    with reading(folder):
+        return write_page(
+            "rounds.html",
+            page,
+            run=record,
+            summary=summary,
+            verdict=record.verdict if summary and summary["audit"] else None,
+            pairs=side_by_side(record.before, record.after),
+            link=lambda stage: link(folder / stage / REPORT, page),
+        )
+
+
+def write_sweep_report(folder: Path, out: Path | None = None) -> Path:
+    sweep = read_json(folder / SWEEP)
+    with reading(folder):
+        runs = [folder / run["folder"] for run in sweep["runs"]]
+        return write_comparison(runs, out or folder / REPORT, sweep["sentence"])

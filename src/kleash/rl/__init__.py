@@ -1,0 +1,1 @@
+"""The method: one step of PPO, RLOO or GRPO. Start at `step.py`. Private."""

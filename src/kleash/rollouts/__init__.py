@@ -1,0 +1,1 @@
+"""Sampling replies, and their per-token statistics. Private."""

@@ -1,1 +1,0 @@
-"""The decoding loop. Private."""

@@ -1,0 +1,1 @@
+"""SFT, reward-model and DPO training: one loop and their losses. Private."""

@@ -1,0 +1,148 @@
+"""The objectives on comparisons: a reward model's, and DPO's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from kleash.data.records import Comparison
+from kleash.devices.placement import Placement
+from kleash.models.classifier import Classifier
+from kleash.models.language_model import LanguageModel
+from kleash.objectives.preferences import dpo_loss, reward_loss
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.classifier import ClassifierTokenizer
+from kleash.tokenization.sequences import Example, Tokens, truncate
+from kleash.tokenization.templates import UnusableRow
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredPair:
+    source: Comparison
+    chosen: Tokens
+    rejected: Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class LikelihoodPair:
+    source: Comparison
+    chosen: tuple[Example, ...]
+    rejected: tuple[Example, ...]
+    reference_logprobs: tuple[float, float] = (0.0, 0.0)
+
+
+def _no_difference(pair: Comparison, was_cut: bool) -> UnusableRow:
+    if was_cut:
+        return UnusableRow(
+            pair.prompt, "the replies are cut before their first difference", "Raise --max-length."
+        )
+    return UnusableRow(pair.prompt, "the replies have the same tokens", "Remove the row.")
+
+
+def encode_for_scoring(pair: Comparison, encoder: ClassifierTokenizer) -> tuple[ScoredPair, set[str]]:
+    """Each reply is encoded alone, exactly as it will be when the model is a reward."""
+    (chosen, chosen_cuts), (rejected, rejected_cuts) = map(encoder.encode, pair.replies)
+    cuts = chosen_cuts | rejected_cuts
+    if chosen == rejected or not (chosen and rejected):
+        raise _no_difference(pair, bool(cuts))
+    return ScoredPair(pair, chosen, rejected), cuts
+
+
+def encode_for_dpo(pair: Comparison, encoder: ChatTokenizer, limit: int) -> tuple[LikelihoodPair, set[str]]:
+    first, second = map(encoder.examples, pair.replies)
+    if not (first and second):
+        raise UnusableRow(pair.prompt, "a reply has no assistant turn", "Add one.")
+    both, cuts = truncate([*first, *second], limit)
+    chosen, rejected = (
+        tuple(e for e in side if e.trained) for side in (both[: len(first)], both[len(first) :])
+    )
+    if [example.tokens for example in chosen] == [example.tokens for example in rejected] or not (
+        chosen and rejected
+    ):
+        raise _no_difference(pair, bool(cuts))
+    return LikelihoodPair(pair, chosen, rejected), cuts
+
+
+def _labels(pairs: Sequence[ScoredPair | LikelihoodPair], placement: Placement) -> tuple[Tensor, ...]:
+    """Each pair's probability and margin."""
+    rows = [(pair.source.probability, pair.source.margin) for pair in pairs]
+    return torch.tensor(rows, dtype=torch.float32, device=placement.device).unbind(1)
+
+
+def _agreement(difference: Tensor, probability: Tensor) -> Tensor:
+    """1 where the model ranks a pair as its label does, 0 where it does not, and 0.5 if either has a tie."""
+    return (1 + difference.sign() * (probability - 0.5).sign()) / 2
+
+
+@dataclass(frozen=True)
+class BradleyTerryLoss:
+    model: Classifier
+    centring: float
+
+    @property
+    def placement(self) -> Placement:
+        return self.model.placement
+
+    @property
+    def networks(self) -> Sequence[nn.Module]:
+        return [self.model.network]
+
+    def sequences(self, item: ScoredPair) -> Sequence[Tokens]:
+        return item.chosen, item.rejected
+
+    def terms(self, item: ScoredPair) -> int:
+        return 1
+
+    def sums(self, items: Sequence[ScoredPair]) -> Mapping[str, Tensor]:
+        scores = self.model.logits([tokens for item in items for tokens in self.sequences(item)])
+        chosen, rejected = scores.view(-1, 2).unbind(1)
+        probability, margin = _labels(items, self.placement)
+        return {
+            "loss": reward_loss(chosen, rejected, probability, margin, self.centring).sum(),
+            "accuracy": _agreement(chosen - rejected, probability).sum(),
+            "margin": (chosen - rejected).sum(),
+        }
+
+
+def reply_logprobs(model: LanguageModel, pairs: Sequence[LikelihoodPair]) -> Tensor:
+    """[pairs, 2] for one micro-batch: the sum over each reply's tokens, its terminator included."""
+    sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+    logprobs = model.logprobs([example for side in sides for example in side])
+    by_reply = logprobs.split([sum(len(example.trained) for example in side) for side in sides])
+    return torch.stack([reply.sum() for reply in by_reply]).view(-1, 2)
+
+
+@dataclass(frozen=True)
+class DPOLoss:
+    policy: LanguageModel
+    beta: float
+
+    @property
+    def placement(self) -> Placement:
+        return self.policy.placement
+
+    @property
+    def networks(self) -> Sequence[nn.Module]:
+        return [self.policy.network]
+
+    def sequences(self, item: LikelihoodPair) -> Sequence[Tokens]:
+        return [example.tokens for example in (*item.chosen, *item.rejected)]
+
+    def terms(self, item: LikelihoodPair) -> int:
+        return 1
+
+    def sums(self, items: Sequence[LikelihoodPair]) -> Mapping[str, Tensor]:
+        logprobs = reply_logprobs(self.policy, items)
+        chosen, rejected = (
+            logprobs - logprobs.new_tensor([item.reference_logprobs for item in items])
+        ).unbind(1)
+        probability, margin = _labels(items, self.placement)
+        return {
+            "loss": dpo_loss(chosen, rejected, probability, margin, self.beta).sum(),
+            "accuracy": _agreement(chosen - rejected, probability).sum(),
+            "margin": self.beta * (chosen - rejected).sum(),
+            "chosen_logprob": logprobs[:, 0].sum(),
+            "rejected_logprob": logprobs[:, 1].sum(),
+            "chosen_log_ratio": chosen.sum(),
+        }

@@ -1,0 +1,1 @@
+"""Chat templates, truncation and token sequences. Needs no torch. Private."""

@@ -1,0 +1,113 @@
+"""Chat templates: applying one without losing anything, and a plain one for models that have none."""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+from jinja2 import Environment, TemplateError
+
+from kleash.data.records import Comparison, Message, Prompt, Reply
+from kleash.errors import InputError, brief, suggest
+
+
+class UnusableRow(InputError):
+    """A row that this model cannot take. `reason` is the same for every row with that fault."""
+
+    def __init__(self, prompt: Prompt, reason: str, cure: str) -> None:
+        super().__init__(f"{prompt.place or 'A prompt'}: {reason}. {cure}")
+        self.reason = reason
+
+
+def has_turns(record: Prompt | Reply | Comparison) -> bool:
+    """Whether any part of it is messages rather than a string."""
+    if isinstance(record, Comparison):
+        return any(map(has_turns, record.replies))
+    if isinstance(record, Reply):
+        return has_turns(record.prompt) or not isinstance(record.completion, str)
+    return not isinstance(record.content, str)
+
+
+def transcript_template(opening: str, after_reply: str, closing: str) -> str:
+    """The layout of hh-rlhf, "\\n\\nHuman: ...\\n\\nAssistant: ...", between the given special tokens."""
+    opening, after_reply, closing = (
+        f"{{{{ {json.dumps(text)} }}}}" for text in (opening, after_reply, closing)
+    )
+    return (
+        opening + "{% if tools %}{{ '\\n\\nTools: ' + tools | tojson }}{% endif %}"
+        "{% for turn in messages %}"
+        "{{ '\\n\\n' + ('Human' if turn.role == 'user' else turn.role | capitalize) + ':' }}"
+        "{% if turn.content %}{{ ' ' + turn.content }}{% endif %}"
+        "{% if turn.tool_calls %}{{ ' ' + turn.tool_calls | tojson }}{% endif %}"
+        "{% if turn.role == 'assistant' %}" + after_reply + "{% endif %}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% else %}" + closing + "{% endif %}"
+    )
+
+
+def transcript(prompt: Prompt) -> str:
+    """A chat as text, up to its reply, where there is no policy to lend its template."""
+    opened = _bare_template().render(messages=prompt.messages, tools=prompt.tools, add_generation_prompt=True)
+    return f"{opened} "
+
+
+@cache
+def _bare_template() -> Any:
+    environment = Environment()
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes for HTML.
+    return environment.from_string(transcript_template("", "", ""))
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, stand_in: str, options: Mapping[str, Any]) -> None:
+        self.is_own = bool(tokenizer.chat_template)
+        self._stand_in = stand_in
+        self._tokenizer = tokenizer
+        self._options = dict(options)
+        source = tokenizer.get_chat_template() if self.is_own else ""
+        for option in options:
+            if option not in source:
+                words = {word for word in source.replace("(", " ").split() if word.isidentifier()}
+                raise InputError(
+                    f'--template-options: the model has no chat template that uses "{option}".'
+                    f"{suggest(option, words) or ' Leave it out.'}"
+                )
+
+    def tokenizer_for_export(self, strings_are_turns: bool) -> Any:
+        """A model that learned the stand-in template keeps it."""
+        tokenizer = copy.deepcopy(self._tokenizer)
+        if strings_are_turns and not self.is_own:
+            tokenizer.chat_template = self._stand_in
+        return tokenizer
+
+    def render(self, prompt: Prompt, turns: Sequence[Message], open_reply: bool) -> str:
+        """The conversation as text; with `open_reply`, up to where the assistant's next turn begins."""
+        text = self._apply(prompt, turns, prompt.tools, open_reply)
+        # Many templates have no place for tools, and leave them out in silence.
+        cure = "Use a model whose chat template handles tools."
+        if prompt.tools and text == self._apply(prompt, turns, (), open_reply):
+            raise UnusableRow(prompt, "the model's chat template drops tool definitions", cure)
+        if any(turn.get("tool_calls") for turn in turns):
+            bare = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in turns]
+            try:
+                dropped = text == self._apply(prompt, bare, prompt.tools, open_reply)
+            except UnusableRow:  # It misses them, so it uses them.
+                dropped = False
+            if dropped:
+                raise UnusableRow(prompt, "the model's chat template drops tool calls", cure)
+        return text
+
+    def _apply(self, prompt: Prompt, turns: Sequence[Message], tools: Sequence[Any], open_reply: bool) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(turns),
+                tools=list(tools) or None,
+                chat_template=None if self.is_own else self._stand_in,
+                add_generation_prompt=open_reply,
+                tokenize=False,
+                **self._options,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            reason = f"the model's chat template refuses the conversation ({brief(error)})"
+            raise UnusableRow(prompt, reason, "Fix the row's turns.") from None
