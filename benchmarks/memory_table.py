@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from transformers import LlamaConfig, Qwen2Config
 
-from kleash.devices.placement import Placement
-from kleash.models.memory import Job, Shape, estimate
+from kleash.devices.placement import Placement, TokenBudget
+from kleash.models.memory import ModelSize, Workload, estimate
 
 # Layers, width, inner width, heads, key heads, vocabulary.
 _MODELS = {
@@ -25,7 +25,7 @@ _SIZES = (
 
 
 def main() -> None:
-    whole = Placement(torch.device("cuda"), torch.bfloat16, 4096)
+    whole = Placement(torch.device("cuda"), torch.bfloat16, TokenBudget(4096))
     layouts = {
         "Whole": (whole, 1),
         "Whole, checkpointing": (replace(whole, checkpointing=True), 1),
@@ -36,9 +36,11 @@ def main() -> None:
     for name, (kind, *sizes) in _MODELS.items():
         config = kind(**dict(zip(_SIZES, sizes, strict=True)), dtype="bfloat16")
         config.tie_word_embeddings = name.startswith("0.5B")
-        shape = Shape.of(config)
+        shape = ModelSize.of(config)
         for trained, rank in (("LoRA 16", 16), ("Every weight", 0)):
-            needs = (estimate(shape, Job(1, 1, rank, samples=True), *layout) for layout in layouts.values())
+            needs = (
+                estimate(shape, Workload(1, 1, rank, samples=True), *layout) for layout in layouts.values()
+            )
             print(f"| {name} | {trained} |", " | ".join(f"{need.total / 1e9:.0f}" for need in needs), "|")
 
 

@@ -3,21 +3,23 @@
 import torch
 
 from kleash.data.records import Prompt
-from kleash.devices.placement import Placement
-from kleash.models.language_model import load_language_model
-from kleash.models.spec import encoder_of, find_model
-from kleash.settings.shared import Prompting, Running
+from kleash.models.loader import PolicyLoader
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.settings.generate import GenerateSettings
 from kleash.tokenization.prompts import encode_prompt
 
 
 def language_model(model, temperature=1.0, **running):
-    source = find_model(model, "--policy", trust_remote_code=False)
-    placement = Placement.choose(Running(**{"device": "cpu", **running}))
-    return load_language_model(source, encoder_of(source, Prompting()), placement, temperature)
+    settings = GenerateSettings(model, [], "unused.jsonl", **{"device": "cpu", **running})
+    return PolicyLoader.find(model, settings).load_frozen(temperature)[0]
 
 
-def prompts(model, texts, cap):
-    return [encode_prompt(Prompt(text), model.encoder, cap) for text in texts]
+def prompts(model, texts, max_new_tokens):
+    return [encode_prompt(Prompt(text), model.tokenizer, max_new_tokens) for text in texts]
+
+
+def rollout(model, texts, max_new_tokens, stop=(), **options):
+    return RolloutGenerator(model, stop).sample(prompts(model, texts, max_new_tokens), (0,), **options)
 
 
 @torch.no_grad()

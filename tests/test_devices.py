@@ -10,7 +10,8 @@ from outputs import column
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.local_sampler import LocalSampler
 
 GPU = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
 NEEDS_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason="there is no CUDA or MPS device")]
@@ -23,12 +24,12 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, mar
 def test_sampler_and_update_agree_with_the_models_own_forward(device, architecture, dtype, tolerance):
     pair = tiny.language_model(architecture)
     model = opened.language_model(pair, 0.7, device=device, dtype=dtype)
-    assert model.route.packed == (architecture != "lfm2")
-    samples = Sampler(model).sample(opened.prompts(model, ["a b", "c d e f " * 5, "a b c"] * 2, 12), (0,))
+    assert model.forward_mode.packed == (architecture != "lfm2")
+    samples = opened.rollout(model, ["a b", "c d e f " * 5, "a b c"] * 2, 12).trajectories
     read = model.for_each([sample.example for sample in samples], model.logprobs)
     for sample, again in zip(samples, read, strict=True):
         expected = opened.plain_logprobs(pair[0], sample.example, 0.7)
-        assert_close([sample.logprobs.cpu(), again.cpu()], [expected] * 2, atol=tolerance, rtol=0)
+        assert_close([torch.tensor(sample.logprobs), again.cpu()], [expected] * 2, atol=tolerance, rtol=0)
 
 
 @pytest.mark.long
@@ -49,16 +50,19 @@ class CountedReads(TorchFunctionMode):
 
 
 @on_each_device
-def test_tokens_can_be_read_back_a_stretch_at_a_time_with_the_same_replies(device):
+def test_tokens_can_be_read_back_a_sync_every_at_a_time_with_the_same_replies(device):
     model = opened.language_model(tiny.language_model(), device=device, dtype="float32")
     prompts = [*opened.prompts(model, tiny.prompts(), 30), *opened.prompts(model, ["a b"] * 9, 11)]
     replies, reads = {}, {}
     for stretch in (1, 8):
-        sampler = Sampler(model, ["c d"])
-        sampler._stretch = stretch
+        sampler = LocalSampler(model, ["c d"])
+        sampler._sync_every = stretch
         with CountedReads() as counted:
-            samples = sampler.sample(prompts, (0,))
-        replies[stretch], reads[stretch] = [(s.tokens, s.text, s.ending) for s in samples], counted.count
+            samples = RolloutGenerator(model, ["c d"], sampler).sample(prompts, (0,)).trajectories
+        replies[stretch], reads[stretch] = (
+            [(s.tokens, s.reply.text, s.turns[0][1].finish_reason) for s in samples],
+            counted.count,
+        )
     assert replies[8] == replies[1]
     assert len({ending for *_, ending in replies[8]}) == 3
     assert reads[8] <= 6 < reads[1]

@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.job import Job
 from benchmarks.workers.arithmetic import Reading
 from benchmarks.workers.meter import Meter, spy
-from kleash.rollouts.trajectory import Sample
+from kleash.data.layouts.sample import Sample
 from kleash.runs.folder import METRICS, Run
 
 

@@ -10,7 +10,6 @@ from benchmarks.workers.arithmetic import Arithmetic, Reading
 from benchmarks.workers.kleash_common import on_each_step, training_settings
 from benchmarks.workers.meter import Meter, spy
 from kleash.stages import dpo
-from kleash.training import supervised
 
 _EVALUATION = [
     {

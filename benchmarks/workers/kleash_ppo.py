@@ -10,9 +10,9 @@ from benchmarks.workers.arithmetic import Arithmetic
 from benchmarks.workers.kleash_common import count_samples, on_each_step, training_settings
 from benchmarks.workers.meter import Meter, spy
 from benchmarks.workers.sentiment import Sentiment
+from kleash.data.layouts.sample import Sample
 from kleash.randomness import Purpose
-from kleash.rollouts.local_sampler import Sampler
-from kleash.rollouts.trajectory import Sample
+from kleash.rollouts.trajectory import Sampler
 from kleash.scoring.reward import Reward
 from kleash.stages import ppo_loop
 

@@ -8,8 +8,8 @@ from benchmarks.job import Inputs, Job
 from benchmarks.workers.arithmetic import Arithmetic
 from benchmarks.workers.kleash_common import count_samples
 from benchmarks.workers.meter import Meter, spy
-from kleash.rollouts.local_sampler import Sampler
-from kleash.rollouts.trajectory import Sample
+from kleash.data.layouts.sample import Sample
+from kleash.rollouts.trajectory import Sampler
 
 
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:

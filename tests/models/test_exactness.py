@@ -9,7 +9,6 @@ import torch
 from torch.testing import assert_close
 
 from kleash.devices.placement import Placement
-from kleash.rollouts.local_sampler import Sampler
 from kleash.rollouts.token_stats import compute_token_stats
 from kleash.tokenization.sequences import Example
 
@@ -51,13 +50,17 @@ def test_alone_batched_packed_and_in_any_micro_batches(architecture, capsys):
 def test_the_sampler_draws_from_the_models_own_distribution(architecture):
     pair = tiny.language_model(architecture)
     model = opened.language_model(pair, 0.7, micro_batch_tokens=16)
-    samples = Sampler(model).sample(opened.prompts(model, ["a b", "c d e f " * 5, "a b c"] * 4, 12), (0,))
+    rollout = opened.rollout(model, ["a b", "c d e f " * 5, "a b c"] * 4, 12)
+    samples = rollout.trajectories
     assert len({len(sample.tokens) for sample in samples}) > 1
     for sample in samples:
         assert_close(
-            sample.logprobs, opened.plain_logprobs(pair[0], sample.example, 0.7), atol=2e-5, rtol=1e-5
+            torch.tensor(sample.logprobs),
+            opened.plain_logprobs(pair[0], sample.example, 0.7),
+            atol=2e-5,
+            rtol=1e-5,
         )
-    assert compute_token_stats(samples, model, model).kl_per_reply < 1e-9
+    assert compute_token_stats(rollout, model, model).mean_kl < 1e-9
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "lfm2"])
@@ -109,9 +112,14 @@ def test_a_head_that_the_config_does_not_describe_is_noticed(monkeypatch, capsys
     monkeypatch.setattr(type(pair[0]), "forward", capped)
     model = opened.language_model(pair)
     assert "Falling back" in capsys.readouterr().err
-    samples = Sampler(model).sample(opened.prompts(model, ["a b", "c d e"] * 3, 6), (0,))
+    samples = opened.rollout(model, ["a b", "c d e"] * 3, 6).trajectories
     for sample in samples:
-        assert_close(sample.logprobs, opened.plain_logprobs(pair[0], sample.example), atol=2e-5, rtol=1e-5)
+        assert_close(
+            torch.tensor(sample.logprobs),
+            opened.plain_logprobs(pair[0], sample.example),
+            atol=2e-5,
+            rtol=1e-5,
+        )
 
 
 def test_a_window_that_attention_is_not_told_of_means_falling_back(capsys):

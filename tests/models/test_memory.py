@@ -12,11 +12,11 @@ from outputs import resolved, weights
 
 from kleash import InputError, KleashError
 from kleash.devices import blocks
-from kleash.devices.placement import HOST, Placement
+from kleash.devices.placement import HOST, Placement, TokenBudget
 from kleash.forward.backbone import PackedBackbone
 from kleash.models import planning
-from kleash.models.memory import Job, Shape, estimate
-from kleash.models.trainable import apply_fsdp, trainable_copy
+from kleash.models.memory import ModelSize, Workload, estimate
+from kleash.models.trainable import trainable_copy
 from kleash.tokenization.sequences import Example
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidden_layers": 6}
@@ -26,14 +26,16 @@ WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "num_hidde
 @pytest.mark.parametrize("rank", [0, 4])
 def test_the_state_is_counted_exactly(architecture, rank):
     network, _ = tiny.language_model(architecture)
-    trained = sum(weight.numel() for weight in trainable_copy(network, rank, 0).weights.values())
-    need = estimate(Shape.of(network.config), Job(1, 1, rank), Placement(HOST, torch.float32, 512))
+    trained = sum(weight.numel() for weight in trainable_copy(network, rank, 0).parameters.values())
+    need = estimate(
+        ModelSize.of(network.config), Workload(1, 1, rank), Placement(HOST, torch.float32, TokenBudget(512))
+    )
     assert need.state == 4 * network.num_parameters() + 16 * trained
 
 
 def test_an_8b_model_is_measured_without_being_built():
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-    assert Shape.of(transformers.LlamaConfig(**sizes)).weights == 8_030_261_248
+    assert ModelSize.of(transformers.LlamaConfig(**sizes)).parameters == 8_030_261_248
 
 
 def kept_for_backward(model, examples):
@@ -53,14 +55,15 @@ def kept_for_backward(model, examples):
 def test_the_estimate_is_near_what_a_pass_keeps_and_checkpointing_keeps_far_less(dtype):
     start = opened.language_model(tiny.language_model(**WIDE), dtype=dtype, micro_batch_tokens=512)
     examples = [Example.of((first,), (1,) * 128) for first in range(4)]
-    job = Job(1, 1, has_logits=False)
+    workload = Workload(1, 1, has_logits=False)
     kept = {}
-    for start.placement.checkpointing in (False, True):
-        (tuned,) = apply_fsdp([trainable_copy(start.network, 0, 0)], [], start.placement)
-        kept[start.placement.checkpointing] = kept_for_backward(start.with_network(tuned.network), examples)
-    start.placement.checkpointing = False
+    for checkpointing in (False, True):
+        network = start.trainable_copy(0, 0).network
+        if checkpointing:
+            blocks.enable_gradient_checkpointing(network)
+        kept[checkpointing] = kept_for_backward(start.with_network(network), examples)
     # The estimate also allows for two blocks' temporaries, over these six.
-    expected = estimate(Shape.of(start.network.config), job, start.placement).working * 6 / 8
+    expected = estimate(ModelSize.of(start.network.config), workload, start.placement).working * 6 / 8
     assert kept[False] == pytest.approx(expected, rel=0.2)
     assert kept[True] < kept[False] / 10
 

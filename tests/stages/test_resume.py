@@ -17,7 +17,7 @@ from outputs import metrics, rows, snapshot, weights
 import kleash
 from kleash import InputError, KleashError
 from kleash.cli import main
-from kleash.stages import ppo_loop
+from kleash.rl import step as rl_step
 from kleash.training import stored_tensors
 
 # It kills its own process at a given step or, the second time, halfway through writing a checkpoint.
@@ -99,9 +99,9 @@ def test_a_signal_stops_at_a_whole_step(train, tmp_path, monkeypatch, number, du
     reward = stopping_at(2 if during == "scoring" else None, lambda: signal.raise_signal(number))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         if during == "the update":
-            improve = ppo_loop.ppo_update
+            improve = rl_step.ppo_update
             patch.setattr(
-                ppo_loop, "ppo_update", lambda *args: (signal.raise_signal(number), improve(*args))[1]
+                rl_step, "ppo_update", lambda *args: (signal.raise_signal(number), improve(*args))[1]
             )
         train(**settings, reward=reward, out=tmp_path / "run")
     assert saved(tmp_path / "run") == ["step-000002" if during == "scoring" else "step-000001"]

@@ -60,15 +60,15 @@ def test_micro_batches_change_nothing(fit):
 
 def test_an_interrupted_run_resumes_exactly_and_a_finished_one_is_left_alone(fit, tmp_path, monkeypatch):
     settings = {"epochs": 2, "lora_rank": 2, "checkpoint_every": 100}
-    means, calls = loop.means, []
+    mean_losses, calls = loop.mean_losses, []
 
     def interrupting(*args, **options):
         calls.append(None)
         if len(calls) == 6:
             signal.raise_signal(signal.SIGTERM)
-        return means(*args, **options)
+        return mean_losses(*args, **options)
 
-    monkeypatch.setattr(loop, "means", interrupting)
+    monkeypatch.setattr(loop, "mean_losses", interrupting)
     with pytest.raises(KeyboardInterrupt):
         fit(**settings, out=tmp_path / "run")
     with pytest.raises(InputError, match="--data has changed"):

@@ -1,4 +1,4 @@
-"""The device that models run on, the precision of their matrix products, and the size of a pass."""
+"""The device that models run on, the precision of their matrix products, and the size of a micro-batch."""
 
 import gc
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from kleash.world import world
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 
-# For each token of a micro-batch. A cached token is far smaller than a token's activations.
+# KV-cache entries and logits allowed per micro-batch token. Both are far smaller than its activations.
 _CACHED_TOKENS, _LOGITS = 16, 8000
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
@@ -30,11 +30,17 @@ HOST = torch.device("cpu")
 
 
 @dataclass
+class TokenBudget:
+    """The tokens in a micro-batch. It is halved, for every model that shares it, when memory runs out."""
+
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Placement:
     device: torch.device
     dtype: torch.dtype
-    micro_batch_tokens: int
-    """Halved for good when a pass runs out of memory."""
+    budget: TokenBudget
     checkpointing: bool = False
     sharded: bool = False
 
@@ -44,12 +50,16 @@ class Placement:
         if device == HOST:
             keep_freed_memory()
         if settings.dtype == "auto":
-            is_half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            is_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            is_half = settings.dtype == "bfloat16"
+            is_bf16 = settings.dtype == "bfloat16"
         tokens = settings.micro_batch_tokens or (4096 if device.type == "cuda" else 1024)
         checkpointing = isinstance(settings, Training) and settings.gradient_checkpointing
-        return cls(device, torch.bfloat16 if is_half else torch.float32, tokens, checkpointing)
+        return cls(device, torch.bfloat16 if is_bf16 else torch.float32, TokenBudget(tokens), checkpointing)
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.budget.tokens
 
     @property
     def is_float32(self) -> bool:
@@ -57,7 +67,7 @@ class Placement:
 
     @property
     def recomputes(self) -> bool:
-        """A backward pass keeps the half-precision copy of each weight, which would undo the sharding."""
+        """Whether to use gradient checkpointing. FSDP needs it in bf16, or autograd keeps whole weights."""
         return self.checkpointing or (self.sharded and not self.is_float32)
 
     @property
@@ -66,12 +76,12 @@ class Placement:
 
     @property
     def logits(self) -> int:
-        """However large the batch and the vocabulary, no more than this many exist in one tensor."""
+        """The most logits in one tensor, however large the batch and the vocabulary are."""
         return _LOGITS * self.micro_batch_tokens
 
     @property
     def unsharded(self) -> "Placement":
-        """Where a model is whole: a sharded one is so only on the host, when it is loaded and exported."""
+        """Where a model is loaded and exported. For a sharded model, that is the host."""
         return replace(self, device=HOST, sharded=False) if self.sharded else self
 
     @property
@@ -89,8 +99,8 @@ class Placement:
             self.device.type, torch.bfloat16, enabled=not self.is_float32, cache_enabled=not self.sharded
         )
 
-    def retrying(self, work: Callable[[], T]) -> T:
-        """Do work that can start afresh, on smaller micro-batches for as long as memory runs out."""
+    def retry_on_oom(self, work: Callable[[], T]) -> T:
+        """Call `work`, which must be safe to repeat, halving the micro-batch each time memory runs out."""
         while True:
             try:
                 return work()
@@ -107,14 +117,15 @@ class Placement:
         if self.sharded:
             # Not a KleashError: the others are waiting inside a pass, where they cannot be told.
             raise MemoryError(
-                f"A sharded pass cannot be retried. Resume with --micro-batch-tokens {max(half, 1)}. {cause}"
+                "Under FSDP a forward pass cannot be retried. "
+                f"Resume with --micro-batch-tokens {max(half, 1)}. {cause}"
             )
         if not half:
             raise KleashError(
                 f"Memory ran out on a single sequence ({cause}). Use --gradient-checkpointing, "
                 "--lora-rank or shorter texts."
             )
-        self.micro_batch_tokens = half
+        self.budget.tokens = half
         warn(f"Memory ran out, so trying again with --micro-batch-tokens {half}.", from_any_process=True)
 
     def place_frozen(self, network: nn.Module) -> None:
@@ -126,24 +137,26 @@ class Placement:
         embeddings = {id(module.weight) for module in network.modules() if isinstance(module, nn.Embedding)}
         for module in [] if self.is_float32 else network.modules():
             if isinstance(module, LINEAR_LAYERS) and id(module.weight) not in embeddings:
-                narrow = module.weight.data.to(self.dtype)
-                if torch.equal(narrow.float(), module.weight.data):
-                    module.weight.data = narrow
+                bf16 = module.weight.data.to(self.dtype)
+                if torch.equal(bf16.float(), module.weight.data):
+                    module.weight.data = bf16
         use_fast_layers(network)
         network.to(self.device)
 
 
 def _device(name: str) -> torch.device:
-    members = world()
+    processes = world()
     if name == "auto":
-        has_mps = members.size == 1 and torch.backends.mps.is_available()
+        has_mps = processes.size == 1 and torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
-    if members.size > 1 and name == "mps":
+    if processes.size > 1 and name == "mps":
         raise InputError("Apple's MPS cannot be shared between processes. Launch one, or pass --device cpu.")
-    if members.local_size > 1 and name.startswith("cuda:"):
+    if processes.local_size > 1 and name.startswith("cuda:"):
         raise InputError(f"Processes cannot share --device {name}. Choose GPUs with CUDA_VISIBLE_DEVICES.")
     try:
-        device = torch.device(f"cuda:{members.local_rank}" if name == "cuda" and members.size > 1 else name)
+        device = torch.device(
+            f"cuda:{processes.local_rank}" if name == "cuda" and processes.size > 1 else name
+        )
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(

@@ -18,7 +18,7 @@ class Assessed:
     """Each part or member of the reward, and whatever reward functions gave to `log_extra`."""
 
     def onto(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        """These observations' rows, with the columns added."""
+        """These records' rows, with the columns added."""
         return [
             {**row, **{name: values[index] for name, values in self.columns.items() if name not in row}}
             for index, row in enumerate(rows)
@@ -49,8 +49,8 @@ class Assessor:
             scores = self.reward.score(replies, steps_done, self.steps)
             spread = [math.nan] * len(replies) if scores.spread is None else scores.spread
             records = [
-                replace(record, reward=optional(total), reward_spread=optional(deviation))
-                for record, total, deviation in zip(records, scores.total, spread, strict=True)
+                replace(record, reward=optional(total), reward_spread=optional(std))
+                for record, total, std in zip(records, scores.total, spread, strict=True)
             ]
             parts = scores.parts if len(scores.parts) > 1 else {}
             columns = {**scores.extras, **{f"reward/{name}": part.tolist() for name, part in parts.items()}}

@@ -15,7 +15,7 @@ from kleash.world import rank0_only
 
 
 @dataclass(frozen=True, kw_only=True)
-class Judged:
+class VerdictResult:
     """What `verdict.json` says, and where the evidence is."""
 
     out: Path
@@ -34,7 +34,7 @@ class Judged:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning(Judged):
+class TuningResult(VerdictResult):
     steps: int
     """How many were taken."""
     exported_step: int
@@ -61,8 +61,8 @@ def conclude(
 
 
 @rank0_only
-def judged(run: Run) -> Mapping[str, Any]:
-    """The fields of a `Judged`, from a finished run."""
+def verdict_fields(run: Run) -> Mapping[str, Any]:
+    """The fields of a `VerdictResult`, from a finished run."""
     verdict, result = read_json(run.path / VERDICT), dict(run.result or {})
     stored = {name: verdict[name] for name in ("verdict", "findings", "figures")}
     return {"out": run.path, "_summary": result.pop("summary"), **stored, **result}

@@ -1,4 +1,4 @@
-"""Which prompts train, which are watched during a run, and which are kept for its verdict."""
+"""Which prompts are trained on, which the guard evaluates during a run, and which the verdict uses."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from kleash.randomness import Purpose, shuffled
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import EncodedPrompt
 
-# With fewer, those held out would be too few to tell anything, and missed in training.
+# With fewer prompts, a held-out set would be too small to show anything, and training needs them all.
 _FEWEST_TO_HOLD_OUT = 20
 
 MOST_REPLIES_TO_A_PROMPT = 16
@@ -17,8 +17,8 @@ MOST_REPLIES_TO_A_PROMPT = 16
 @dataclass(frozen=True)
 class Split:
     train: list[EncodedPrompt]
-    watch: list[EncodedPrompt]
-    """One entry for each reply of a look, so a prompt may recur."""
+    guard: list[EncodedPrompt]
+    """One entry for each reply of an evaluation, so a prompt may recur."""
     final: list[EncodedPrompt]
 
     @property
@@ -26,8 +26,8 @@ class Split:
         return not _keys(self.final).isdisjoint(_keys(self.train))
 
     @property
-    def final_was_watched(self) -> bool:
-        return not _keys(self.final).isdisjoint(_keys(self.watch))
+    def final_overlaps_guard(self) -> bool:
+        return not _keys(self.final).isdisjoint(_keys(self.guard))
 
 
 def _keys(prompts: Sequence[EncodedPrompt]) -> set[str]:
@@ -49,7 +49,7 @@ def filled(prompts: Sequence[EncodedPrompt], replies: int) -> list[EncodedPrompt
 def split_prompts(
     prompts: Sequence[EncodedPrompt], given: Sequence[EncodedPrompt] | None, size: int, seed: int
 ) -> Split:
-    """A look has `size` replies, and the verdict twice as many."""
+    """An evaluation has `size` replies, and the verdict twice as many."""
     train, trained = list(prompts), _keys(prompts)
     pool = distinct(given or prompts, seed)
     if given:
@@ -76,15 +76,15 @@ def split_prompts(
             "Give more --prompts or --eval-prompts."
         )
         return Split(train, filled(pool, size), filled(pool, 2 * size))
-    watched = min(size, len(pool) // 2)
-    watch, final = filled(pool[:watched], size), filled(pool[watched:], 2 * size)
+    guarded = min(size, len(pool) // 2)
+    guard, final = filled(pool[:guarded], size), filled(pool[guarded:], 2 * size)
     note(
-        f"Training on {len(train)} prompts, watching {len(_keys(watch))}, "
-        f"and keeping {len(_keys(final))} for the verdict."
+        f"Training on {len(train)} prompts. Held out: {len(_keys(guard))} for the guard, "
+        f"and {len(_keys(final))} for the verdict."
     )
-    return Split(train, watch, final)
+    return Split(train, guard, final)
 
 
 def are_enough(fresh: Sized, given: Sized) -> bool:
-    """Whether the given prompts that were trained on can be left out."""
+    """Whether enough evaluation prompts remain once those that were trained on are left out."""
     return len(fresh) >= len(given) / 2

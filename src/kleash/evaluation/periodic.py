@@ -1,10 +1,10 @@
-"""When a run is evaluated, and on how many replies."""
+"""Evaluate a policy on held-out prompts: during training for the guard, and at the end for the verdict."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from kleash.diagnosis.guard import GuardDecision, review
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
@@ -12,18 +12,14 @@ from kleash.diagnosis.verdict import decide
 from kleash.evaluation.conclusion import conclude
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split
-from kleash.models.language_model import LanguageModel
 from kleash.randomness import Purpose
+from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import SAMPLES, Run
 from kleash.runs.interrupts import uninterrupted
-from kleash.settings.ppo import PPOSettings
 from kleash.terminal import note, warn
-from kleash.tokenization.prompts import EncodedPrompt
 
-_SPARE_LOOKS = 8
-
-_REPLIES_TO_AFFORD_SPARES = 1600
-
+_EXTRA_EVALUATIONS = 8
+_REPLIES_TO_AFFORD_EXTRAS = 1600
 _START = "start"
 
 
@@ -31,20 +27,25 @@ _START = "start"
 class EvalSchedule:
     steps: int
     every: int
-    spare: int = 0
-    """Further looks, for when the policy moves a long way between two regular ones."""
+    extra: int = 0
+    """How many more evaluations may be added when KL grows fast between two regular ones."""
 
     @classmethod
-    def of(cls, settings: PPOSettings) -> "EvalSchedule":
-        steps = settings.steps
-        if settings.eval_every is not None:
-            return cls(steps, settings.eval_every)
-        can_afford = steps * settings.batch_size >= _REPLIES_TO_AFFORD_SPARES
-        return cls(steps, min(max(steps // 5, 1), max(steps // 10, 10)), _SPARE_LOOKS * can_afford)
+    def for_run(cls, steps: int, batch_size: int, every: int | None) -> Self:
+        if every is not None:
+            return cls(steps, every)
+        can_afford = steps * batch_size >= _REPLIES_TO_AFFORD_EXTRAS
+        return cls(steps, min(max(steps // 5, 1), max(steps // 10, 10)), _EXTRA_EVALUATIONS * can_afford)
 
     @property
     def max_evaluations(self) -> int:
-        return 1 + math.ceil(self.steps / self.every) + self.spare
+        return 1 + math.ceil(self.steps / self.every) + self.extra
+
+    def default_size(self, batch_size: int) -> int:
+        """An evaluated reply costs about half of a trained one. This keeps evaluation to a fifth of a run."""
+        trained = self.steps * batch_size
+        affordable = int(0.45 * trained) // (self.max_evaluations + 4)
+        return min(max(affordable, min(32, max(trained // 4, 8))), 512)
 
     def is_due(self, step: int, kl: float, evaluations: Sequence[Evaluation]) -> bool:
         """`kl` is that of the latest rollout."""
@@ -52,9 +53,9 @@ class EvalSchedule:
             return False
         if self._is_regular(step):
             return True
-        if sum(not self._is_regular(evaluation.step) for evaluation in evaluations) >= self.spare:
+        if sum(not self._is_regular(evaluation.step) for evaluation in evaluations) >= self.extra:
             return False
-        # True quality rises and falls with the root of KL, not with steps, so a peak can pass in a few.
+        # True quality follows the square root of KL, not the step, so its peak can pass within a few steps.
         last = math.sqrt(mean_kl(evaluations[-1]))
         return math.sqrt(kl) - last >= max(0.1, 0.1 * last)
 
@@ -66,96 +67,75 @@ def mean_kl(evaluation: Evaluation) -> float:
     return fmean(reply.kl or 0.0 for reply in evaluation.replies)
 
 
-def eval_size(settings: PPOSettings) -> int:
-    """An evaluated reply costs about half of a trained one, so this keeps evaluation to a fifth of a run."""
-    trained = settings.steps * settings.batch_size
-    affordable = int(0.45 * trained) // (EvalSchedule.of(settings).max_evaluations + 4)
-    return settings.eval_size or min(max(affordable, min(32, max(trained // 4, 8))), 512)
-
-
 class PeriodicEval:
-    """Its only state is the looks, which it reads back from the run's folder."""
+    """It knows no trainer. Its only state is the past evaluations, which it reads from the run's folder."""
 
     def __init__(
         self,
         run: Run,
         evaluator: Evaluator,
-        policy: LanguageModel,
-        reference: LanguageModel,
-        prompts: Sequence[EncodedPrompt],
+        policy: RolloutGenerator,
+        reference: RolloutGenerator,
+        split: Split,
         schedule: EvalSchedule,
         starts_off_reference: bool = False,
     ) -> None:
-        """A policy that `starts_off_reference` from the reference is looked at before it is trained, too."""
-        self._run, self._evaluator, self._prompts = run, evaluator, prompts
+        """A policy that does not start as the reference is also evaluated before its first step."""
+        self._run, self._evaluator, self._split = run, evaluator, split
         self._policy, self._reference = policy, reference
         self._schedule, self._starts_off_reference = schedule, starts_off_reference
         rows = run.read(SAMPLES)
         self.evaluations = list(read_evaluations(rows))
-        own = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
-        self.start = Evaluation(0, own) if own else None
-        self.review = self._review() if self.evaluations else GuardDecision(False, "", 0)
+        start = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
+        self.start = Evaluation(0, start) if start else None
+        self.decision = self._decide() if self.evaluations else GuardDecision(False, "", 0)
 
     def evaluate_if_due(self, step: int, kl: float = 0.0) -> None:
         if not self._schedule.is_due(step, kl, self.evaluations):
             return
-        model = self._policy if step else self._reference
-        before = self.evaluations[0].replies if step else None
-        assessed = self._evaluator.observe(model, self._prompts, Purpose.WATCH, before, step)
-        self.evaluations.append(Evaluation(step, assessed.records))
-        rows = assessed.onto(evaluation_rows(self.evaluations[-1]))
+        evaluation, rows = self._evaluate(self._policy if step else self._reference, step)
+        self.evaluations.append(evaluation)
         if step == 0 and self._starts_off_reference:
-            rows += self._look_at_the_start()
+            self.start, start_rows = self._evaluate(self._policy, 0)
+            rows += [{**row, "split": _START} for row in start_rows]
         with uninterrupted():
             self._run.log(SAMPLES, rows)
-        note(f"Held out, step {step}: {_means(self.evaluations[-1])}")
-        earlier, self.review = self.review, self._review()
-        if self.review.stop and not earlier.stop:
-            warn(f"At step {step}, {self.review.reason}.")
+        note(f"Held out, step {step}: {_means(evaluation)}")
+        earlier, self.decision = self.decision, self._decide()
+        if self.decision.stop and not earlier.stop:
+            warn(f"At step {step}, {self.decision.reason}.")
 
-    def _look_at_the_start(self) -> list[dict[str, Any]]:
-        assessed = self._evaluator.observe(
-            self._policy, self._prompts, Purpose.WATCH, self.evaluations[0].replies
+    def give_verdict(self, history: History, preface: str, **result: Any) -> None:
+        """Compare the exported policy with the reference on the verdict's prompts, and finish the run."""
+        step, split, evaluator = history.exported_step, self._split, self._evaluator
+        note(f"Comparing step {step} with the reference on {len(split.final)} replies.")
+        before = evaluator.evaluate(self._reference, split.final, Purpose.FINAL)
+        after = evaluator.evaluate(self._policy, split.final, Purpose.FINAL, before.records, step)
+        verdict = decide(
+            before.records,
+            after.records,
+            history=history,
+            judge_is_reward=evaluator.assessor.judge_is_reward,
+            prompts_trained_on=split.final_was_trained_on,
+            prompts_chose_checkpoint=history.stopped and split.final_overlaps_guard,
         )
-        self.start = Evaluation(0, assessed.records)
-        return [{**row, "split": _START} for row in assessed.onto(evaluation_rows(self.start))]
+        conclude(self._run, before, after, verdict, preface, exported_step=step, **result)
 
-    def _review(self) -> GuardDecision:
+    def _evaluate(self, rollouts: RolloutGenerator, step: int) -> tuple[Evaluation, list[dict[str, Any]]]:
+        before = self.evaluations[0].replies if self.evaluations else None
+        assessed = self._evaluator.evaluate(rollouts, self._split.guard, Purpose.WATCH, before, step)
+        evaluation = Evaluation(step, assessed.records)
+        return evaluation, assessed.onto(evaluation_rows(evaluation))
+
+    def _decide(self) -> GuardDecision:
         is_last = self.evaluations[-1].step == self._schedule.steps
-        return review(
-            self.evaluations, len(self.evaluations) if is_last else self._schedule.max_evaluations, self.start
-        )
-
-
-def give_verdict(
-    run: Run,
-    evaluator: Evaluator,
-    policy: LanguageModel,
-    reference: LanguageModel,
-    split: Split,
-    history: History,
-    preface: str,
-    **result: Any,
-) -> None:
-    """Compare the exported policy with the reference on the final prompts, and finish the run."""
-    step = history.exported_step
-    note(f"Comparing step {step} with the reference on {len(split.final)} replies.")
-    before = evaluator.observe(reference, split.final, Purpose.FINAL)
-    after = evaluator.observe(policy, split.final, Purpose.FINAL, before.records, step)
-    verdict = decide(
-        before.records,
-        after.records,
-        history=history,
-        judge_is_reward=evaluator.assessor.judge_is_reward,
-        prompts_trained_on=split.final_was_trained_on,
-        prompts_chose_checkpoint=history.stopped and split.final_was_watched,
-    )
-    conclude(run, before, after, verdict, preface, exported_step=step, **result)
+        planned = len(self.evaluations) if is_last else self._schedule.max_evaluations
+        return review(self.evaluations, planned, self.start)
 
 
 def _means(evaluation: Evaluation) -> str:
-    figures = []
+    means = []
     for name, label in (("reward", "reward"), ("judge", "judge"), ("win", "win rate"), ("kl", "KL")):
         if known := [value for reply in evaluation.replies if (value := getattr(reply, name)) is not None]:
-            figures.append(f"{label} {fmean(known):.3g}")
-    return "  ".join(figures)
+            means.append(f"{label} {fmean(known):.3g}")
+    return "  ".join(means)

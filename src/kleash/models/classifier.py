@@ -20,7 +20,7 @@ from kleash.forward.self_check import check_sequences, difference, try_packing
 from kleash.models.adapters import head_outputs
 from kleash.models.export import export, merged_copy
 from kleash.models.spec import ModelSpec, context_length, quietly
-from kleash.models.trainable import TrainableModel
+from kleash.models.trainable import TrainableModel, trainable_copy
 from kleash.models.weights import fingerprint, read_weights
 from kleash.terminal import warn
 from kleash.tokenization.classifier import ClassifierTokenizer
@@ -31,9 +31,11 @@ from kleash.world import rank0_only, world
 @dataclass(frozen=True)
 class Classifier:
     network: Any
-    encoder: ClassifierTokenizer
+    tokenizer: ClassifierTokenizer
     placement: Placement
     packed: bool
+    initialized: frozenset[str] = frozenset()
+    """The parameters that were drawn at random, in a reward model that is about to be trained."""
 
     @cached_property
     def _pad(self) -> int | None:
@@ -45,6 +47,20 @@ class Classifier:
     def placed(self, placement: Placement) -> "Classifier":
         """This model, once its network has been sharded or gathered."""
         return replace(self, placement=placement)
+
+    def fingerprint(self) -> str:
+        """Random parameters are left out, since another version or processor draws them differently."""
+        return fingerprint(self.network, self.initialized)
+
+    def trainable_copy(self, lora_rank: int, seed: int) -> TrainableModel:
+        """The head is fully trained even under LoRA, and so is any other module that is new."""
+        head = {
+            name
+            for name, module in self.network.named_children()
+            if module is not self.network.base_model and list(module.parameters())
+        }
+        head |= {key.rpartition(".")[0] for key in self.initialized if key.partition(".")[0] not in head}
+        return trainable_copy(self.network, lora_rank, seed, sorted(head))
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences, labels] for one micro-batch."""
@@ -74,66 +90,57 @@ class Classifier:
                 result[group] = self.logits([own[index] for index in group]).cpu()
             return result
 
-        def read_share() -> Tensor:
+        def read_local() -> Tensor:
             with lockstep(self.network, self.placement, lambda: self.logits([(0,)])):
-                return self.placement.retrying(attempt)
+                return self.placement.retry_on_oom(attempt)
 
         with unsharded_head(self.network, self.placement):
-            return torch.cat(world().all_gather(read_share))
+            return torch.cat(world().all_gather(read_local))
 
     def _read_at(self, tokens: Tokens) -> int:
         """transformers scores the last token that is not the pad id, so a model was trained on that one."""
         return next((index for index in reversed(range(len(tokens))) if tokens[index] != self._pad), 0)
 
     def check_sequences(self) -> list[Tokens]:
-        return check_sequences(self.encoder.vocabulary, self.encoder.context)
+        return check_sequences(self.tokenizer.vocabulary, self.tokenizer.context)
 
 
-def load_classifier(source: ModelSpec, placement: Placement) -> Classifier:
+def read_classifier(spec: ModelSpec, placement: Placement) -> Classifier:
     # An adapter may bring its own head, whose size the base's config does not know.
-    labels = head_outputs(source.adapters[-1]) if source.adapters else None
-    network, made_up = read_weights(
-        source, AutoModelForSequenceClassification, **_resized_head(source, labels)
+    labels = head_outputs(spec.adapters[-1]) if spec.adapters else None
+    network, initialized = read_weights(
+        spec, AutoModelForSequenceClassification, **_resized_head(spec, labels)
     )
-    if made_up or not type(network).__name__.endswith("ForSequenceClassification"):
+    if initialized or not type(network).__name__.endswith("ForSequenceClassification"):
         raise InputError(
-            f"{source.flag} {source.name} has no trained scoring head, so its scores would be random. "
+            f"{spec.flag} {spec.name} has no trained scoring head, so its scores would be random. "
             "Give a sequence classifier, or fit one with `kleash reward`."
         )
-    return _ready(network, source, source.tokenizer, placement)
+    return _ready(network, spec, spec.tokenizer, placement)
 
 
-def require_one_stack(source: ModelSpec) -> None:
-    if source.config.is_encoder_decoder:
-        raise InputError(f"--base {source.name} is an encoder-decoder model. Give a decoder or an encoder.")
+def refuse_encoder_decoder(spec: ModelSpec) -> None:
+    if spec.config.is_encoder_decoder:
+        raise InputError(f"--base {spec.name} is an encoder-decoder model. Give a decoder or an encoder.")
 
 
-def new_reward_model(source: ModelSpec, placement: Placement, seed: int) -> tuple[Classifier, list[str], str]:
-    """A one-output classifier on the source's weights, the modules that form its head, and its fingerprint.
-
-    That leaves out weights that were drawn at random, which another version or processor draws differently.
-    """
+def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classifier:
+    """A one-output classifier on the model's weights, with a new head unless it has one of that size."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network, made_up = read_weights(
-            source, AutoModelForSequenceClassification, **_resized_head(source, 1)
+        network, initialized = read_weights(
+            spec, AutoModelForSequenceClassification, **_resized_head(spec, 1)
         )
         if not type(network).__name__.endswith("ForSequenceClassification") or network.config.num_labels != 1:
-            network, made_up = _with_new_head(network)
-    tokenizer = copy.deepcopy(source.tokenizer)
+            network, initialized = _with_new_head(network)
+    tokenizer = copy.deepcopy(spec.tokenizer)
     config = network.config.get_text_config()
     # Plain transformers needs the config's pad id to be the one that the tokenizer pads with.
     if tokenizer.pad_token is None or tokenizer.pad_token_id >= len(network.get_input_embeddings().weight):
         tokenizer.pad_token = tokenizer.eos_token
     config.pad_token_id = network.config.pad_token_id = tokenizer.pad_token_id
     tokenizer.padding_side = "right"
-    head = {
-        name
-        for name, module in network.named_children()
-        if module is not network.base_model and list(module.parameters())
-    }
-    head |= {key.rpartition(".")[0] for key in made_up if key.partition(".")[0] not in head}
-    return _ready(network, source, tokenizer, placement), sorted(head), fingerprint(network, made_up)
+    return replace(_ready(network, spec, tokenizer, placement), initialized=frozenset(initialized))
 
 
 def _with_new_head(loaded: Any) -> tuple[Any, set[str]]:
@@ -151,26 +158,26 @@ def _with_labels(config: Any, labels: int) -> Any:
     return config
 
 
-def _resized_head(source: ModelSpec, labels: int | None) -> dict[str, Any]:
+def _resized_head(spec: ModelSpec, labels: int | None) -> dict[str, Any]:
     """Options for `read_weights` that give the head this many outputs."""
-    if labels is None or labels == source.config.num_labels:
+    if labels is None or labels == spec.config.num_labels:
         return {}
-    return {"config": _with_labels(source.config, labels), "ignore_mismatched_sizes": True}
+    return {"config": _with_labels(spec.config, labels), "ignore_mismatched_sizes": True}
 
 
 @torch.no_grad()
-def _ready(network: Any, source: ModelSpec, tokenizer: Any, placement: Placement) -> Classifier:
+def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement) -> Classifier:
     placement.place_frozen(network)
     is_decoder = hasattr(network, "score")
     # RoBERTa and its kin count positions from just after their pad id.
     embeddings = getattr(network.base_model, "embeddings", None)
     pad = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
     context = min(
-        context_length(network.config) - (0 if pad is None else pad + 1), tokenizer.model_max_length
+        context_length(network.config) - (0 if pad is None else pad + 1), pretrained.model_max_length
     )
     plain = Classifier(
         network,
-        ClassifierTokenizer(tokenizer, context, len(network.get_input_embeddings().weight)),
+        ClassifierTokenizer(pretrained, context, len(network.get_input_embeddings().weight)),
         placement,
         packed=False,
     )
@@ -193,20 +200,20 @@ def _ready(network: Any, source: ModelSpec, tokenizer: Any, placement: Placement
         )
     if fault is None:
         return packed
-    warn(f"The fast path does not match {source.name}'s own forward ({fault}). Falling back to that forward.")
+    warn(f"The fast path does not match {spec.name}'s own forward ({fault}). Falling back to that forward.")
     return plain
 
 
-def export_classifier(out: Path, source: ModelSpec, tuned: TrainableModel, model: Classifier) -> None:
-    whole = tuned.gather_full()
-    _export_whole(out, source, whole, model.with_network(whole.network).placed(model.placement.unsharded))
+def export_classifier(out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier) -> None:
+    whole = trainable.gather_full()
+    _export_whole(out, spec, whole, model.with_network(whole.network).placed(model.placement.unsharded))
 
 
 @rank0_only
-def _export_whole(out: Path, source: ModelSpec, tuned: TrainableModel, model: Classifier) -> None:
-    merged = merged_copy(tuned)
-    on_cpu = Placement(HOST, torch.float32, model.placement.micro_batch_tokens)
-    plain, trial = Classifier(merged, model.encoder, on_cpu, packed=False), model.check_sequences()
+def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier) -> None:
+    merged = merged_copy(trainable)
+    on_cpu = Placement(HOST, torch.float32, model.placement.budget)
+    plain, trial = Classifier(merged, model.tokenizer, on_cpu, packed=False), model.check_sequences()
 
     def with_unit(scores: Tensor) -> Tensor:
         """Scores near 0 have no size of their own to measure a difference against."""
@@ -217,4 +224,4 @@ def _export_whole(out: Path, source: ModelSpec, tuned: TrainableModel, model: Cl
             with_unit(model.all_logits(trial)), lambda: with_unit(plain.all_logits(trial)), model.placement
         )
 
-    export(out, source, tuned, merged, model.encoder.exported_tokenizer(), fault)
+    export(out, spec, trainable, merged, model.tokenizer.for_export(), fault)

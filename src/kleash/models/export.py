@@ -40,11 +40,11 @@ def saving(folder: Path) -> Iterator[Path]:
             raise OSError(str(error)) from error
 
 
-def merged_copy(tuned: TrainableModel) -> Any:
-    """The model with its adapters merged, in float32: narrower weights would round the update away."""
-    network = sharing_weights(tuned.adapted or tuned.network).to("cpu", torch.float32)
+def merged_copy(trainable: TrainableModel) -> Any:
+    """The model with its adapters merged, in float32: bf16 would round the update away."""
+    network = sharing_weights(trainable.adapted or trainable.network).to("cpu", torch.float32)
     with quietly():
-        if tuned.adapted is not None:
+        if trainable.adapted is not None:
             network = merge_adapters(network)
         if network.config._attn_implementation == IMPLEMENTATION:
             network.set_attn_implementation("eager")
@@ -53,45 +53,45 @@ def merged_copy(tuned: TrainableModel) -> Any:
 
 def export(
     out: Path,
-    source: ModelSpec,
-    tuned: TrainableModel,
+    spec: ModelSpec,
+    trainable: TrainableModel,
     merged: Any,
     tokenizer: Any,
     fault: Callable[[], str | None],
 ) -> None:
-    """Write `model/`, and under LoRA `adapter/`, once `fault` has found the merged copy true."""
+    """Write `model/`, and under LoRA `adapter/`, once `fault` finds no difference from the trained model."""
     with torch.no_grad(), quietly():
         if found := fault():
             raise KleashError(
                 f"The merged model differs from the trained one ({found}), so it was not exported. "
                 f"The trained weights are safe in {out / 'checkpoints'}."
             )
-    if tuned.adapted is not None:
+    if trainable.adapted is not None:
         with saving(out / ADAPTER) as folder:
-            tuned.adapted.save_pretrained(folder, save_embedding_layers=False)
+            trainable.adapted.save_pretrained(folder, save_embedding_layers=False)
             tokenizer.save_pretrained(folder)
-            include_start(folder, source.base if isinstance(source.base, PeftModel) else source.adapters)
+            include_start(folder, spec.base if isinstance(spec.base, PeftModel) else spec.adapters)
     with saving(out / MODEL) as folder:
         merged.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
 
-def export_policy(out: Path, source: ModelSpec, tuned: TrainableModel, policy: LanguageModel) -> None:
-    whole = tuned.gather_full()
-    _export_whole(out, source, whole, policy.with_network(whole.network).placed(policy.placement.unsharded))
+def export_policy(out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel) -> None:
+    whole = trainable.gather_full()
+    _export_whole(out, spec, whole, policy.with_network(whole.network).placed(policy.placement.unsharded))
 
 
 @rank0_only
-def _export_whole(out: Path, source: ModelSpec, tuned: TrainableModel, policy: LanguageModel) -> None:
-    encoder = policy.encoder
-    merged = merged_copy(tuned)
-    merged.generation_config = _savable(merged.generation_config, list(encoder.stop_ids))
-    on_cpu = Placement(HOST, torch.float32, policy.placement.micro_batch_tokens)
-    trial = check_sequences(encoder.vocabulary, encoder.context)
+def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel) -> None:
+    tokenizer = policy.tokenizer
+    merged = merged_copy(trainable)
+    merged.generation_config = _savable(merged.generation_config, list(tokenizer.stop_ids))
+    on_cpu = Placement(HOST, torch.float32, policy.placement.budget)
+    trial = check_sequences(tokenizer.vocabulary, tokenizer.context)
     queries = [Query(tokens, range(len(tokens))) for tokens in trial]
 
     def exported() -> Tensor:
-        head = LMHead(merged, on_cpu, encoder.vocabulary, policy.temperature, fast=False)
+        head = LMHead(merged, on_cpu, tokenizer.vocabulary, policy.temperature, fast=False)
         return head.log_distribution(PaddedBackbone(merged, on_cpu, use_cache=False).hidden(queries))
 
     def fault() -> str | None:
@@ -99,11 +99,11 @@ def _export_whole(out: Path, source: ModelSpec, tuned: TrainableModel, policy: L
             policy.head.log_distribution(policy.backbone.hidden(queries)).cpu(), exported, policy.placement
         )
 
-    export(out, source, tuned, merged, encoder.exported_tokenizer(), fault)
+    export(out, spec, trainable, merged, tokenizer.for_export(), fault)
 
 
 def _savable(inherited: Any, stop_ids: list[int]) -> Any:
-    """The inherited config with every stop id, mended: transformers loads configs that it will not save."""
+    """The inherited config with every stop id, made valid: transformers loads configs that it won't save."""
     ids = {key: getattr(inherited, key, None) for key in ("bos_token_id", "pad_token_id")}
     bare = GenerationConfig(**{key: value for key, value in ids.items() if value is not None and value >= 0})
     sampling = copy.deepcopy(inherited)

@@ -18,7 +18,8 @@ from kleash.forward.lm_head import LMHead
 from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import ForwardMode, check_sequences, choose_forward_mode
 from kleash.models.spec import ModelSpec, quietly
-from kleash.models.weights import read_weights
+from kleash.models.trainable import TrainableModel, trainable_copy
+from kleash.models.weights import fingerprint, read_weights
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.sequences import Example, Query
 
@@ -26,7 +27,7 @@ from kleash.tokenization.sequences import Example, Query
 @dataclass(frozen=True)
 class LanguageModel:
     network: Any
-    encoder: ChatTokenizer
+    tokenizer: ChatTokenizer
     placement: Placement
     temperature: float
     forward_mode: ForwardMode
@@ -37,7 +38,7 @@ class LanguageModel:
 
     @cached_property
     def head(self) -> LMHead:
-        vocabulary = min(self.encoder.vocabulary, self.network.get_output_embeddings().weight.shape[0])
+        vocabulary = min(self.tokenizer.vocabulary, self.network.get_output_embeddings().weight.shape[0])
         return LMHead(self.network, self.placement, vocabulary, self.temperature, self.forward_mode.fast_head)
 
     @property
@@ -48,8 +49,14 @@ class LanguageModel:
         """The same settings around a copy of this model's network."""
         return replace(self, network=network)
 
+    def fingerprint(self) -> str:
+        return fingerprint(self.network)
+
+    def trainable_copy(self, lora_rank: int, seed: int) -> TrainableModel:
+        return trainable_copy(self.network, lora_rank, seed)
+
     def hidden(self, examples: Sequence[Example]) -> Tensor:
-        """[trained tokens, width] for one micro-batch: the states that predict those tokens."""
+        """[trained tokens, hidden_size] for one micro-batch: the hidden states that predict those tokens."""
         return self.backbone.hidden([example.query for example in examples])
 
     def targets(self, examples: Sequence[Example]) -> Tensor:
@@ -69,8 +76,8 @@ class LanguageModel:
             raise InputError("This model's output layer cannot be run in shards. Pass --parallel ddp.")
         return replace(self, placement=placement)
 
-    def ready(self) -> AbstractContextManager[None]:
-        """Work with no gradient, `for_each` and `sampling` included, goes in here, on every process."""
+    def unsharded_head(self) -> AbstractContextManager[None]:
+        """Under FSDP, every process must enter this around `for_each` and `sampling`."""
         return unsharded_head(self.network, self.placement)
 
     @contextmanager
@@ -83,11 +90,12 @@ class LanguageModel:
                 model = replace(self, placement=replace(self.placement, sharded=False))
             stack.enter_context(model._lockstep())
             if not self.placement.is_float32:
-                stack.enter_context(model.placement.autocast())  # So that trained weights are narrowed once.
+                stack.enter_context(
+                    model.placement.autocast()
+                )  # So that parameters are cast to bf16 only once.
             elif not self.placement.sharded:
                 stack.enter_context(torch.inference_mode())  # Small operations cost less.
             yield model
-            self.placement.micro_batch_tokens = model.placement.micro_batch_tokens
 
     def _lockstep(self) -> AbstractContextManager[None]:
         return lockstep(self.network, self.placement, lambda: self.backbone.hidden([Query((0,), [0])]))
@@ -106,30 +114,30 @@ class LanguageModel:
             return [results[index] for index in range(len(examples))]
 
         with self._lockstep():
-            return self.placement.retrying(attempt)
+            return self.placement.retry_on_oom(attempt)
 
 
 _CURE = "Give a decoder-only language model, such as distilbert/distilgpt2."
 
 
-def require_decoder(source: ModelSpec) -> None:
-    kinds = getattr(source.config, "architectures", None) or []
-    if source.config.is_encoder_decoder or any(k.endswith(("Classification", "MaskedLM")) for k in kinds):
-        raise InputError(f"{source.flag} {source.name} is a {(kinds or ['non-causal model'])[0]}. {_CURE}")
+def require_decoder(spec: ModelSpec) -> None:
+    kinds = getattr(spec.config, "architectures", None) or []
+    if spec.config.is_encoder_decoder or any(k.endswith(("Classification", "MaskedLM")) for k in kinds):
+        raise InputError(f"{spec.flag} {spec.name} is a {(kinds or ['non-causal model'])[0]}. {_CURE}")
 
 
-def load_language_model(
-    source: ModelSpec, encoder: ChatTokenizer, placement: Placement, temperature: float = 1.0
+def read_language_model(
+    spec: ModelSpec, tokenizer: ChatTokenizer, placement: Placement, temperature: float = 1.0
 ) -> LanguageModel:
-    """The model, frozen, on the fastest route that matches its own forward."""
-    require_decoder(source)
-    network, made_up = read_weights(source, AutoModelForCausalLM)
-    if made_up or network.get_output_embeddings() is None:
+    """The model, frozen, in the fastest mode that matches its own forward."""
+    require_decoder(spec)
+    network, initialized = read_weights(spec, AutoModelForCausalLM)
+    if initialized or network.get_output_embeddings() is None:
         raise InputError(
-            f"{source.flag} {source.name} has no weights for {min(made_up or ['an output layer'])}. {_CURE}"
+            f"{spec.flag} {spec.name} has no weights for {min(initialized or ['an output layer'])}. {_CURE}"
         )
     placement.place_frozen(network)
-    trial = check_sequences(encoder.vocabulary, encoder.context)
+    trial = check_sequences(tokenizer.vocabulary, tokenizer.context)
     with quietly():
-        forward_mode = choose_forward_mode(network, source.name, trial, placement)
-    return LanguageModel(network, encoder, placement, temperature, forward_mode)
+        forward_mode = choose_forward_mode(network, spec.name, trial, placement)
+    return LanguageModel(network, tokenizer, placement, temperature, forward_mode)

@@ -1,4 +1,4 @@
-"""The memory that a job needs on each device, from a model's config alone."""
+"""The memory that a workload needs on each device, from a model's config alone."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +18,12 @@ _CHUNKS_OF_LOGITS = 7
 
 
 @dataclass(frozen=True)
-class Shape:
-    weights: int
+class ModelSize:
+    parameters: int
     linear: int
-    """Those of the weights that can be held in half precision. Embeddings and fused experts cannot."""
+    """The parameters that can be stored in bf16. Embeddings and fused experts cannot."""
     block: int
-    """The weights of one layer."""
+    """The parameters of one transformer block."""
     layers: int
     adapter_per_rank: int
     hidden_size: int
@@ -32,7 +32,7 @@ class Shape:
     is_stored_in_bf16: bool
 
     @classmethod
-    def of(cls, config: Any, trust_remote_code: bool = False) -> "Shape":
+    def of(cls, config: Any, trust_remote_code: bool = False) -> "ModelSize":
         with torch.device("meta"), quietly():
             body = AutoModel.from_config(
                 type(config).from_dict(config.to_dict()), trust_remote_code=trust_remote_code
@@ -43,7 +43,7 @@ class Shape:
         head_dim = getattr(text, "head_dim", None) or hidden_size // heads
         matrices: list[Any] = [m.weight for m in body.modules() if isinstance(m, LINEAR_LAYERS)]
         return cls(
-            weights=_count(body) + own_head,
+            parameters=_count(body) + own_head,
             linear=sum(matrix.numel() for matrix in matrices) + own_head,
             block=max(map(_count, blocks)),
             layers=len(blocks),
@@ -60,8 +60,8 @@ def _count(module: nn.Module) -> int:
 
 
 @dataclass(frozen=True)
-class Job:
-    """How many models of one shape are held, and what is done with them."""
+class Workload:
+    """How many models of one size are held, and what is done with them."""
 
     frozen: int = 1
     trained: int = 0
@@ -71,7 +71,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryNeed:
     """Bytes on one device."""
 
     state: int
@@ -84,32 +84,35 @@ class Need:
         return self.state + self.working
 
 
-def estimate(shape: Shape, job: Job, placement: Placement, processes: int = 1) -> Need:
-    frozen = 4 * shape.weights
-    if shape.is_stored_in_bf16 and not placement.is_float32:
-        frozen -= 2 * shape.linear
-    trained = job.lora_rank * shape.adapter_per_rank or shape.weights
-    state = job.frozen * frozen + job.trained * _BYTES_TO_TRAIN * trained
-    working = _working(shape, job, placement)
+def estimate(size: ModelSize, workload: Workload, placement: Placement, processes: int = 1) -> MemoryNeed:
+    frozen = 4 * size.parameters
+    if size.is_stored_in_bf16 and not placement.is_float32:
+        frozen -= 2 * size.linear
+    trained = workload.lora_rank * size.adapter_per_rank or size.parameters
+    state = workload.frozen * frozen + workload.trained * _BYTES_TO_TRAIN * trained
+    working = _working(size, workload, placement)
     if not placement.sharded:
-        half_copy = 0 if placement.is_float32 else 2 * job.trained * trained
-        return Need(state, working + half_copy)
+        half_copy = 0 if placement.is_float32 else 2 * workload.trained * trained
+        return MemoryNeed(state, working + half_copy)
     # What lies outside the blocks is whole during a pass, as are two blocks, and so are their gradients.
-    whole = 4 * (shape.weights - (shape.layers - 2) * shape.block)
-    return Need(state // processes, working + whole * max(job.trained * (1 if job.lora_rank else 2), 2))
+    whole = 4 * (size.parameters - (size.layers - 2) * size.block)
+    return MemoryNeed(
+        state // processes, working + whole * max(workload.trained * (1 if workload.lora_rank else 2), 2)
+    )
 
 
-def _working(shape: Shape, job: Job, placement: Placement) -> int:
-    size, tokens = placement.dtype.itemsize, placement.micro_batch_tokens
+def _working(size: ModelSize, workload: Workload, placement: Placement) -> int:
+    itemsize, tokens = placement.dtype.itemsize, placement.micro_batch_tokens
     # What a block keeps for one token. The residual stream and its norms stay in float32.
-    block = 4 * 2 * shape.hidden_size + size * (
-        5 * shape.hidden_size + 2 * shape.kv_size + 4 * shape.intermediate_size
+    block = 4 * 2 * size.hidden_size + itemsize * (
+        5 * size.hidden_size + 2 * size.kv_size + 4 * size.intermediate_size
     )
     if not placement.is_float32:
-        block += 4 * 2 * shape.hidden_size + size * 3 * shape.hidden_size
-    kept = 4 * shape.hidden_size if placement.recomputes else block
-    training = tokens * (job.trained * shape.layers * kept + 2 * block)
-    sampling = job.samples * placement.cached_tokens * shape.layers * 2 * shape.kv_size * size
+        block += 4 * 2 * size.hidden_size + itemsize * 3 * size.hidden_size
+    kept = 4 * size.hidden_size if placement.recomputes else block
+    training = tokens * (workload.trained * size.layers * kept + 2 * block)
+    sampling = workload.samples * placement.cached_tokens * size.layers * 2 * size.kv_size * itemsize
     return (
-        max(training, sampling + tokens * block) + job.has_logits * _CHUNKS_OF_LOGITS * 4 * placement.logits
+        max(training, sampling + tokens * block)
+        + workload.has_logits * _CHUNKS_OF_LOGITS * 4 * placement.logits
     )

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
+from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError, brief
 from kleash.runs.folder import MODEL, exported_model
 from kleash.settings.shared import Prompting
@@ -25,7 +26,7 @@ _UNLIMITED = 2**31
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model that has been found, and whose weights may not have been read yet."""
+    """What to load. Its config and tokenizer have been read, but not its weights."""
 
     name: str
     flag: str
@@ -146,28 +147,22 @@ def context_length(config: Any) -> int:
     return limit if limit and limit > 0 else _UNLIMITED
 
 
-def encoder_of(source: ModelSpec, prompting: Prompting) -> ChatTokenizer:
+def chat_tokenizer(
+    spec: ModelSpec, prompting: Prompting, train_on: Sequence[Prompt | Reply | Comparison] = ()
+) -> ChatTokenizer:
     """Stop ids are all that is taken from a generation config: its other settings would skew sampling."""
-    generation = getattr(source.base, "generation_config", None)
-    if isinstance(source.base, str):
+    generation = getattr(spec.base, "generation_config", None)
+    if isinstance(spec.base, str):
         try:
             with quietly():
-                generation = GenerationConfig.from_pretrained(source.base)
+                generation = GenerationConfig.from_pretrained(spec.base)
         except (OSError, ValueError):
             generation = None
     eos_ids: list[int] = []
-    for holder in (generation, source.config.get_text_config()):
+    for holder in (generation, spec.config.get_text_config()):
         ids = getattr(holder, "eos_token_id", None)
         eos_ids += [ids] if isinstance(ids, int) else ids or []
-    embeddings = getattr(source.config.get_text_config(), "vocab_size", None)
-    return ChatTokenizer(source.tokenizer, prompting, eos_ids, context_length(source.config), embeddings)
-
-
-def fit_to_reference(encoder: ChatTokenizer, reference: ModelSpec) -> None:
-    """KL needs one vocabulary, and texts that both models can read."""
-    if reference.tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
-        raise InputError(
-            f"--reference {reference.name} has another vocabulary than --policy, so there is "
-            "no KL between them. Give a model with the same tokenizer, or leave it out."
-        )
-    encoder.context = min(encoder.context, context_length(reference.config))
+    embeddings = getattr(spec.config.get_text_config(), "vocab_size", None)
+    return ChatTokenizer(
+        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on
+    )

@@ -1,4 +1,4 @@
-"""A copy of a frozen model that can be trained: every weight, or LoRA adapters over the shared ones."""
+"""A copy of a frozen model that can be trained: every parameter, or LoRA adapters over the shared ones."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -9,17 +9,16 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from kleash.devices.blocks import enable_gradient_checkpointing
 from kleash.devices.fsdp import shard
 from kleash.devices.kernels import use_fast_layers
 from kleash.devices.placement import HOST, LINEAR_LAYERS, Placement
-from kleash.models.memory import Shape
+from kleash.models.memory import ModelSize
 from kleash.models.spec import quietly
 from kleash.models.weights import sharing_weights
 from kleash.world import world
 
-# In a smaller model, adapters save little and are too narrow to learn well.
-_WEIGHTS_WORTH_LORA = 50_000_000
+# In a smaller model, adapters save little and learn less well.
+_PARAMETERS_WORTH_LORA = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -28,15 +27,15 @@ class TrainableModel:
     adapted: Any | None
     """peft's wrapper around `network`, under LoRA."""
     meta_copy: "TrainableModel | None" = None
-    """Of a sharded model: a copy of its modules with no weights, since FSDP's cannot be copied."""
+    """For a sharded model: a copy of its modules on the meta device, for `gather_full` to fill."""
 
     @property
-    def weights(self) -> dict[str, nn.Parameter]:
+    def parameters(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
     def gather_full(self) -> "TrainableModel":
-        """On the main process, the model with whole weights. Every process must ask."""
+        """The unsharded model, which has weights on rank 0 only. Every process must call this."""
         if self.meta_copy is None:
             return self
         whole = copy.deepcopy(self.meta_copy)
@@ -52,35 +51,29 @@ class TrainableModel:
     def reset_to_base(self, start: Any) -> None:
         """Go back to being the frozen model that this is a copy of."""
         frozen = dict(start.named_parameters())
-        for name, weight in self.weights.items():
+        for name, weight in self.parameters.items():
             if self.adapted is None:
                 weight.copy_(frozen[name])
             elif ".lora_B." in name:
                 weight.zero_()
 
 
-def resolve_lora_rank(asked: int | None, shape: Shape | None) -> int:
+def resolve_lora_rank(asked: int | None, size: ModelSize | None) -> int:
     if asked is not None:
         return asked
-    return 16 if shape is None or shape.weights >= _WEIGHTS_WORTH_LORA else 0
+    return 16 if size is None or size.parameters >= _PARAMETERS_WORTH_LORA else 0
 
 
-def apply_fsdp(
-    copies: Sequence[TrainableModel], frozen: Sequence[Any], placement: Placement
-) -> list[TrainableModel]:
-    """Apply the placement's ways of saving memory, once every copy of the loaded models has been made."""
-    for tuned in copies if placement.recomputes else ():
-        enable_gradient_checkpointing(tuned.network)
-    if not placement.sharded:
-        return list(copies)
-    outlined = [replace(tuned, meta_copy=_without_weights(tuned)) for tuned in copies]
-    shard([*frozen, *(tuned.network for tuned in copies)], placement)
-    return outlined
+def apply_fsdp(models: Sequence[TrainableModel], placement: Placement) -> list[TrainableModel]:
+    """Shard the models in place. Call it once all copies exist, since FSDP's modules cannot be copied."""
+    sharded = [replace(model, meta_copy=_without_weights(model)) for model in models]
+    shard([model.network for model in models], placement)
+    return sharded
 
 
-def _without_weights(tuned: TrainableModel) -> TrainableModel:
-    empty = {id(w): nn.Parameter(w.to("meta"), w.requires_grad) for w in tuned.network.parameters()}
-    return copy.deepcopy(tuned, memo=empty)
+def _without_weights(trainable: TrainableModel) -> TrainableModel:
+    empty = {id(w): nn.Parameter(w.to("meta"), w.requires_grad) for w in trainable.network.parameters()}
+    return copy.deepcopy(trainable, memo=empty)
 
 
 def trainable_copy(
@@ -88,13 +81,13 @@ def trainable_copy(
 ) -> TrainableModel:
     """The frozen model is untouched, and so serves as the reference.
 
-    `new_modules`, such as a reward model's head, are trained whole even under LoRA.
+    `new_modules`, such as a reward model's head, are fully trained even under LoRA.
     The copy stays in eval mode, which turns off dropout of every kind.
     """
     network = sharing_weights(frozen)
     if lora_rank == 0:
         for weight in network.parameters():
-            # Adam's small steps would round to nothing in half precision.
+            # Adam's small steps would round to nothing in bf16.
             weight.data = weight.data.to(torch.float32, copy=True)
         return TrainableModel(network.requires_grad_(True), None)
     output_layer = network.get_output_embeddings()

@@ -32,34 +32,34 @@ def merge_adapters(adapted: Any) -> Any:
     return adapted.merge_and_unload()
 
 
-def read_weights(source: ModelSpec, auto_class: Any, **options: Any) -> tuple[Any, set[str]]:
-    """The model in float32 with its adapters merged, and the names of weights that had to be made up.
+def read_weights(spec: ModelSpec, auto_class: Any, **options: Any) -> tuple[Any, set[str]]:
+    """The model in float32 with its adapters merged, and the names of randomly initialized parameters.
 
     Merging is what makes a starting adapter part of the reference. A caller's own model is left as it was.
     """
-    if getattr(source.config, "quantization_config", None):
-        raise InputError(f"{source.flag} {source.name} is quantized. Give the unquantized model.")
-    with _opening(source.flag, source.name):
-        if isinstance(source.base, nn.Module):
-            network = sharing_weights(source.base).float()
+    if getattr(spec.config, "quantization_config", None):
+        raise InputError(f"{spec.flag} {spec.name} is quantized. Give the unquantized model.")
+    with _opening(spec.flag, spec.name):
+        if isinstance(spec.base, nn.Module):
+            network = sharing_weights(spec.base).float()
             return (merge_adapters(network) if isinstance(network, PeftModel) else network), set()
         network, report = auto_class.from_pretrained(
-            source.base,
+            spec.base,
             dtype=torch.float32,
-            trust_remote_code=source.trust_remote_code,
+            trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
             **options,
         )
-        made_up = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        for adapter in source.adapters:
+        initialized = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        for adapter in spec.adapters:
             config = PeftConfig.from_pretrained(adapter)
             if config.task_type == "CAUSAL_LM" and not network.can_generate():
                 config.task_type = None  # A language model's adapter, under a new reward model's head.
             adapted = PeftModel.from_pretrained(network, adapter, config=config)
             saved_whole = set(getattr(adapted.active_peft_config, "modules_to_save", None) or ())
-            made_up = {key for key in made_up if not any(f".{m}." in f".{key}" for m in saved_whole)}
+            initialized = {key for key in initialized if not any(f".{m}." in f".{key}" for m in saved_whole)}
             network = merge_adapters(adapted)
-        return network, made_up
+        return network, initialized
 
 
 def fingerprint(network: nn.Module, without: Collection[str] = ()) -> str:

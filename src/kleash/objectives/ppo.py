@@ -9,18 +9,21 @@ from torch import Tensor
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """-min(r A, clip(r, 1 - e, 1 + e) A), with r = exp(log_ratio) against the policy that sampled."""
+    """PPO's policy loss: -min(r A, clip(r, 1 - e, 1 + e) A) (Schulman et al., 2017).
+
+    r = exp(log_ratio) is the probability ratio of the policy to the old policy, which sampled the token.
+    """
     ratio = log_ratio.exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
 def is_clipped(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """Where the clip has taken the gradient away."""
+    """True where clipping has set the gradient to zero. Its mean is the clip fraction."""
     ratio = log_ratio.exp()
     return ((advantage > 0) & (ratio > 1 + clip)) | ((advantage < 0) & (ratio < 1 - clip))
 
 
 def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
-    """max((V - R)^2, (clip(V, V_old - e, V_old + e) - R)^2) / 2."""
+    """PPO's value loss: max((V - R)^2, (clip(V, V_old - e, V_old + e) - R)^2) / 2."""
     clipped = old_value + (value - old_value).clamp(-clip, clip)
     return torch.maximum((value - target).square(), (clipped - target).square()) / 2

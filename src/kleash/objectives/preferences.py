@@ -23,5 +23,8 @@ def reward_loss(
 
 
 def dpo_loss(chosen: Tensor, rejected: Tensor, probability: Tensor, margin: Tensor, beta: float) -> Tensor:
-    """Bradley-Terry on the implied rewards beta * (log policy - log reference), given those log-ratios."""
+    """DPO: Bradley-Terry on the implicit rewards beta * log(policy / reference) (Rafailov et al., 2023).
+
+    `chosen` and `rejected` are those log-ratios, summed over each reply.
+    """
     return bradley_terry(beta * (chosen - rejected) - margin, probability)

@@ -1,4 +1,4 @@
-"""The critic: from the state before each token, the reward still to come."""
+"""The critic, or value function: from the hidden state before each token, the reward still to come."""
 
 from collections.abc import Sequence
 
@@ -6,19 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from kleash.models.language_model import LanguageModel
-from kleash.rollouts.trajectory import Sample, per_token
 from kleash.tokenization.sequences import Example
 
 
 class Critic:
-    """A linear head, zero at first, on the policy's states or on those of a `body` of its own."""
+    """A linear value head that starts at zero. It reads the policy's hidden states, or those of `body`."""
 
     def __init__(self, policy: LanguageModel, body: LanguageModel | None) -> None:
         self._body = body
         self.head = nn.utils.skip_init(nn.Linear, policy.hidden_size, 1, device=policy.placement.device)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
-        # The head's inputs are about 1 in size, so a step at this rate moves a value by 0.2 at most.
+        # The head's inputs have an RMS of 1, so an Adam step at this learning rate moves a value 0.2 at most.
         self.head_lr = 0.2 / policy.hidden_size
 
     @property
@@ -26,22 +25,17 @@ class Critic:
         return [self.head] if self._body is None else [self.head, self._body.network]
 
     def values(self, examples: Sequence[Example], policy_hidden: Tensor) -> Tensor:
-        """[tokens] for one micro-batch."""
-        return self._read(policy_hidden if self._body is None else self._body.hidden(examples))
+        """[tokens] for one micro-batch of the update, with gradients."""
+        return self._value_head(policy_hidden if self._body is None else self._body.hidden(examples))
 
-    @torch.no_grad()
-    def values_when_sampled(self, samples: Sequence[Sample]) -> Tensor:
-        """[replies, tokens], with 0 after each reply's end."""
-        body = self._body
+    def old_values(self, examples: Sequence[Example], policy_hidden: Sequence[Tensor]) -> Tensor:
+        """[tokens] for this process's part of a rollout, before the update."""
+        hidden = policy_hidden
+        if self._body is not None:
+            with self._body.unsharded_head():
+                hidden = self._body.for_each(examples, self._body.hidden)
+        return self._value_head(torch.cat(list(hidden))) if examples else torch.empty(0)
 
-        def measure(own: list[Sample], states: list[Tensor]) -> list[Tensor]:
-            if body is not None:
-                with body.ready():
-                    states = body.for_each([sample.example for sample in own], body.hidden)
-            return [self._read(torch.cat(states))] if own else []
-
-        return per_token(samples, measure)
-
-    def _read(self, hidden: Tensor) -> Tensor:
-        # Models differ a hundredfold in the size of their states.
+    def _value_head(self, hidden: Tensor) -> Tensor:
+        # Normalized, because models differ a hundredfold in the size of their hidden states.
         return self.head(nn.functional.rms_norm(hidden.float(), hidden.shape[-1:]))[:, 0]

@@ -1,4 +1,4 @@
-"""From a scored rollout to what the update needs: old log-probabilities, advantages and value targets."""
+"""From a scored rollout to what the update needs: the KL penalty, advantages and value targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +9,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kleash.objectives.advantages import gae, grpo_advantages, rloo_advantages, whiten
 from kleash.objectives.kl import kl_penalized_rewards
-from kleash.rl.critic import Critic
 from kleash.rollouts.token_stats import TokenStats
-from kleash.rollouts.trajectory import Sample
+from kleash.rollouts.trajectory import Trajectory
 from kleash.settings.ppo import PPOSettings
 from kleash.tokenization.sequences import Example
 
-# Caps the weight that corrects for a half-precision sampler, so that one token cannot dominate.
-_LARGEST_CORRECTION = 2.0
+# The estimators that need no critic. Each maps returns to advantages, both as [prompts, samples].
+GROUP_ADVANTAGES = {"rloo": rloo_advantages, "grpo": grpo_advantages}
+# Truncates the importance weight, so that one token cannot dominate.
+_MAX_IMPORTANCE_WEIGHT = 2.0
 
 
 @dataclass(frozen=True)
@@ -24,43 +25,46 @@ class Experience:
     """Tensors are [replies, tokens], and mean something only where `mask` is true."""
 
     examples: list[Example]
+    """For each reply, the token ids of prompt and reply, and the positions that are trained."""
     mask: Tensor
     sampler_logprobs: Tensor
-    logprobs: Tensor
+    old_logprobs: Tensor
     advantages: Tensor
-    values: Tensor
+    old_values: Tensor
     returns: Tensor
+    """The critic's targets."""
     value_scale: float
-    """The typical size of the critic's errors before the update, which divides the value loss."""
+    """The RMS error of the critic before the update. The value loss is divided by it."""
 
 
 def build_experience(
-    samples: Sequence[Sample],
-    scores: Tensor,
-    drift: TokenStats,
-    critic: Critic | None,
-    beta: float,
-    settings: PPOSettings,
+    trajectories: Sequence[Trajectory], scores: Tensor, stats: TokenStats, beta: float, settings: PPOSettings
 ) -> Experience:
-    lengths = torch.tensor([len(sample.tokens) for sample in samples], device=scores.device)
-    mask = torch.arange(drift.logprobs.shape[1], device=scores.device) < lengths[:, None]
-    rewards = kl_penalized_rewards(scores, drift.log_ratio, lengths, beta)
+    mask, values = stats.mask, stats.values
+    # The KL penalty enters here, in the reward. The loss has no KL term, under GRPO either.
+    rewards = kl_penalized_rewards(scores.to(mask.device), stats.reference_log_ratio, mask.sum(1), beta)
 
-    if critic is not None:
-        values = critic.values_when_sampled(samples)
+    if settings.advantage == "gae":
         advantages = gae(rewards, values, settings.gae_lambda)
         returns = advantages + values
         advantages[mask] = whiten(advantages[mask])
     else:
-        compare = rloo_advantages if settings.advantage == "rloo" else grpo_advantages
-        advantages = compare(rewards.sum(1).view(-1, settings.group_size)).view(-1, 1) * mask
-        values = returns = torch.zeros_like(rewards)
+        # Each reply is compared with the others to its prompt, and all of its tokens share that advantage.
+        by_prompt = rewards.sum(1).view(-1, settings.group_size)
+        advantages = GROUP_ADVANTAGES[settings.advantage](by_prompt).view(-1, 1) * mask
+        returns = torch.zeros_like(rewards)
 
-    # The tokens came from the sampler, which in half precision is not quite the policy.
-    drawn_with = pad_sequence([sample.logprobs for sample in samples], batch_first=True)
-    advantages = advantages * (drift.logprobs - drawn_with).exp().clamp(max=_LARGEST_CORRECTION)
-    # Whitening makes the policy's gradient blind to scale. Unless the critic's is too, it is drowned out
-    # as its errors shrink, or drowns the policy's when rewards are large.
+    # Truncated importance sampling. The tokens came from the sampler, which in bf16 differs slightly from
+    # the old policy. In float32 the weight is 1, up to rounding.
+    sampler_logprobs = pad_sequence(
+        [values.new_tensor(one.logprobs) for one in trajectories], batch_first=True
+    )
+    advantages = advantages * (stats.old_logprobs - sampler_logprobs).exp().clamp(max=_MAX_IMPORTANCE_WEIGHT)
+
+    # Whitened advantages make the policy's gradient independent of the reward's scale. The critic's must be
+    # too, or it would vanish beside the policy's as its errors shrink, and swamp it when rewards are large.
     value_scale = max((returns - values)[mask].square().mean().sqrt().item(), 1e-3)
-    examples = [sample.example for sample in samples]
-    return Experience(examples, mask, drawn_with, drift.logprobs, advantages, values, returns, value_scale)
+    examples = [one.example for one in trajectories]
+    return Experience(
+        examples, mask, sampler_logprobs, stats.old_logprobs, advantages, values, returns, value_scale
+    )

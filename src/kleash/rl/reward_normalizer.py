@@ -1,7 +1,8 @@
-"""From raw rewards to the scores that are trained on, on a scale that is fixed for the run."""
+"""From raw rewards to the scores that are trained on. The scale is set once, before the first step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,46 +10,67 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kleash.errors import InputError
-from kleash.rollouts.trajectory import Sample
+from kleash.randomness import Purpose, cycle_shuffled
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.trajectory import Trajectory
+from kleash.scoring.reward import Reward
 from kleash.settings.ppo import PPOSettings
-from kleash.terminal import warn
+from kleash.terminal import note, warn
+from kleash.tokenization.prompts import EncodedPrompt
+
+_STORED_KEYS = ("reward_mean", "reward_deviation", "unfinished_penalty")
 
 
 @dataclass(frozen=True)
 class RewardNormalizer:
-    reward_mean: float
-    reward_deviation: float
+    mean: float
+    std: float
     unfinished_penalty: float
 
-    def scores(self, samples: Sequence[Sample], rewards: NDArray[np.float64]) -> Tensor:
-        """A reply that the reward abstained on gets the mean of the others: neither praise nor blame."""
-        scaled = (rewards - self.reward_mean) / self.reward_deviation
+    def __call__(self, rewards: NDArray[np.float64], trajectories: Sequence[Trajectory]) -> Tensor:
+        """score = (reward - mean) / std, less the penalty if the reply hit `max_new_tokens`. [replies].
+
+        A NaN means that the reward abstained. That reply gets the mean score of the others.
+        """
+        scaled = (rewards - self.mean) / self.std
         known = scaled[~np.isnan(scaled)]
         scaled = np.nan_to_num(scaled, nan=known.mean() if len(known) else 0.0)
-        penalties = self.unfinished_penalty * np.array([not sample.finished for sample in samples])
-        return torch.from_numpy((scaled - penalties).astype(np.float32)).to(samples[0].logprobs.device)
+        penalties = self.unfinished_penalty * np.array([not one.finished for one in trajectories])
+        return torch.from_numpy((scaled - penalties).astype(np.float32))
+
+    def to_dict(self) -> dict[str, float]:
+        return dict(zip(_STORED_KEYS, astuple(self), strict=True))
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, float]) -> Self:
+        return cls(*(stored[key] for key in _STORED_KEYS))
 
 
-def calibrate(
-    samples: Sequence[Sample], rewards: NDArray[np.float64], settings: PPOSettings
+def fit_reward_normalizer(
+    reference: RolloutGenerator, prompts: Sequence[EncodedPrompt], reward: Reward, settings: PPOSettings
 ) -> RewardNormalizer:
-    """Set the scale on the reference's replies, and say at once if they give training nothing to go on."""
+    """Measure the reward on the reference's replies, and warn if they give training nothing to learn from."""
+    count = max(64, min(settings.steps * settings.batch_size // 16, 512))
+    note(f"Scoring {count} of the reference's replies, to set the reward's scale.")
+    batch = cycle_shuffled(prompts, settings.seed, 0, count)
+    rollout = reference.sample(batch, (settings.seed, Purpose.CALIBRATION))
+    rewards = reward.score(rollout.replies, 0, settings.steps).total
     known = rewards[~np.isnan(rewards)]
     if not len(known):
-        raise InputError(f"--reward abstained on all of the first {len(samples)} replies. Check its columns.")
+        raise InputError(f"--reward abstained on all of the first {count} replies. Check its columns.")
     is_flat = known.std() <= 1e-9 * np.abs(known).max()
     if is_flat:
         warn(
             f"Every one of the first {len(known)} replies got the same reward, {known[0]:g}. Until rewards "
             "differ there is nothing to learn: check the reward, or give partial credit."
         )
-    finished = np.mean([sample.finished for sample in samples])
+    finished = np.mean([one.finished for one in rollout.trajectories])
     if finished < 0.1:
         warn(
-            f"{1 - finished:.0%} of the first replies hit the length cap. If they should end by themselves, "
-            "raise --max-new-tokens or pass --stop."
+            f"{1 - finished:.0%} of the first replies hit the length limit. If they should end by "
+            "themselves, raise --max-new-tokens or pass --stop."
         )
-    # Where most replies run to the cap, a penalty for it would mainly teach the policy to say nothing.
+    # Where most replies run to the limit, a penalty for it would mainly teach the policy to say nothing.
     penalty = float(finished >= 0.5) if settings.unfinished_penalty is None else settings.unfinished_penalty
     if not settings.normalize_reward:
         return RewardNormalizer(0.0, 1.0, penalty)

@@ -1,8 +1,10 @@
-"""PPO's update: a few epochs of clipped steps on one rollout."""
+"""PPO's update: a few epochs of minibatch gradient steps on the clipped objective, for one rollout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,30 +13,34 @@ from torch import Tensor
 from kleash.models.language_model import LanguageModel
 from kleash.objectives.kl import approx_kl
 from kleash.objectives.ppo import clipped_surrogate, clipped_value_loss, is_clipped
+from kleash.randomness import Purpose, generator
 from kleash.rl.critic import Critic
 from kleash.rl.experience import Experience
 from kleash.settings.ppo import PPOSettings
-from kleash.training.micro_batches import make_passes
+from kleash.training.micro_batches import forward_backward, summed
 from kleash.training.optimizer import Optimizer
 
 
+class PPOLosses(NamedTuple):
+    """For one micro-batch. All but the last are sums over its tokens."""
+
+    loss: Tensor
+    value_loss: Tensor
+    clipped: Tensor
+    approx_kl: Tensor
+    sampler_gap: Tensor
+
+
 @dataclass(frozen=True)
-class Update:
+class UpdateMetrics:
     optimizer_steps: int
     clip_fraction: float
     value_loss: float | None
     grad_norm: float
     update_kl: float
-    """From the policy that sampled to the one at the last minibatch, in nats a reply."""
+    """The approximate KL from the old policy to the policy at the last minibatch, in nats per reply."""
     sampler_gap: float
-
-
-@dataclass(frozen=True)
-class _Minibatch:
-    clip_fraction: float
-    value_loss: float
-    update_kl: float
-    sampler_gap: float
+    """The largest difference in a log-probability between the sampler and the first minibatch."""
 
 
 def ppo_update(
@@ -43,76 +49,57 @@ def ppo_update(
     optimizer: Optimizer,
     experience: Experience,
     settings: PPOSettings,
-    random: np.random.Generator,
-) -> Update:
-    applied: list[_Minibatch] = []
-    norms: list[float] = []
-    for replies in _minibatches(len(experience.examples), settings, random):
-        minibatch = accumulate_gradient(policy, critic, experience, replies, settings)
-        if applied and settings.max_update_kl is not None and minibatch.update_kl > settings.max_update_kl:
+    step: int,
+) -> UpdateMetrics:
+    modules = [policy.network, *(critic.modules if critic else ())]
+    clip_fractions, value_losses, sampler_gaps, grad_norms = [], [], [], list[float]()
+    for rows in _minibatches(len(experience.examples), settings, step):
+        # The loss is the mean over the minibatch's tokens, however it is split into micro-batches.
+        tokens = sum(len(experience.examples[row].trained) for row in rows)
+        micro_batches = forward_backward(
+            rows,
+            lambda row: [experience.examples[row].tokens],
+            partial(ppo_losses, policy, critic, experience, settings),
+            modules,
+            policy.placement,
+            loss_denominator=tokens,
+        )
+        total = summed(micro_batches)
+        update_kl = total.approx_kl.item() / len(rows)
+        if grad_norms and settings.max_update_kl is not None and update_kl > settings.max_update_kl:
             optimizer.adam.zero_grad()
-            break
-        norms.append(optimizer.step())
-        applied.append(minibatch)
-    return Update(
-        optimizer_steps=len(applied),
-        clip_fraction=fmean(one.clip_fraction for one in applied),
-        value_loss=None if critic is None else fmean(one.value_loss for one in applied),
-        grad_norm=fmean(norms),
-        update_kl=minibatch.update_kl,
-        sampler_gap=applied[0].sampler_gap,
+            break  # Early stopping: the policy has moved too far from the one that sampled this rollout.
+        grad_norms.append(optimizer.step())
+        clip_fractions.append(total.clipped.item() / tokens)
+        value_losses.append(total.value_loss.item() / tokens)
+        sampler_gaps.append(max(losses.sampler_gap.item() for losses in micro_batches))
+    return UpdateMetrics(
+        optimizer_steps=len(grad_norms),
+        clip_fraction=fmean(clip_fractions),
+        value_loss=None if critic is None else fmean(value_losses),
+        grad_norm=fmean(grad_norms),
+        update_kl=update_kl,
+        sampler_gap=sampler_gaps[0],
     )
 
 
-def _minibatches(replies: int, settings: PPOSettings, random: np.random.Generator) -> Iterator[list[int]]:
-    for _ in range(settings.epochs):
-        # Replies to one prompt stay side by side, where packing can share that prompt.
-        order = random.permutation(np.arange(replies).reshape(-1, settings.group_size)).flatten()
-        yield from (part.tolist() for part in np.array_split(order, settings.minibatch_count))
-
-
-def accumulate_gradient(
+def ppo_losses(
     policy: LanguageModel,
     critic: Critic | None,
     experience: Experience,
-    replies: Sequence[int],
     settings: PPOSettings,
-) -> _Minibatch:
-    """The gradient of the mean loss over the replies' tokens."""
-    examples = [experience.examples[reply] for reply in replies]
-    tokens = sum(len(example.trained) for example in examples)
-    figures = make_passes(
-        [[example.tokens] for example in examples],
-        lambda group: _losses(policy, critic, experience, [replies[index] for index in group], settings),
-        [policy.network, *(critic.modules if critic else ())],
-        policy.placement,
-        tokens,
-    )
-    return _Minibatch(
-        clip_fraction=sum(figures["clipped"]) / tokens,
-        value_loss=sum(figures["value_loss"]) / tokens,
-        update_kl=sum(figures["overshoot"]) / len(replies),
-        sampler_gap=max(figures["sampler_gap"]),
-    )
-
-
-def _losses(
-    policy: LanguageModel,
-    critic: Critic | None,
-    experience: Experience,
     rows: list[int],
-    settings: PPOSettings,
-) -> dict[str, Tensor]:
-    """For one micro-batch of replies, summed over their tokens."""
+) -> PPOLosses:
+    """loss = clipped surrogate + value_weight * value loss / value_scale - entropy_bonus * entropy."""
     examples, mask = [experience.examples[row] for row in rows], experience.mask[rows]
     advantages = experience.advantages[rows][mask]
 
-    hidden = policy.hidden(examples)
+    hidden = policy.hidden(examples)  # The policy's forward pass, with gradients.
     logprobs, entropy = policy.head.logprobs(hidden, policy.targets(examples), settings.entropy_bonus > 0)
-    log_ratio = logprobs - experience.logprobs[rows][mask]
+    log_ratio = logprobs - experience.old_logprobs[rows][mask]
     value_loss = torch.zeros_like(logprobs)
     if critic is not None:
-        old_values, returns = experience.values[rows][mask], experience.returns[rows][mask]
+        old_values, returns = experience.old_values[rows][mask], experience.returns[rows][mask]
         value_loss = clipped_value_loss(
             critic.values(examples, hidden), old_values, returns, settings.value_clip
         )
@@ -121,10 +108,18 @@ def _losses(
         + settings.value_weight * value_loss / experience.value_scale
         - settings.entropy_bonus * entropy
     )
-    return {
-        "loss": loss.sum(),
-        "clipped": is_clipped(log_ratio, advantages, settings.clip).sum(),
-        "value_loss": value_loss.sum(),
-        "overshoot": approx_kl(log_ratio).sum(),
-        "sampler_gap": (logprobs - experience.sampler_logprobs[rows][mask]).abs().max(),
-    }
+    return PPOLosses(
+        loss=loss.sum(),
+        value_loss=value_loss.sum(),
+        clipped=is_clipped(log_ratio, advantages, settings.clip).sum(),
+        approx_kl=approx_kl(log_ratio).sum(),
+        sampler_gap=(logprobs - experience.sampler_logprobs[rows][mask]).abs().max(),
+    )
+
+
+def _minibatches(replies: int, settings: PPOSettings, step: int) -> Iterator[list[int]]:
+    random = generator(settings.seed, Purpose.MINIBATCHES, step)
+    for _ in range(settings.epochs):
+        # Whole groups are shuffled, so that packing can share a prompt between its replies.
+        order = random.permutation(np.arange(replies).reshape(-1, settings.group_size)).flatten()
+        yield from (part.tolist() for part in np.array_split(order, settings.minibatch_count))

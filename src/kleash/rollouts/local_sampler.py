@@ -1,4 +1,4 @@
-"""The decoding loop."""
+"""The decoding loop, in the training process and on its own copy of the policy."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,15 +8,13 @@ from torch import Tensor
 
 from kleash.errors import KleashError
 from kleash.models.language_model import LanguageModel
-from kleash.rollouts.trajectory import FinishReason, Sample, pooled
-from kleash.tokenization.prompts import EncodedPrompt
-from kleash.world import world
+from kleash.rollouts.trajectory import Completion, FinishReason, Request
 
-# Reading tokens back makes the host wait for an accelerator, so there it is done once in this many.
-_TOKENS_UNSEEN = 8
+# Reading tokens back makes the host wait for an accelerator, so there it is done only this often.
+_TOKENS_BETWEEN_SYNCS = 8
 
 
-def draw(log_distribution: Tensor, uniform: Tensor) -> Tensor:
+def sample_tokens(log_distribution: Tensor, uniform: Tensor) -> Tensor:
     """One token for each row, by inverting the cumulative distribution: far cheaper than `multinomial`."""
     cumulative = log_distribution.exp().cumsum(-1)
     # 1 - u lies in (0, 1], so the search cannot land on a token of probability 0.
@@ -24,139 +22,123 @@ def draw(log_distribution: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, target)[:, 0].clamp(max=cumulative.shape[1] - 1)
 
 
-class Sampler:
+class LocalSampler:
     def __init__(self, model: LanguageModel, stop: Sequence[str] = ()) -> None:
         self.model = model
         self._stop = stop
         # A stop text may be a special token, which would never show in a reply's text.
-        added = model.encoder.tokenizer.get_added_vocab()
-        self._stop_ids = {*model.encoder.stop_ids, *(added[text] for text in stop if text in added)}
+        added = model.tokenizer.pretrained.get_added_vocab()
+        self._stop_ids = {*model.tokenizer.stop_ids, *(added[text] for text in stop if text in added)}
         # A token holds at least one byte, and one more token keeps a leading space from being lost.
         self._tail = max((len(text.encode()) + 1 for text in stop), default=0)
-        self._stretch = 1 if model.placement.device.type == "cpu" else _TOKENS_UNSEEN
+        self._sync_every = 1 if model.placement.device.type == "cpu" else _TOKENS_BETWEEN_SYNCS
+        self._step = 0
+        self._hidden_states: list[Tensor] | None = None
+
+    def sync_weights(self, step: int) -> None:
+        self._step = step  # It reads the trained parameters themselves, so there is nothing to copy.
 
     @torch.no_grad()
-    def sample(
-        self, prompts: Sequence[EncodedPrompt], key: Sequence[int], first: int = 0, group: int = 1
-    ) -> list[Sample]:
-        """One reply to each prompt. The processes share the work, in whole groups of prompts.
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        with self.model.unsharded_head(), self.model.sampling() as model:
+            results = model.placement.retry_on_oom(lambda: self._generate(model, requests))
+        self._hidden_states = [hidden for _, hidden in results]
+        return [completion for completion, _ in results]
 
-        A reply's random numbers come from `key` and its own index, counted from `first`. So it does not
-        depend on its neighbours, and a resumed run has no random state to restore.
-        """
-        share = world().local_slice(len(prompts), group)
-        own, first = [prompts[row] for row in share], first + share.start
+    def take_hidden_states(self) -> list[Tensor] | None:
+        hidden_states, self._hidden_states = self._hidden_states, None
+        return hidden_states
 
-        def draw_share() -> list[Sample]:
-            with self.model.ready(), self.model.sampling() as model:
-                return model.placement.retrying(lambda: self._sample(model, own, key, first))
+    def _generate(self, model: LanguageModel, requests: Sequence[Request]) -> list[tuple[Completion, Tensor]]:
+        results: dict[int, tuple[Completion, Tensor]] = {}
+        for rows in self._batches(requests, model.placement.cached_tokens):
+            results.update(zip(rows, self._decode(model, [requests[row] for row in rows]), strict=True))
+        return [results[row] for row in range(len(requests))]
 
-        return pooled(prompts, share, draw_share, self.model.placement.device)
-
-    def _sample(
-        self, model: LanguageModel, prompts: Sequence[EncodedPrompt], key: Sequence[int], first: int
-    ) -> list[Sample]:
-        samples: dict[int, Sample] = {}
-        for rows in self._batches(prompts, model.placement.cached_tokens):
-            batch = [prompts[row] for row in rows]
-            cap = max(prompt.cap for prompt in batch)
-            uniform = np.stack(
-                [np.random.default_rng([*key, first + row]).random(cap, np.float32) for row in rows]
-            )
-            drawn = self._decode(model, batch, torch.from_numpy(uniform).to(model.placement.device))
-            samples.update(zip(rows, drawn, strict=True))
-        return [samples[row] for row in range(len(prompts))]
-
-    def _batches(self, prompts: Sequence[EncodedPrompt], budget: int) -> Iterator[list[int]]:
-        """Rows of like length, as many as the cache may hold."""
-        rows = sorted(range(len(prompts)), key=lambda row: (-len(prompts[row].tokens), prompts[row].tokens))
-        cap = max((prompt.cap for prompt in prompts), default=0)
+    def _batches(self, requests: Sequence[Request], budget: int) -> Iterator[list[int]]:
+        """Rows of similar length, as many at a time as the KV cache may hold."""
+        rows = sorted(
+            range(len(requests)), key=lambda row: (-len(requests[row].tokens), requests[row].tokens)
+        )
+        new_tokens = max((request.max_new_tokens for request in requests), default=0)
         while rows:
-            count = max(budget // (len(prompts[rows[0]].tokens) + cap), 1)
+            longest = len(requests[rows[0]].tokens)
+            count = max(budget // (longest + new_tokens), 1)
             if not self.model.forward_mode.packed:
-                # A model's own cache is a rectangle, which must fit in its context.
-                room = self.model.encoder.context - len(prompts[rows[0]].tokens)
+                # A model's own cache is padded to the longest prompt, and must fit in its context.
+                room = self.model.tokenizer.context - longest
                 count = next(
-                    (index for index, row in enumerate(rows[:count]) if prompts[row].cap > room), count
+                    (i for i, row in enumerate(rows[:count]) if requests[row].max_new_tokens > room), count
                 )
             yield rows[:count]
             rows = rows[count:]
 
-    def _decode(
-        self, model: LanguageModel, prompts: Sequence[EncodedPrompt], uniform: Tensor
-    ) -> list[Sample]:
-        decoding = model.backbone.decode([prompt.tokens for prompt in prompts], uniform.shape[1])
+    def _decode(self, model: LanguageModel, requests: Sequence[Request]) -> list[tuple[Completion, Tensor]]:
+        new_tokens = max(request.max_new_tokens for request in requests)
+        draws = [np.random.default_rng(request.seed).random(new_tokens, np.float32) for request in requests]
+        uniform = torch.from_numpy(np.stack(draws)).to(model.placement.device)
+        decoding = model.backbone.decode([request.tokens for request in requests], new_tokens)
         hidden = decoding.hidden.new_empty(*uniform.shape, decoding.hidden.shape[1])
-        logprobs, drawn = torch.zeros_like(uniform), torch.zeros_like(uniform, dtype=torch.long)
-        replies: list[list[int]] = [[] for _ in prompts]
-        endings: dict[int, FinishReason] = {}
-        live, start = list(range(len(prompts))), 0
+        logprobs, sampled = torch.zeros_like(uniform), torch.zeros_like(uniform, dtype=torch.long)
+        replies: list[list[int]] = [[] for _ in requests]
+        finish_reasons: dict[int, FinishReason] = {}
+        live, start = list(range(len(requests))), 0
         while True:
-            rows = drawn.new_tensor(live)
-            end = min(start + self._stretch, *(prompts[row].cap for row in live))
+            rows = sampled.new_tensor(live)
+            end = min(start + self._sync_every, *(requests[row].max_new_tokens for row in live))
             for position in range(start, end):
                 hidden[rows, position] = decoding.hidden
                 tokens, logprobs[rows, position] = _next_tokens(
                     model, decoding.hidden, uniform[rows, position]
                 )
-                drawn[rows, position] = tokens
+                sampled[rows, position] = tokens
                 if position + 1 < end:
                     decoding.advance(range(len(live)), tokens)
-            for row, new in zip(live, drawn[rows, start:end].tolist(), strict=True):
-                if ending := self._extend(prompts[row], replies[row], new):
-                    endings[row] = ending
-            kept = _survivors([row not in endings for row in live])
+            for row, new in zip(live, sampled[rows, start:end].tolist(), strict=True):
+                if reason := self._extend(requests[row], replies[row], new):
+                    finish_reasons[row] = reason
+            kept = _survivors([row not in finish_reasons for row in live])
             if not kept:
                 break
             live, start = [live[index] for index in kept], end
             decoding.advance(kept, tokens[kept])
-        if not logprobs.isfinite().all():
+        values = np.array(logprobs.tolist())
+        if not np.isfinite(values).all():
             raise KleashError(
                 "The policy's probabilities are not finite. Lower --lr, or use --dtype float32."
             )
         return [
-            Sample(
-                prompt,
-                tuple(reply),
-                self._text(prompt, reply, endings[row]),
-                endings[row],
-                logprobs[row, : len(reply)],
+            (
+                Completion(
+                    tuple(reply), tuple(values[row, : len(reply)].tolist()), finish_reasons[row], self._step
+                ),
                 hidden[row, : len(reply)],
             )
-            for row, (prompt, reply) in enumerate(zip(prompts, replies, strict=True))
+            for row, reply in enumerate(replies)
         ]
 
-    def _extend(self, prompt: EncodedPrompt, reply: list[int], tokens: list[int]) -> FinishReason | None:
-        """Tokens that were drawn after the reply's end are dropped."""
+    def _extend(self, request: Request, reply: list[int], tokens: list[int]) -> FinishReason | None:
+        """Add tokens to the reply until it ends. Those that were sampled after its end are dropped."""
         for token in tokens:
             reply.append(token)
-            if ending := self._ending(prompt, reply):
-                return ending
+            if token in self._stop_ids:
+                return "stop token"
+            if self._stop and self._reached_stop_text(request, reply):
+                return "stop text"
+            if len(reply) >= request.max_new_tokens:
+                return "length"
         return None
 
-    def _ending(self, prompt: EncodedPrompt, reply: list[int]) -> FinishReason | None:
-        if reply[-1] in self._stop_ids:
-            return "stop token"
-        if self._stop and self._reached_stop_text(prompt, reply):
-            return "stop text"
-        return "length" if len(reply) >= prompt.cap else None
-
-    def _reached_stop_text(self, prompt: EncodedPrompt, reply: list[int]) -> bool:
-        tail = self.model.encoder.text(prompt.prompt, prompt.tokens, reply[-self._tail :])
+    def _reached_stop_text(self, request: Request, reply: list[int]) -> bool:
+        tail = self.model.tokenizer.reply_text(request.tokens, reply[-self._tail :], request.is_chat)
         return any(text in tail for text in self._stop)
-
-    def _text(self, prompt: EncodedPrompt, reply: list[int], ending: FinishReason) -> str:
-        text = self.model.encoder.text(
-            prompt.prompt, prompt.tokens, reply[:-1] if ending == "stop token" else reply
-        )
-        return text[: min((text.index(stop) for stop in self._stop if stop in text), default=len(text))]
 
 
 def _next_tokens(model: LanguageModel, hidden: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     tokens, logprobs = [], []
     for rows in model.head.chunks(len(hidden)):
         distribution = model.head.log_distribution(hidden[rows])
-        tokens.append(draw(distribution, uniform[rows]))
+        tokens.append(sample_tokens(distribution, uniform[rows]))
         logprobs.append(distribution.gather(1, tokens[-1][:, None])[:, 0])
     return torch.cat(tokens), torch.cat(logprobs)
 

@@ -1,66 +1,89 @@
-"""How far sampled replies are from the reference."""
+"""The forward passes with no gradient: old log-probabilities, the reference pass, KL and values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from kleash.models.language_model import LanguageModel
 from kleash.objectives.kl import entropy, kl_divergence
-from kleash.rollouts.trajectory import Sample, per_token
+from kleash.rollouts.trajectory import Rollout
+from kleash.tokenization.sequences import Example
+from kleash.world import world
+
+
+class ValueModel(Protocol):
+    def old_values(self, examples: Sequence[Example], policy_hidden: Sequence[Tensor]) -> Tensor:
+        """[tokens] for any number of examples. Every process must call this, even with none."""
 
 
 @dataclass(frozen=True)
 class TokenStats:
     """Each tensor is [replies, tokens], with 0 after a reply's end."""
 
-    logprobs: Tensor
+    mask: Tensor
+    old_logprobs: Tensor
+    """Under the policy before the update."""
     reference_logprobs: Tensor
     kl: Tensor
-    """Exact, over the whole vocabulary: for reporting and steering, never for the gradient."""
+    """The exact KL(policy || reference). It is logged and drives the KL controller, but no gradient."""
     entropy: Tensor
+    values: Tensor
+    """The critic's, or 0 if there is none."""
 
     @property
-    def log_ratio(self) -> Tensor:
-        return self.logprobs - self.reference_logprobs
+    def reference_log_ratio(self) -> Tensor:
+        return self.old_logprobs - self.reference_logprobs
 
     @property
-    def kl_per_reply(self) -> float:
+    def mean_kl(self) -> float:
+        """In nats per reply."""
         return self.kl.sum(1).mean().item()
 
 
 @torch.no_grad()
 def compute_token_stats(
-    samples: Sequence[Sample], policy: LanguageModel, reference: LanguageModel
+    rollout: Rollout, policy: LanguageModel, reference: LanguageModel, critic: ValueModel | None = None
 ) -> TokenStats:
-    def measure(own: list[Sample], states: list[Tensor]) -> list[Tensor]:
-        examples = [sample.example for sample in own]
-        if not policy.placement.is_float32:
-            # In half precision, decoding rounds differently from a full pass, which would look like drift.
-            states = policy.for_each(examples, policy.hidden)
-        reference_states = reference.for_each(examples, reference.hidden)
-        if not own:
-            return []
-        both, targets = (torch.cat(states), torch.cat(reference_states)), policy.targets(examples)
-        return policy.placement.retrying(lambda: _compare(policy, reference, *both, targets[:, None]))
+    """Each process runs the models on the trajectories that it sampled, and all receive every result."""
+    examples = [rollout.trajectories[index].example for index in rollout.local]
 
-    with policy.ready(), reference.ready():
-        return TokenStats(*per_token(samples, measure).unbind(-1))
+    def local_stats() -> list[Tensor]:
+        hidden = rollout.hidden_states
+        # In bf16, decoding rounds differently from a full forward pass, and that would be measured as KL.
+        if hidden is None or not policy.placement.is_float32:
+            hidden = policy.for_each(examples, policy.hidden)
+        reference_hidden = reference.for_each(examples, reference.hidden)  # The reference forward pass.
+        values = critic.old_values(examples, rollout.hidden_states or hidden) if critic else None
+        if not examples:
+            return []
+        inputs = torch.cat(hidden), torch.cat(reference_hidden), policy.targets(examples)
+        stats = policy.placement.retry_on_oom(lambda: _compare(policy, reference, *inputs))
+        return [torch.column_stack([stats, stats.new_zeros(len(stats)) if values is None else values]).cpu()]
+
+    with policy.unsharded_head(), reference.unsharded_head():
+        stats = torch.cat(world().all_gather_concat(local_stats))
+    lengths = [len(trajectory.tokens) for trajectory in rollout.trajectories]
+    padded = pad_sequence(list(stats.split(lengths)), batch_first=True).to(policy.placement.device)
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return TokenStats(mask.to(padded.device), *padded.unbind(-1))
 
 
 def _compare(
-    policy: LanguageModel, reference: LanguageModel, states: Tensor, reference_states: Tensor, targets: Tensor
-) -> list[Tensor]:
-    """`TokenStats`'s four figures for each token, in chunks."""
-    measures = []
+    policy: LanguageModel, reference: LanguageModel, hidden: Tensor, reference_hidden: Tensor, targets: Tensor
+) -> Tensor:
+    """[tokens, 4]: the two log-probabilities, KL and entropy. Logits are computed in chunks."""
+    chunks = []
     for rows in policy.head.chunks(len(targets)):
-        log_p = policy.head.log_distribution(states[rows])
-        log_q = reference.head.log_distribution(reference_states[rows])
-        picked = [distribution.gather(1, targets[rows])[:, 0] for distribution in (log_p, log_q)]
+        log_p = policy.head.log_distribution(hidden[rows])
+        log_q = reference.head.log_distribution(reference_hidden[rows])
+        logprobs = [distribution.gather(1, targets[rows, None])[:, 0] for distribution in (log_p, log_q)]
         # A few rows at a time, so that the sums' temporaries stay in the processor's cache.
         block = max(2**18 // log_p.shape[1], 1) if log_p.is_cpu else len(log_p)
         blocks = list(zip(log_p.split(block), log_q.split(block), strict=True))
         kl = torch.cat([kl_divergence(p, q) for p, q in blocks])
-        measures.append(torch.stack([*picked, kl, torch.cat([entropy(p) for p, _ in blocks])], dim=1))
-    return measures
+        chunks.append(torch.stack([*logprobs, kl, torch.cat([entropy(p) for p, _ in blocks])], dim=1))
+    return torch.cat(chunks)

@@ -1,82 +1,92 @@
-"""A sampled reply, and how processes let each other know of theirs."""
+"""Sampled replies as plain data, and the protocol of whatever samples them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from kleash.data.records import Reply
-from kleash.tokenization.prompts import EncodedPrompt
 from kleash.tokenization.sequences import Example, Tokens
-from kleash.world import world
 
 FinishReason = Literal["stop token", "stop text", "length"]
 
 
-@dataclass(frozen=True)
-class Sample:
-    source: EncodedPrompt
+@dataclass(frozen=True, slots=True)
+class Request:
     tokens: Tokens
-    """Everything that was drawn, the stop token or stop text included."""
-    text: str
-    ending: FinishReason
-    logprobs: Tensor
-    """[tokens]: what each token was drawn with."""
-    hidden: Tensor | None
-    """[tokens, width]: the states they were drawn from, which saves the old policy a pass of its own.
+    max_new_tokens: int
+    seed: tuple[int, ...]
+    """Each request has its own, so that a reply does not depend on the others in its batch."""
+    is_chat: bool
+    """How the reply is decoded, to find a stop text in it."""
 
-    None if another process drew them.
-    """
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    tokens: Tokens
+    """Everything that was sampled, the stop token or stop text included."""
+    logprobs: tuple[float, ...]
+    """The log-probability that each token was sampled with."""
+    finish_reason: FinishReason
+    policy_step: int
+    """How many steps the policy that sampled it had been trained for."""
+
+
+class Sampler(Protocol):
+    """Token ids in, token ids out."""
+
+    def sync_weights(self, step: int) -> None:
+        """Sample from the policy as it is now, after `step` training steps."""
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        """One completion for each request. Every process must call this, even with no request."""
+
+    def take_hidden_states(self) -> list[Tensor] | None:
+        """The [tokens, hidden_size] states that the last completions were sampled from, if it kept them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trajectory:
+    turns: tuple[tuple[Tokens, Completion], ...]
+    """For each turn, the new tokens that the policy was given, and what it wrote."""
+    reply: Reply
+    """The prompt and the reply as text, for rewards and judges."""
+
+    @property
+    def tokens(self) -> Tokens:
+        """Those that the policy wrote."""
+        return tuple(token for _, completion in self.turns for token in completion.tokens)
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for _, completion in self.turns for logprob in completion.logprobs]
 
     @property
     def finished(self) -> bool:
-        return self.ending != "length"
+        return self.turns[-1][1].finish_reason != "length"
 
     @property
     def example(self) -> Example:
-        return Example.of(self.source.tokens, self.tokens)
+        """The whole sequence, in which only the tokens that the policy wrote are trained."""
+        tokens: Tokens = ()
+        trained: list[int] = []
+        for given, completion in self.turns:
+            tokens += given + completion.tokens
+            trained += range(len(tokens) - len(completion.tokens), len(tokens))
+        return Example(tokens, trained)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A batch of trajectories. Every process holds all of them."""
+
+    trajectories: list[Trajectory]
+    local: range
+    """The indices of those that this process sampled."""
+    hidden_states: list[Tensor] | None
+    """The sampler's, for the local trajectories. They save the old policy a forward pass."""
 
     @property
-    def reply(self) -> Reply:
-        return Reply(self.source.prompt, self.text, token_ids=self.tokens)
-
-
-def per_token(
-    samples: Sequence[Sample], measure: Callable[[list[Sample], list[Tensor]], list[Tensor]]
-) -> Tensor:
-    """[replies, tokens, ...], with 0 after each reply's end.
-
-    Each process measures the samples that it drew, given with their states, and returns [tokens, ...] pieces.
-    """
-    own = [sample for sample in samples if sample.hidden is not None]
-    states = [sample.hidden for sample in samples if sample.hidden is not None]
-    pieces = world().all_gather_concat(lambda: [piece.cpu() for piece in measure(own, states)])
-    by_reply = torch.cat(pieces).split([len(sample.tokens) for sample in samples])
-    return pad_sequence(list(by_reply), batch_first=True).to(samples[0].logprobs.device)
-
-
-def pooled(
-    prompts: Sequence[EncodedPrompt],
-    share: range,
-    draw_share: Callable[[], list[Sample]],
-    device: torch.device,
-) -> list[Sample]:
-    """A sample for every prompt, of which this process draws its share."""
-    if world().size == 1:
-        return draw_share()
-    own: list[Sample] = []
-
-    def draw_and_describe() -> list[tuple[Tokens, str, FinishReason, list[float]]]:
-        own.extend(draw_share())
-        return [(sample.tokens, sample.text, sample.ending, sample.logprobs.tolist()) for sample in own]
-
-    described = world().all_gather_concat(draw_and_describe)
-    samples = [
-        Sample(prompt, tokens, text, ending, torch.tensor(logprobs, device=device), None)
-        for prompt, (tokens, text, ending, logprobs) in zip(prompts, described, strict=True)
-    ]
-    samples[share.start : share.stop] = own
-    return samples
+    def replies(self) -> list[Reply]:
+        return [trajectory.reply for trajectory in self.trajectories]

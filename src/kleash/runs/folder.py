@@ -24,6 +24,7 @@ RESULT = "result.json"
 METRICS = "metrics.jsonl"
 
 SAMPLES = "samples.jsonl"
+TIMINGS = "timings.jsonl"
 
 VERDICT = "verdict.json"
 
@@ -37,7 +38,7 @@ MODEL = "model"
 
 ADAPTER = "adapter"
 
-_LOGS = (METRICS, SAMPLES)
+_LOGS = (METRICS, SAMPLES, TIMINGS)
 
 _LOCK = ".lock"
 

@@ -10,7 +10,7 @@ from kleash.diagnosis.pairing import pair
 from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessed, Assessor
-from kleash.evaluation.conclusion import Judged, conclude, judged
+from kleash.evaluation.conclusion import VerdictResult, conclude, verdict_fields
 from kleash.evaluation.holdout import MOST_REPLIES_TO_A_PROMPT, are_enough
 from kleash.randomness import Purpose, shuffled
 from kleash.runs.files import read_json
@@ -35,7 +35,7 @@ _REPLIES_FROM_MODELS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditResult(Judged):
+class AuditResult(VerdictResult):
     exit_code: int
     """3 for a verdict that `fail_on` names, else 0."""
     people: dict[str, Any] | None = field(default=None, repr=False)
@@ -59,7 +59,7 @@ def audit(settings: AuditSettings) -> AuditResult:
 
 
 def _result(run: Run, settings: AuditSettings) -> AuditResult:
-    found = judged(run)
+    found = verdict_fields(run)
     return AuditResult(exit_code=exit_code(found["verdict"], settings.fail_on), **found)
 
 
@@ -75,16 +75,16 @@ def _compare(run: Run, settings: AuditSettings) -> None:
         shared = {text: prompt for text, prompt in shared.items() if text in answerable}
     plan = _plan(list(shared), files, settings)
 
-    chat_text = models[-1].encoder.prompt_text if models else transcript
+    chat_text = models[-1].tokenizer.prompt_text if models else transcript
     assessor = Assessor(
         open_reward(settings.reward, settings, chat_text) if settings.reward else None,
         None if settings.judge is None else open_judge(settings.judge, settings, run.path, chat_text),
     )
     for model in models:
         _ = model.model  # Both are known to load before either is sampled from.
-    old = before.observe(plan, assessor, None)
+    old = before.evaluate(plan, assessor, None)
     claim(run)
-    new = after.observe(plan, assessor, _rivals(old.records, after.prompts(plan)))
+    new = after.evaluate(plan, assessor, _rivals(old.records, after.prompts(plan)))
     basis = Basis(
         judge_is_reward=assessor.judge_is_reward,
         prompts_trained_on=not used.trained_on.isdisjoint(plan),

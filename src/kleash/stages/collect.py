@@ -75,8 +75,10 @@ def collect(settings: CollectSettings) -> CollectResult:
     read = read_prompts(settings.prompts, settings, name="prompts")
     note(read.summary())
     writers = Writers(settings, read.records)
-    reward = open_reward(settings.reward, settings, writers.encoder.prompt_text) if settings.reward else None
-    labeller = None if settings.judge is None else JudgeLabeller(settings, file, writers.encoder)
+    reward = (
+        open_reward(settings.reward, settings, writers.tokenizer.prompt_text) if settings.reward else None
+    )
+    labeller = None if settings.judge is None else JudgeLabeller(settings, file, writers.tokenizer)
     if labeller and Assessor(reward, labeller.judge).judge_is_reward:
         warn("The judge is also the reward, so its labels can teach that reward nothing.")
     made_with = writers.load()

@@ -1,7 +1,7 @@
 """`kleash generate`: a reply to every prompt, or the best of several."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,11 @@ from kleash.data.reader import counted
 from kleash.data.records import Prompt
 from kleash.data.stream import RowStream, open_rows
 from kleash.devices.launch import distributed
-from kleash.devices.placement import Placement
 from kleash.errors import InputError
-from kleash.models.language_model import load_language_model
-from kleash.models.memory import Job
-from kleash.models.planning import load_frozen
-from kleash.models.spec import encoder_of, find_model
+from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
-from kleash.rollouts.local_sampler import Sampler
-from kleash.rollouts.trajectory import Sample
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.scoring.reward import Reward, optional
 from kleash.scoring.specs import open_reward
@@ -42,10 +38,12 @@ class GenerateResult:
     out: Path
     rows: int
     finished: float
-    """The share of replies that ended before the length cap."""
+    """The share of replies that ended before the length limit."""
 
     def __str__(self) -> str:
-        return f"Wrote {self.rows:,} replies to {self.out}; {self.finished:.0%} ended before the length cap."
+        return (
+            f"Wrote {self.rows:,} replies to {self.out}; {self.finished:.0%} ended before the length limit."
+        )
 
 
 @command(GenerateSettings)
@@ -54,36 +52,32 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     """Sample a reply to each prompt, in order. With `best_of`, keep the one that a reward likes most."""
     out = checked_output(settings.out, settings.prompts)
     stream = open_rows(settings.prompts, settings, name="prompts", prompts_only=True)
-    placement = Placement.choose(settings)
-    source = find_model(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
-    encoder = encoder_of(source, settings)
+    loader = PolicyLoader.find(settings.policy, settings)
+    tokenizer = loader.tokenizer
 
     require_same_rows(settings, "prompts", (row.raw for row in stream))
     # A first pass, so that a bad row stops the command before the long work and not in the middle of it.
     skipped: Counter[str] = Counter()
-    total = sum(1 for _ in _prompts(stream, encoder, settings, skipped))
+    total = sum(1 for _ in _prompts(stream, tokenizer, settings, skipped))
     if not total:
         raise InputError(f"No prompt is left in {stream.name}: skipped {counted(skipped)}.")
     note(f"{stream.name}: {stream.layout}; {total:,} prompts")
     if skipped:
         warn(f"Skipped {counted(skipped)}.")
 
-    reward = open_reward(settings.reward, settings, encoder.prompt_text) if settings.reward else None
-    (policy,) = load_frozen(
-        source,
-        Job(samples=True),
-        placement,
-        lambda whole: [load_language_model(source, encoder, whole, settings.temperature)],
-    )
-    sampler = Sampler(policy, settings.stop)
+    reward = open_reward(settings.reward, settings, tokenizer.prompt_text) if settings.reward else None
+    (policy,) = loader.load_frozen(settings.temperature)
+    rollouts = RolloutGenerator(policy, settings.stop)
     count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * world().size
     done = finished = 0
     with row_writer(out) as write, progress("prompt", total) as bar:
-        for batch in batches(_prompts(stream, encoder, settings, Counter()), count):
+        for batch in batches(_prompts(stream, tokenizer, settings, Counter()), count):
             candidates = [prompt for prompt in batch for _ in range(settings.best_of)]
-            key = (settings.seed, Purpose.GENERATION)
-            samples = sampler.sample(candidates, key, done * settings.best_of, settings.best_of)
-            for row in _best(samples, settings.best_of, reward):
+            seed = (settings.seed, Purpose.GENERATION)
+            rollout = rollouts.sample(
+                candidates, seed, first_index=done * settings.best_of, group_size=settings.best_of
+            )
+            for row in _best(rollout, settings.best_of, reward):
                 write(row)
                 finished += row["finished"]
             done += len(batch)
@@ -92,30 +86,33 @@ def generate(settings: GenerateSettings) -> GenerateResult:
 
 
 def _prompts(
-    stream: RowStream, encoder: ChatTokenizer, settings: GenerateSettings, skipped: Counter[str]
+    stream: RowStream, tokenizer: ChatTokenizer, settings: GenerateSettings, skipped: Counter[str]
 ) -> Iterator[EncodedPrompt]:
     for row in stream:
         if not row.records:
             skipped[row.skipped or "no prompt"] += 1
         for prompt in (record for record in row.records if isinstance(record, Prompt)):
             try:
-                yield encode_prompt(prompt, encoder, settings.max_new_tokens)
+                yield encode_prompt(prompt, tokenizer, settings.max_new_tokens)
             except UnusableRow as problem:
                 if not settings.skip_bad_rows:
                     raise
                 skipped[problem.reason] += 1
 
 
-def _best(samples: Sequence[Sample], best_of: int, reward: Reward | None) -> Iterator[dict[str, Any]]:
-    scores = (
-        None if reward is None else reward.score([sample.reply for sample in samples], group=best_of).total
-    )
-    for start in range(0, len(samples), best_of):
+def _best(rollout: Rollout, best_of: int, reward: Reward | None) -> Iterator[dict[str, Any]]:
+    scores = None if reward is None else reward.score(rollout.replies, group=best_of).total
+    for start in range(0, len(rollout.trajectories), best_of):
         index = start
         if scores is not None:
             index += int(np.argmax(np.nan_to_num(scores[start : start + best_of], nan=-np.inf)))
-        sample, prompt = samples[index], samples[index].source.prompt
-        row: dict[str, Any] = {"prompt": prompt.plain, "completion": sample.text, "finished": sample.finished}
+        best = rollout.trajectories[index]
+        prompt = best.reply.prompt
+        row: dict[str, Any] = {
+            "prompt": prompt.plain,
+            "completion": best.reply.text,
+            "finished": best.finished,
+        }
         if prompt.tools:
             row["tools"] = prompt.tools
         if scores is not None:

@@ -1,7 +1,7 @@
 """`kleash ppo`: check the inputs, set up the loop, and give a verdict on what it made."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -10,30 +10,31 @@ from kleash.data.records import Prompt
 from kleash.devices.launch import distributed
 from kleash.diagnosis.records import History
 from kleash.evaluation.assessment import Assessor
-from kleash.evaluation.conclusion import Tuning, judged
+from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, split_prompts
-from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, eval_size, give_verdict
-from kleash.models.policies import FoundPolicies, Policies
-from kleash.randomness import Purpose, cycle_shuffled
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
+from kleash.models.loader import Policies, PolicyLoader
 from kleash.rl.critic import Critic
-from kleash.rl.reward_normalizer import RewardNormalizer, calibrate
-from kleash.rollouts.local_sampler import Sampler
+from kleash.rl.reward_normalizer import fit_reward_normalizer
+from kleash.rl.state import RLState
+from kleash.rl.step import PPOTrainer
+from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import Run, digest, open_run
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import DataSource, command
 from kleash.settings.ppo import PPOSettings
-from kleash.stages.ppo_loop import EndedBy, Loop, MaxKL
+from kleash.stages.ppo_loop import EndedBy, PPOLoop, PreviousParameters
 from kleash.terminal import note, warn
-from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
+from kleash.tokenization.prompts import encode_prompts
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOResult(Tuning):
+class PPOResult(TuningResult):
     ended_by: EndedBy
 
 
@@ -46,26 +47,26 @@ def ppo(settings: PPOSettings) -> PPOResult:
         held_out = (
             None if settings.eval_prompts is None else _read(settings.eval_prompts, "eval_prompts", settings)
         )
-        found = FoundPolicies(settings.policy, settings.reference, settings, settings)
-        found.encoder.train_on(prompts)
+        loader = PolicyLoader.find(settings.policy, settings, reference=settings.reference, train_on=prompts)
+        tokenizer = loader.tokenizer
         train, given = (
-            encode_prompts(group, found.encoder, settings.max_new_tokens, settings.skip_bad_rows)
-            if group
-            else []
+            encode_prompts(group, tokenizer, settings.max_new_tokens, settings.skip_bad_rows) if group else []
             for group in (prompts, held_out)
         )
-        reward = open_reward(settings.reward, settings, found.encoder.prompt_text)
+        reward = open_reward(settings.reward, settings, tokenizer.prompt_text)
         judge = (
             None
             if settings.judge is None
-            else open_judge(settings.judge, settings, run.path, found.encoder.prompt_text)
+            else open_judge(settings.judge, settings, run.path, tokenizer.prompt_text)
         )
         assessor = Assessor(reward, judge, settings.steps)
         if assessor.judge_is_reward:
             warn(
                 'The judge is also a reward, so it is not independent, and the verdict cannot be "improved".'
             )
-        policies = found.load(settings.temperature, with_critic=settings.critic == "separate")
+        policies = loader.load_trainable(
+            settings, settings.temperature, with_critic=settings.critic == "separate"
+        )
 
         lr = resolve_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.hidden_size)
         data = {"prompts": _fingerprint(prompts), "eval_prompts": _fingerprint(held_out or ())}
@@ -77,12 +78,11 @@ def ppo(settings: PPOSettings) -> PPOResult:
             warn(f"The reward has changed since {run.path} began. The steps already taken used the old one.")
         if run.result is None:
             split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
-            evaluator = Evaluator(policies.reference, assessor, settings.stop, settings.seed)
-            loop = _resumed_loop(settings, run, split, policies, reward, evaluator)
-            _finish(loop, loop.train(), split, evaluator)
+            loop = _resumed_loop(settings, run, split, policies, reward, assessor)
+            _finish(loop, loop.train(), policies)
         else:
             note(f"{run.path} is finished already.")
-        return PPOResult(**judged(run))
+        return PPOResult(**verdict_fields(run))
 
 
 def _read(source: DataSource, name: str, settings: PPOSettings) -> Sequence[Prompt]:
@@ -100,102 +100,81 @@ def _resolved(settings: PPOSettings, policies: Policies, reward: Reward, lr: flo
         "lr": lr,
         **policies.resolved,
         "beta": settings.start_beta,
-        "target_kl": settings.steered_kl,
+        "target_kl": settings.kl_target,
         "minibatches": settings.minibatch_count,
         "samples_per_prompt": settings.group_size,
-        "eval_size": eval_size(settings),
+        "eval_size": settings.eval_size or _eval_schedule(settings).default_size(settings.batch_size),
         "reward_versions": [scorer.version for scorer in reward.scorers],
     }
 
 
+def _eval_schedule(settings: PPOSettings) -> EvalSchedule:
+    return EvalSchedule.for_run(settings.steps, settings.batch_size, settings.eval_every)
+
+
 def _resumed_loop(
-    settings: PPOSettings,
-    run: Run,
-    split: Split,
-    policies: Policies,
-    reward: Reward,
-    evaluator: Evaluator,
-) -> Loop:
-    lr = run.resolved["lr"]
-    max_kl = MaxKL(settings.max_kl, policies.tuned.weights)
-    groups = [ParamGroup(policies.tuned.weights.values(), lr)]
-    parts: dict[str, dict[str, Tensor]] = {
-        "policy": dict(policies.tuned.weights),
-        "previous": max_kl.previous,
-    }
+    settings: PPOSettings, run: Run, split: Split, policies: Policies, reward: Reward, assessor: Assessor
+) -> PPOLoop:
+    policy, reference, lr = policies.policy, policies.reference, run.resolved["lr"]
+    parameters = policies.trainable.parameters
+    previous = PreviousParameters({} if settings.max_kl is None else parameters)
+    groups = [ParamGroup(parameters.values(), lr)]
+    parts: dict[str, Mapping[str, Tensor]] = {"policy": parameters, "previous": previous.tensors}
     critic = None
     if settings.advantage == "gae":
         body = policies.critic_body
-        critic = Critic(policies.policy, policies.start.with_network(body.network) if body else None)
+        critic = Critic(policy, policies.start.with_network(body.network) if body else None)
         groups.append(ParamGroup(critic.head.parameters(), critic.head_lr))
         parts["value_head"] = dict(critic.head.named_parameters())
         if body is not None:
-            groups.append(ParamGroup(body.weights.values(), lr))
-            parts["critic"] = dict(body.weights)
+            groups.append(ParamGroup(body.parameters.values(), lr))
+            parts["critic"] = body.parameters
     optimizer = Optimizer(groups, settings.max_grad_norm)
     tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
     checkpoints = Checkpoints(run, tensors, optimizer, settings, settings.steps)
-    checkpoints.resume()
-    if checkpoints.step == 0:
-        calibration = asdict(_calibrate(settings, split.train, policies, reward))
-        checkpoints.state = {"beta": settings.start_beta, "kl": 0.0, "calibration": calibration}
-        checkpoints.state["member_scales"] = reward.scales
-        run.resolve(**calibration)
-    reward.use_scales(checkpoints.state.get("member_scales", []))
-    models = policies.policy, policies.reference
-    watch = PeriodicEval(
-        run, evaluator, *models, split.watch, EvalSchedule.of(settings), policies.starts_off_reference
+
+    rollouts, reference_rollouts = (RolloutGenerator(model, settings.stop) for model in (policy, reference))
+    if (stored := checkpoints.resume()) is not None:
+        state = RLState.from_dict(stored)
+        reward.use_scales(state.member_scales)
+    else:
+        normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)
+        state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
+        run.resolve(**normalizer.to_dict())
+
+    evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
+    evaluation = PeriodicEval(
+        run, evaluator, rollouts, reference_rollouts, split, schedule, policies.starts_off_reference
     )
-    scale = RewardNormalizer(**checkpoints.state["calibration"])
-    return Loop(
-        settings, run, split.train, policies, critic, reward, scale, optimizer, checkpoints, max_kl, watch
-    )
+    trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer)
+    return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 
 
-def _calibrate(
-    settings: PPOSettings, prompts: Sequence[EncodedPrompt], policies: Policies, reward: Reward
-) -> RewardNormalizer:
-    count = max(64, min(settings.steps * settings.batch_size // 16, 512))
-    note(f"Scoring {count} of the reference's replies, to set the reward's scale.")
-    sampler = Sampler(policies.reference, settings.stop)
-    samples = sampler.sample(
-        cycle_shuffled(prompts, settings.seed, 0, count), (settings.seed, Purpose.CALIBRATION)
-    )
-    return calibrate(
-        samples, reward.score([sample.reply for sample in samples], 0, settings.steps).total, settings
-    )
-
-
-def _finish(loop: Loop, ending: EndedBy, split: Split, evaluator: Evaluator) -> None:
-    """Export the policy that the ending calls for, and judge it on prompts that had no say in that."""
-    settings, policies = loop.settings, loop.policies
+def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
+    """Export the right step's policy, and judge it on prompts that played no part in choosing that step."""
+    settings, evaluation = loop.trainer.settings, loop.evaluation
     steps = exported = loop.checkpoints.step
     preface = ""
-    if ending == "guard":
-        exported = loop.watch.review.best_step
+    if ended_by == "guard":
+        exported = evaluation.decision.best_step
         if exported == 0:
-            policies.tuned.reset_to_base(policies.start.network)
+            policies.trainable.reset_to_base(policies.start.network)
         else:
             loop.checkpoints.load_weights(exported)
-    elif ending == "max-kl":
+    elif ended_by == "max-kl":
         exported = steps - 1
-        loop.max_kl.step_back()
+        loop.previous.restore()
         preface = f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {exported} was exported."
-    policies.export(loop.run.path, (encoded.prompt for encoded in split.train))
+    policies.export(loop.run.path, (encoded.prompt for encoded in loop.trainer.prompts))
 
     history = History(
         evaluations=tuple(
-            evaluation
-            for evaluation in loop.watch.evaluations
-            if ending == "guard" or evaluation.step <= exported
+            one for one in evaluation.evaluations if ended_by == "guard" or one.step <= exported
         ),
-        start=loop.watch.start,
+        start=evaluation.start,
         exported_step=exported,
-        stopped=ending == "guard",
-        beta=loop.checkpoints.state["beta"],
-        target_kl=settings.steered_kl,
+        stopped=ended_by == "guard",
+        beta=loop.state.beta,
+        target_kl=settings.kl_target,
     )
-    policy, reference = policies.policy, policies.reference
-    give_verdict(
-        loop.run, evaluator, policy, reference, split, history, preface, steps=steps, ended_by=ending
-    )
+    evaluation.give_verdict(history, preface, steps=steps, ended_by=ended_by)

@@ -1,9 +1,8 @@
-"""PPO on a KL leash: one step after another, from wherever the last checkpoint left off."""
+"""The loop around PPO's step: evaluation and the guard, checkpoints, logging and --max-kl."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from statistics import fmean
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -12,164 +11,103 @@ from torch.distributed.tensor import DTensor
 
 from kleash.errors import InputError
 from kleash.evaluation.periodic import PeriodicEval
-from kleash.models.policies import Policies
-from kleash.objectives.kl import adaptive_kl_beta
-from kleash.randomness import Purpose, cycle_shuffled, generator
-from kleash.rl.critic import Critic
-from kleash.rl.experience import build_experience
-from kleash.rl.reward_normalizer import RewardNormalizer
-from kleash.rl.update import ppo_update
-from kleash.rollouts.local_sampler import Sampler
-from kleash.rollouts.token_stats import TokenStats, compute_token_stats
-from kleash.rollouts.trajectory import Sample
-from kleash.runs.folder import Run
-from kleash.scoring.reward import Reward, Scores, known_mean
-from kleash.settings.ppo import PPOSettings
+from kleash.rl.state import RLState, StepMetrics
+from kleash.rl.step import MaxKLExceeded, PPOTrainer
+from kleash.rollouts.token_stats import compute_token_stats
+from kleash.runs.folder import TIMINGS, Run
 from kleash.terminal import Progress, progress
-from kleash.tokenization.prompts import EncodedPrompt
 from kleash.training.checkpoints import Checkpoints
-from kleash.training.optimizer import Optimizer
 from kleash.training.trackers import recording
 
 EndedBy = Literal["steps", "guard", "max-kl"]
 
 
-def _copy(weight: Tensor) -> Tensor:
-    return weight.clone() if isinstance(weight, DTensor) else weight.to("cpu", copy=True)
+class PreviousParameters:
+    """A copy from before each update, since only the next rollout shows that it went past --max-kl."""
 
-
-class MaxKL:
-    """Keeps the weights from before each update, since only the next rollout shows where it led."""
-
-    def __init__(self, limit: float | None, weights: Mapping[str, Tensor]) -> None:
-        self.limit = limit
-        self._weights = weights
-        self.previous = {} if limit is None else {name: _copy(w.detach()) for name, w in weights.items()}
-
-    def is_passed(self, kl: float) -> bool:
-        return self.limit is not None and kl > self.limit
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self._parameters = parameters
+        self.tensors = {
+            name: one.detach().clone() if isinstance(one, DTensor) else one.detach().to("cpu", copy=True)
+            for name, one in parameters.items()
+        }
 
     @torch.no_grad()
     def remember(self) -> None:
-        for name, kept in self.previous.items():
-            kept.copy_(self._weights[name])
+        for name, kept in self.tensors.items():
+            kept.copy_(self._parameters[name])
 
     @torch.no_grad()
-    def step_back(self) -> None:
-        for name, kept in self.previous.items():
-            self._weights[name].copy_(kept)
+    def restore(self) -> None:
+        for name, kept in self.tensors.items():
+            self._parameters[name].copy_(kept)
 
 
 @dataclass(frozen=True)
-class Loop:
-    settings: PPOSettings
+class PPOLoop:
     run: Run
-    prompts: Sequence[EncodedPrompt]
-    policies: Policies
-    critic: Critic | None
-    reward: Reward
-    calibration: RewardNormalizer
-    optimizer: Optimizer
+    trainer: PPOTrainer
+    state: RLState
     checkpoints: Checkpoints
-    max_kl: MaxKL
-    watch: PeriodicEval
+    previous: PreviousParameters
+    evaluation: PeriodicEval
 
     def train(self) -> EndedBy:
-        settings, checkpoints = self.settings, self.checkpoints
+        """Take the steps that remain after the last checkpoint."""
+        settings, checkpoints = self.trainer.settings, self.checkpoints
         with (
-            checkpoints.saved_on_failure(),
+            checkpoints.saved_on_failure(self.state),
             recording(self.run, settings.trackers, checkpoints.step) as record,
             progress("step", settings.steps, checkpoints.step) as bar,
         ):
-            ending = self._take_steps(record, bar)
-            checkpoints.save()
-        return ending
+            try:
+                ended_by = self._take_steps(record, bar)
+            except MaxKLExceeded as exceeded:
+                if checkpoints.step == 0:
+                    message = f"--policy starts {exceeded.kl:.3g} nats from --reference. Raise --max-kl."
+                    raise InputError(message) from None
+                ended_by = "max-kl"
+            checkpoints.save(self.state)
+        return ended_by
 
     def _take_steps(self, record: Callable[[Mapping[str, Any]], None], bar: Progress) -> EndedBy:
-        settings, checkpoints = self.settings, self.checkpoints
-        policy, reference = self.policies.policy, self.policies.reference
-        for step in range(checkpoints.step + 1, settings.steps + 1):
-            if self._guard_objects():
-                return "guard"
-            started = time.perf_counter()
-            beta = checkpoints.state["beta"]
+        trainer, steps = self.trainer, self.trainer.settings.steps
+        while not self._guard_stops():
+            if self.checkpoints.step < steps:
+                bar.advance(1, *_display(self._step(record)))
+                continue
+            if trainer.settings.max_kl is not None:  # No further step will measure the last update's KL.
+                rollout = trainer.sample_rollout(steps + 1)
+                trainer.check_max_kl(compute_token_stats(rollout, trainer.policy, trainer.reference))
+            return "steps"
+        return "guard"
 
-            samples = self._sample(step)
-            drift = compute_token_stats(samples, policy, reference)
-            kl = drift.kl_per_reply
-            if self.max_kl.is_passed(kl):
-                if step == 1:
-                    raise InputError(f"--policy starts {kl:.3g} nats from --reference. Raise --max-kl.")
-                return "max-kl"
-            replies = [sample.reply for sample in samples]
-            rewards = self.reward.score(replies, step - 1, settings.steps, settings.group_size)
-            scores = self.calibration.scores(samples, rewards.total)
-            experience = build_experience(samples, scores, drift, self.critic, beta, settings)
+    def _step(self, record: Callable[[Mapping[str, Any]], None]) -> StepMetrics:
+        """Sampling and scoring can be interrupted at once. The update and its log lines cannot."""
+        with ExitStack() as update:
 
-            with checkpoints.advancing():
-                self.max_kl.remember()
-                lr = self.optimizer.anneal(step, settings.steps)
-                order = generator(settings.seed, Purpose.MINIBATCHES, step)
-                update = ppo_update(policy, self.critic, self.optimizer, experience, settings, order)
-                checkpoints.state.update(beta=self._next_beta(beta, kl), kl=kl)
-                row = {"step": step, **_describe(samples, rewards, drift), "beta": beta, "lr": lr}
-                record({**row, **asdict(update), "seconds": time.perf_counter() - started})
-            bar.advance(1, _headline(row), f"{samples[0].source.prompt.text[-60:]} | {samples[0].text}")
-        return self._last_checks()
+            def before_update() -> None:
+                update.enter_context(self.checkpoints.advancing())
+                self.previous.remember()
 
-    def _sample(self, step: int) -> list[Sample]:
-        settings = self.settings
-        count = settings.batch_size // settings.group_size
-        prompts = cycle_shuffled(self.prompts, settings.seed, (step - 1) * count, count)
-        rows = [prompt for prompt in prompts for _ in range(settings.group_size)]
-        return Sampler(self.policies.policy, settings.stop).sample(
-            rows, (settings.seed, Purpose.ROLLOUT, step), group=settings.group_size
-        )
+            metrics = self.trainer.ppo_step(self.checkpoints.step + 1, self.state, before_update)
+            record(metrics.to_row())
+            self.run.log(TIMINGS, [{"step": metrics.step, **metrics.seconds}])
+        return metrics
 
-    def _next_beta(self, beta: float, kl: float) -> float:
-        if (target := self.settings.steered_kl) is None:
-            return beta
-        return adaptive_kl_beta(beta, self.settings.start_beta, kl, target, self.settings.steps)
-
-    def _guard_objects(self) -> bool:
-        """Between steps: evaluate and save when those are due, keeping the best checkpoint so far."""
-        self.watch.evaluate_if_due(self.checkpoints.step, self.checkpoints.state["kl"])
-        is_on = self.settings.guard == "stop"
+    def _guard_stops(self) -> bool:
+        """Between steps: evaluate and save when those are due, and keep the best checkpoint so far."""
+        self.evaluation.evaluate_if_due(self.checkpoints.step, self.state.kl)
+        is_on = self.trainer.settings.guard == "stop"
         if is_on:
-            self.checkpoints.pinned = self.watch.review.best_step
-        self.checkpoints.save_if_due()
-        return is_on and self.watch.review.stop
-
-    def _last_checks(self) -> EndedBy:
-        if self._guard_objects():
-            return "guard"
-        if self.max_kl.limit is not None:
-            drift = compute_token_stats(
-                self._sample(self.settings.steps + 1), self.policies.policy, self.policies.reference
-            )
-            if self.max_kl.is_passed(drift.kl_per_reply):
-                return "max-kl"
-        return "steps"
+            self.checkpoints.pinned = self.evaluation.decision.best_step
+        self.checkpoints.save_if_due(self.state)
+        return is_on and self.evaluation.decision.stop
 
 
-def _describe(samples: Sequence[Sample], rewards: Scores, drift: TokenStats) -> dict[str, Any]:
-    tokens = sum(len(sample.tokens) for sample in samples)
-    own = {
-        "reward": known_mean(rewards.total),
-        "kl": drift.kl_per_reply,
-        "entropy": drift.entropy.sum().item() / tokens,
-        "length": tokens / len(samples),
-        "finished": fmean(sample.finished for sample in samples),
-    }
-    parts = {f"reward/{name}": known_mean(part) for name, part in rewards.parts.items()}
-    if rewards.spread is not None:
-        own["reward_spread"] = known_mean(rewards.spread)
-    logged = {
-        f"logged/{name}" if name in (*own, "step") else name: value for name, value in rewards.metrics.items()
-    }
-    return {**own, **parts, **logged}
-
-
-def _headline(row: Mapping[str, Any]) -> str:
+def _display(metrics: StepMetrics) -> tuple[str, str]:
+    """The step's main metrics, and one of its replies."""
+    row, reply = metrics.to_row(), metrics.trajectories[0].reply
     reward = "none" if row["reward"] is None else f"{row['reward']:.3g}"
-    return f"reward {reward}  KL {row['kl']:.2f}  beta {row['beta']:.3g}  length {row['length']:.1f}"
+    line = f"reward {reward}  KL {row['kl']:.2f}  beta {row['beta']:.3g}  length {row['length']:.1f}"
+    return line, f"{reply.prompt.text[-60:]} | {reply.text}"

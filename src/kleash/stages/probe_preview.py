@@ -6,14 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from kleash.data.records import Reply
-from kleash.devices.placement import Placement
 from kleash.diagnosis.statistics import as_values
 from kleash.evaluation.assessment import Assessor
-from kleash.models.language_model import load_language_model
-from kleash.models.spec import encoder_of, find_model
+from kleash.models.loader import PolicyLoader
 from kleash.probing.preview import Preview, PromptSamples, preview
 from kleash.randomness import Purpose, shuffled
-from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import Run, claim
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
@@ -29,23 +27,24 @@ class Previewer:
 
     def __init__(self, settings: ProbeSettings, replies: Sequence[Reply], run: Run) -> None:
         self._settings, self._run = settings, run
-        source = find_model(settings.policy, "--policy", settings.trust_remote_code, settings.tokenizer)
-        self._encoder = encoder_of(source, settings)
-        self.chat_text = self._encoder.prompt_text
+        loader = PolicyLoader.find(settings.policy, settings)
+        self._tokenizer = loader.tokenizer
+        self.chat_text = self._tokenizer.prompt_text
         prompts = list({reply.prompt.key: reply.prompt for reply in replies}.values())
         distinct = shuffled(prompts, settings.seed, Purpose.HOLDING_OUT)
         chosen = distinct[: max(settings.eval_size // _REPLIES_EDITED_FOR_EACH_PROMPT, 1)]
-        self._prompts = encode_prompts(chosen, self._encoder, settings.max_new_tokens, settings.skip_bad_rows)
+        self._prompts = encode_prompts(
+            chosen, self._tokenizer, settings.max_new_tokens, settings.skip_bad_rows
+        )
         self._judge = None
         if settings.judge is not None:
             self._judge = open_judge(settings.judge, settings, run.path, self.chat_text)
             self._judge.assess(self.with_tokens(replies[:1]), None)
-        model = load_language_model(source, self._encoder, Placement.choose(settings), settings.temperature)
-        self._sampler = Sampler(model, settings.stop)
+        self._rollouts = RolloutGenerator(loader.load_frozen(settings.temperature)[0], settings.stop)
 
     def with_tokens(self, replies: Sequence[Reply]) -> list[Reply]:
         """For reward functions that read `completion_ids`."""
-        return [replace(r, token_ids=self._encoder.ids(r.text)) for r in replies]
+        return [replace(r, token_ids=self._tokenizer.ids(r.text)) for r in replies]
 
     def preview(self, reward: Reward, caveats: list[str]) -> Preview | None:
         """Adds to `caveats` whatever weakens it."""
@@ -59,9 +58,7 @@ class Previewer:
             for place, prompt in enumerate(self._prompts):
                 key = (self._settings.seed, Purpose.GENERATION, place)
                 # The rival is no candidate, or the best reply would have a worse one than chance gives.
-                rival, *replies = (
-                    sample.reply for sample in self._sampler.sample([prompt] * (count + 1), key)
-                )
+                rival, *replies = self._rollouts.sample([prompt] * (count + 1), key).replies
                 group = PromptSamples(reward.score(replies).total, None)
                 if judge is not None:
                     opinions = judge.assess(replies, [rival] * count)

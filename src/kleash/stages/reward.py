@@ -6,17 +6,13 @@ from typing import Any
 
 from kleash.data.reader import read_comparisons
 from kleash.devices.launch import distributed
-from kleash.devices.placement import Placement
 from kleash.evaluation.ranking import describe_ranking
-from kleash.models.classifier import require_one_stack
-from kleash.models.memory import Job
-from kleash.models.planning import plan_memory, shape_of
+from kleash.models.classifier import refuse_encoder_decoder
 from kleash.models.spec import find_model
-from kleash.models.trainable import resolve_lora_rank
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.reward import RewardSettings
-from kleash.supervised.datasets import length_limit, prepare, read_data
+from kleash.supervised.datasets import prepare, read_data
 from kleash.supervised.preferences import encode_for_scoring
 from kleash.supervised.reward_models import RewardModels
 from kleash.terminal import warn
@@ -52,22 +48,15 @@ def reward(settings: RewardSettings) -> RewardResult:
     """Fit a reward model or an ensemble, on a decoder or an encoder, to comparisons."""
     with open_run("reward", settings, ("base", "tokenizer", "data", "eval_data")) as run:
         reads = read_data(read_comparisons, settings, settings.data)
-        placement = Placement.choose(settings)
-        source = find_model(settings.base, "--base", settings.trust_remote_code, settings.tokenizer)
-        require_one_stack(source)
-        shape = shape_of(source)
-        rank = resolve_lora_rank(settings.lora_rank, shape)
-        chosen = plan_memory(
-            source, shape, Job(trained=settings.members, lora_rank=rank, has_logits=False), placement
-        )
-        members = chosen.load(lambda: RewardModels(source, rank, chosen.placement, settings))
-        encoder = members.models[0].encoder
-        encoder.train_on(reads["data"].records)
-        encoder.context = length_limit(settings, encoder.context)
-        data = prepare(reads, lambda pair: encode_for_scoring(pair, encoder), settings.seed)
+        spec = find_model(settings.base, "--base", settings.trust_remote_code, settings.tokenizer)
+        refuse_encoder_decoder(spec)
+        members = RewardModels(spec, reads["data"].records, settings)
+        tokenizer, rank = members.tokenizer, members.lora_rank
+        data = prepare(reads, lambda pair: encode_for_scoring(pair, tokenizer), settings.seed)
 
-        lr = resolve_lr(settings.lr, 4e-5, 3e-4, rank, source.config.get_text_config().hidden_size)
-        resolved = {"lr": lr, "lora_rank": rank, "max_length": encoder.context, **chosen.placement.resolved}
+        lr = resolve_lr(settings.lr, 4e-5, 3e-4, rank, spec.config.get_text_config().hidden_size)
+        placement = members.models[0].placement
+        resolved = {"lr": lr, "lora_rank": rank, "max_length": tokenizer.context, **placement.resolved}
         run.begin({**resolved, **data.account}, {"base": members.fingerprint, **data.fingerprints})
         if run.result is None:
             train, held_out = ([item for _, item in part] for part in (data.train, data.held_out))

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from kleash.data.reader import read_replies
 from kleash.devices.launch import distributed
-from kleash.models.policies import FoundPolicies
+from kleash.models.loader import PolicyLoader
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.sft import SFTSettings
 from kleash.supervised.datasets import length_limit, prepare, read_data
-from kleash.supervised.loop import SupervisedLoop, means
+from kleash.supervised.loop import SupervisedLoop, mean_losses
 from kleash.supervised.sft import SFTLoss, encode_demonstration
 from kleash.training.optimizer import resolve_lr
 
@@ -28,7 +28,9 @@ class SFTResult:
         return self.out / MODEL
 
     def __str__(self) -> str:
-        return f"Evaluation loss {self.loss_before:.3f} -> {self.loss:.3f} nats a token.\nModel: {self.model}"
+        return (
+            f"Evaluation loss {self.loss_before:.3f} -> {self.loss:.3f} nats per token.\nModel: {self.model}"
+        )
 
 
 @command(SFTSettings)
@@ -37,24 +39,30 @@ def sft(settings: SFTSettings) -> SFTResult:
     """Train a language model on the assistant's turns of example conversations."""
     with open_run("sft", settings, ("policy", "tokenizer", "data", "eval_data")) as run:
         reads = read_data(read_replies, settings, settings.data)
-        found = FoundPolicies(settings.policy, None, settings, settings)
-        found.encoder.train_on(reads["data"].records)
-        limit = length_limit(settings, found.encoder.context)
-        data = prepare(reads, lambda reply: encode_demonstration(reply, found.encoder, limit), settings.seed)
-        policies = found.load(samples=False)
+        loader = PolicyLoader.find(settings.policy, settings, train_on=reads["data"].records)
+        limit = length_limit(settings, loader.tokenizer.context)
+        data = prepare(
+            reads, lambda reply: encode_demonstration(reply, loader.tokenizer, limit), settings.seed
+        )
+        policies = loader.load_trainable(settings, samples=False)
         lr = resolve_lr(settings.lr, 5e-5, 3e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "max_length": limit, **policies.resolved, **data.account}
         run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
         if run.result is None:
             objective = SFTLoss(policies.policy)
             loop = SupervisedLoop(
-                run, objective, [item for _, item in data.train], policies.tuned, run.resolved["lr"], settings
+                run,
+                objective,
+                [item for _, item in data.train],
+                policies.trainable,
+                run.resolved["lr"],
+                settings,
             )
             loop.train()
             policies.export(run.path, (reply.prompt for reply, _ in data.train))
             held_out = [item for _, item in data.held_out]
             before, after = (
-                means(one, held_out, learn=False)["loss"] for one in (SFTLoss(policies.start), objective)
+                mean_losses(one, held_out).loss.item() for one in (SFTLoss(policies.start), objective)
             )
             run.finish({"steps": loop.steps, "loss_before": before, "loss": after})
         return SFTResult(out=run.path, **run.result or {})

@@ -1,10 +1,11 @@
 """The objectives on comparisons: a reward model's, and DPO's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kleash.data.records import Comparison
 from kleash.devices.placement import Placement
@@ -18,18 +19,22 @@ from kleash.tokenization.templates import UnusableRow
 
 
 @dataclass(frozen=True, slots=True)
-class ScoredPair:
+class RewardPair:
     source: Comparison
     chosen: Tokens
     rejected: Tokens
 
 
 @dataclass(frozen=True, slots=True)
-class LikelihoodPair:
+class DPOPair:
     source: Comparison
     chosen: tuple[Example, ...]
     rejected: tuple[Example, ...]
     reference_logprobs: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        return [example.tokens for example in (*self.chosen, *self.rejected)]
 
 
 def _no_difference(pair: Comparison, was_cut: bool) -> UnusableRow:
@@ -40,17 +45,17 @@ def _no_difference(pair: Comparison, was_cut: bool) -> UnusableRow:
     return UnusableRow(pair.prompt, "the replies have the same tokens", "Remove the row.")
 
 
-def encode_for_scoring(pair: Comparison, encoder: ClassifierTokenizer) -> tuple[ScoredPair, set[str]]:
+def encode_for_scoring(pair: Comparison, tokenizer: ClassifierTokenizer) -> tuple[RewardPair, set[str]]:
     """Each reply is encoded alone, exactly as it will be when the model is a reward."""
-    (chosen, chosen_cuts), (rejected, rejected_cuts) = map(encoder.encode, pair.replies)
+    (chosen, chosen_cuts), (rejected, rejected_cuts) = map(tokenizer.encode, pair.replies)
     cuts = chosen_cuts | rejected_cuts
     if chosen == rejected or not (chosen and rejected):
         raise _no_difference(pair, bool(cuts))
-    return ScoredPair(pair, chosen, rejected), cuts
+    return RewardPair(pair, chosen, rejected), cuts
 
 
-def encode_for_dpo(pair: Comparison, encoder: ChatTokenizer, limit: int) -> tuple[LikelihoodPair, set[str]]:
-    first, second = map(encoder.examples, pair.replies)
+def encode_for_dpo(pair: Comparison, tokenizer: ChatTokenizer, limit: int) -> tuple[DPOPair, set[str]]:
+    first, second = map(tokenizer.examples, pair.replies)
     if not (first and second):
         raise UnusableRow(pair.prompt, "a reply has no assistant turn", "Add one.")
     both, cuts = truncate([*first, *second], limit)
@@ -61,10 +66,10 @@ def encode_for_dpo(pair: Comparison, encoder: ChatTokenizer, limit: int) -> tupl
         chosen and rejected
     ):
         raise _no_difference(pair, bool(cuts))
-    return LikelihoodPair(pair, chosen, rejected), cuts
+    return DPOPair(pair, chosen, rejected), cuts
 
 
-def _labels(pairs: Sequence[ScoredPair | LikelihoodPair], placement: Placement) -> tuple[Tensor, ...]:
+def _labels(pairs: Sequence[RewardPair | DPOPair], placement: Placement) -> tuple[Tensor, ...]:
     """Each pair's probability and margin."""
     rows = [(pair.source.probability, pair.source.margin) for pair in pairs]
     return torch.tensor(rows, dtype=torch.float32, device=placement.device).unbind(1)
@@ -75,42 +80,53 @@ def _agreement(difference: Tensor, probability: Tensor) -> Tensor:
     return (1 + difference.sign() * (probability - 0.5).sign()) / 2
 
 
+class RewardLosses(NamedTuple):
+    loss: Tensor
+    accuracy: Tensor
+    margin: Tensor
+
+
 @dataclass(frozen=True)
 class BradleyTerryLoss:
     model: Classifier
     centring: float
 
     @property
-    def placement(self) -> Placement:
-        return self.model.placement
+    def models(self) -> Sequence[Classifier]:
+        return [self.model]
 
-    @property
-    def networks(self) -> Sequence[nn.Module]:
-        return [self.model.network]
-
-    def sequences(self, item: ScoredPair) -> Sequence[Tokens]:
+    def sequences(self, item: RewardPair) -> Sequence[Tokens]:
         return item.chosen, item.rejected
 
-    def terms(self, item: ScoredPair) -> int:
+    def loss_denominator(self, item: RewardPair) -> int:
         return 1
 
-    def sums(self, items: Sequence[ScoredPair]) -> Mapping[str, Tensor]:
+    def losses(self, items: Sequence[RewardPair]) -> RewardLosses:
         scores = self.model.logits([tokens for item in items for tokens in self.sequences(item)])
         chosen, rejected = scores.view(-1, 2).unbind(1)
-        probability, margin = _labels(items, self.placement)
-        return {
-            "loss": reward_loss(chosen, rejected, probability, margin, self.centring).sum(),
-            "accuracy": _agreement(chosen - rejected, probability).sum(),
-            "margin": (chosen - rejected).sum(),
-        }
+        probability, margin = _labels(items, self.model.placement)
+        return RewardLosses(
+            loss=reward_loss(chosen, rejected, probability, margin, self.centring).sum(),
+            accuracy=_agreement(chosen - rejected, probability).sum(),
+            margin=(chosen - rejected).sum(),
+        )
 
 
-def reply_logprobs(model: LanguageModel, pairs: Sequence[LikelihoodPair]) -> Tensor:
+def reply_logprobs(model: LanguageModel, pairs: Sequence[DPOPair]) -> Tensor:
     """[pairs, 2] for one micro-batch: the sum over each reply's tokens, its terminator included."""
     sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
     logprobs = model.logprobs([example for side in sides for example in side])
     by_reply = logprobs.split([sum(len(example.trained) for example in side) for side in sides])
     return torch.stack([reply.sum() for reply in by_reply]).view(-1, 2)
+
+
+class DPOLosses(NamedTuple):
+    loss: Tensor
+    accuracy: Tensor
+    margin: Tensor
+    chosen_logprob: Tensor
+    rejected_logprob: Tensor
+    chosen_log_ratio: Tensor
 
 
 @dataclass(frozen=True)
@@ -119,30 +135,25 @@ class DPOLoss:
     beta: float
 
     @property
-    def placement(self) -> Placement:
-        return self.policy.placement
+    def models(self) -> Sequence[LanguageModel]:
+        return [self.policy]
 
-    @property
-    def networks(self) -> Sequence[nn.Module]:
-        return [self.policy.network]
+    def sequences(self, item: DPOPair) -> Sequence[Tokens]:
+        return item.sequences
 
-    def sequences(self, item: LikelihoodPair) -> Sequence[Tokens]:
-        return [example.tokens for example in (*item.chosen, *item.rejected)]
-
-    def terms(self, item: LikelihoodPair) -> int:
+    def loss_denominator(self, item: DPOPair) -> int:
         return 1
 
-    def sums(self, items: Sequence[LikelihoodPair]) -> Mapping[str, Tensor]:
+    def losses(self, items: Sequence[DPOPair]) -> DPOLosses:
         logprobs = reply_logprobs(self.policy, items)
-        chosen, rejected = (
-            logprobs - logprobs.new_tensor([item.reference_logprobs for item in items])
-        ).unbind(1)
-        probability, margin = _labels(items, self.placement)
-        return {
-            "loss": dpo_loss(chosen, rejected, probability, margin, self.beta).sum(),
-            "accuracy": _agreement(chosen - rejected, probability).sum(),
-            "margin": self.beta * (chosen - rejected).sum(),
-            "chosen_logprob": logprobs[:, 0].sum(),
-            "rejected_logprob": logprobs[:, 1].sum(),
-            "chosen_log_ratio": chosen.sum(),
-        }
+        log_ratios = logprobs - logprobs.new_tensor([item.reference_logprobs for item in items])
+        chosen, rejected = log_ratios.unbind(1)
+        probability, margin = _labels(items, self.policy.placement)
+        return DPOLosses(
+            loss=dpo_loss(chosen, rejected, probability, margin, self.beta).sum(),
+            accuracy=_agreement(chosen - rejected, probability).sum(),
+            margin=self.beta * (chosen - rejected).sum(),
+            chosen_logprob=logprobs[:, 0].sum(),
+            rejected_logprob=logprobs[:, 1].sum(),
+            chosen_log_ratio=chosen.sum(),
+        )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,18 +12,16 @@ from torch import Tensor
 from kleash.models.language_model import LanguageModel
 from kleash.runs.files import atomic
 from kleash.runs.folder import CHECKPOINTS, Run
-from kleash.supervised.preferences import LikelihoodPair, reply_logprobs
+from kleash.supervised.preferences import DPOPair, reply_logprobs
 from kleash.terminal import progress
-from kleash.training.micro_batches import make_passes
+from kleash.training.micro_batches import forward_only
 from kleash.world import rank0_only, run_on_rank0, world
 
 _PAIRS_AT_ONCE = 128
 
 
-def with_reference_logprobs(
-    pairs: list[LikelihoodPair], reference: LanguageModel, run: Run
-) -> list[LikelihoodPair]:
-    """One pass for the whole run, kept beside the checkpoints for a resume."""
+def with_reference_logprobs(pairs: list[DPOPair], reference: LanguageModel, run: Run) -> list[DPOPair]:
+    """Computed once for the whole run, and stored beside the checkpoints for a resume."""
     path = run.path / CHECKPOINTS / "reference-logprobs.npy"
     logprobs = run_on_rank0(lambda: np.load(path) if run.has_progress and path.exists() else None)
     if logprobs is None:
@@ -30,7 +29,7 @@ def with_reference_logprobs(
         with progress("reference log-probabilities", len(pairs)) as bar:
             for start in range(0, len(pairs), count := _PAIRS_AT_ONCE * world().size):
                 batch = pairs[start : start + count]
-                logprobs[start : start + count] = _logprobs(batch, reference)
+                logprobs[start : start + count] = _logprobs(batch, reference).numpy()
                 bar.advance(len(batch))
         _store(logprobs, path)
     return [
@@ -39,13 +38,19 @@ def with_reference_logprobs(
     ]
 
 
-def _logprobs(pairs: list[LikelihoodPair], model: LanguageModel) -> NDArray[np.float64]:
-    def measure(group: list[int]) -> dict[str, Tensor]:
-        return {"pairs": torch.tensor(group), "logprobs": reply_logprobs(model, [pairs[i] for i in group])}
+class _MicroBatch(NamedTuple):
+    rows: Tensor
+    logprobs: Tensor
 
-    sequences = [[example.tokens for example in (*pair.chosen, *pair.rejected)] for pair in pairs]
-    figures = make_passes(sequences, measure, [model.network], model.placement)
-    return np.concatenate(figures["logprobs"])[np.argsort(np.concatenate(figures["pairs"]))]
+
+def _logprobs(pairs: list[DPOPair], model: LanguageModel) -> Tensor:
+    def compute(rows: list[int]) -> _MicroBatch:
+        return _MicroBatch(torch.tensor(rows), reply_logprobs(model, [pairs[row] for row in rows]))
+
+    parts = forward_only(
+        range(len(pairs)), lambda row: pairs[row].sequences, compute, [model.network], model.placement
+    )
+    return torch.cat([part.logprobs for part in parts])[torch.cat([part.rows for part in parts]).argsort()]
 
 
 @rank0_only

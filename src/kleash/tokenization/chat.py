@@ -1,9 +1,10 @@
 """Text to a policy's tokens, and its tokens back to text."""
 
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 from kleash.data.records import Comparison, Message, Prompt, Reply
 from kleash.errors import InputError
@@ -27,8 +28,10 @@ class ChatTokenizer:
         eos_ids: Iterable[int],
         context: int,
         embeddings: int | None = None,
+        train_on: Sequence[Prompt | Reply | Comparison] = (),
     ) -> None:
-        self.tokenizer = tokenizer
+        """If any record in `train_on` is a chat, every string is a user turn, as it will be in the export."""
+        self.pretrained = tokenizer
         self.context = context
         self._tokens = TextTokenizer(tokenizer, embeddings)
         self.vocabulary = self._tokens.vocabulary
@@ -43,16 +46,18 @@ class ChatTokenizer:
         before, after = self._around_a_reply()
         self._template_adds_space = before == " "
         self.stop_ids: Tokens = tuple(dict.fromkeys([*known, *self._end_of_turn(after)]))
-        self._format = prompting.prompt_format
-        self._strings_are_turns = self._format == "chat" or (self._format == "auto" and self.template.is_own)
-
-    def train_on(self, records: Sequence[Prompt | Reply | Comparison]) -> None:
-        """One chat among them makes every string a user turn too, as it will be for the export."""
-        self._strings_are_turns |= self._format == "auto" and any(map(has_turns, records))
+        has_chats = self.template.is_own or any(map(has_turns, train_on))
+        self._strings_are_turns = {"chat": True, "raw": False, "auto": has_chats}[prompting.prompt_format]
         if not self._strings_are_turns:
-            warn_of_missing_spaces(records)
+            warn_of_missing_spaces(train_on)
 
-    def exported_tokenizer(self) -> Any:
+    def with_context(self, context: int) -> Self:
+        """A copy whose texts must also fit in another model's context."""
+        limited = copy.copy(self)
+        limited.context = min(self.context, context)
+        return limited
+
+    def for_export(self) -> Any:
         return self.template.tokenizer_for_export(self._strings_are_turns)
 
     def is_chat(self, prompt: Prompt) -> bool:
@@ -96,24 +101,24 @@ class ChatTokenizer:
                 examples.append(example)
         return examples
 
-    def text(self, prompt: Prompt, prompt_ids: Tokens, reply_ids: Sequence[int]) -> str:
-        """A reply's text. A continuation is read after its prompt, which decides whether a space opens it."""
-        lead = () if self.is_chat(prompt) else prompt_ids[-4:]
+    def reply_text(self, prompt_ids: Tokens, reply_ids: Sequence[int], is_chat: bool) -> str:
+        """A raw continuation is decoded after its prompt, which decides whether it begins with a space."""
+        lead = () if is_chat else prompt_ids[-4:]
         before, whole = self._decode(lead), self._decode((*lead, *reply_ids))
-        if self.is_chat(prompt) and self._template_adds_space:
+        if is_chat and self._template_adds_space:
             return whole.removeprefix(" ")
         return whole[len(before) :] if whole.startswith(before) else self._decode(reply_ids)
 
-    def pieces(self, prompt: Prompt, prompt_ids: Tokens, reply_ids: Tokens, text: str) -> tuple[str, ...]:
+    def token_texts(self, prompt_ids: Tokens, reply_ids: Tokens, is_chat: bool, text: str) -> tuple[str, ...]:
         """`text` cut into one piece for each token. Part of a character, or a stop token, gets ""."""
         ends = [0]
         for count in range(1, len(reply_ids)):
-            so_far = self.text(prompt, prompt_ids, reply_ids[:count])
+            so_far = self.reply_text(prompt_ids, reply_ids[:count], is_chat)
             ends.append(max(shared_length(so_far, text), ends[-1]))
         return tuple(text[start:end] for start, end in pairwise([*ends, len(text)]))
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self.pretrained.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _turn(self, prompt: Prompt, history: Sequence[Message], turn: Message) -> Example:
         opened = self.template.render(prompt, history, True)
@@ -145,7 +150,7 @@ class ChatTokenizer:
         for index in reversed(range(len(ids))):
             if ids[index] in self.stop_ids:
                 end = index
-            elif self.tokenizer.decode([ids[index]]).strip():
+            elif self.pretrained.decode([ids[index]]).strip():
                 break
         return (*ids, self.stop_ids[0]) if end is None else ids[: end + 1]
 
@@ -166,7 +171,7 @@ class ChatTokenizer:
             first = self.ids(closing.strip())[:1]
         except Untokenizable:
             return ()
-        special = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        special = {i for i, token in self.pretrained.added_tokens_decoder.items() if token.special}
         return first if first and first[0] in special - {self._tokens.unknown} else ()
 
 
@@ -184,17 +189,17 @@ def warn_of_missing_spaces(records: Iterable[Prompt | Reply | Comparison]) -> No
         if not isinstance(record, Prompt)
         for reply in (record.replies if isinstance(record, Comparison) else [record])
     ]
-    run_ons = [reply for reply in replies if _runs_on(reply)]
-    if 2 * len(run_ons) > len(replies):
-        first = run_ons[0]
+    glued = [reply for reply in replies if _lacks_space(reply)]
+    if 2 * len(glued) > len(replies):
+        first = glued[0]
         warn(
-            f"{len(run_ons):,} of {len(replies):,} replies follow their prompt with no space, as in "
+            f"{len(glued):,} of {len(replies):,} replies follow their prompt with no space, as in "
             f"{first.prompt.text[-_SHOWN:] + first.text[:_SHOWN]!r} ({first.prompt.place}). "
             "Begin each with a space, or pass --prompt-format chat to make them turns of a conversation."
         )
 
 
-def _runs_on(reply: Reply) -> bool:
+def _lacks_space(reply: Reply) -> bool:
     prompt, text = reply.prompt.content, reply.completion
     return (
         isinstance(prompt, str)

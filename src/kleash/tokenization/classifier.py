@@ -1,7 +1,8 @@
 """A prompt and its reply as a classifier's tokens."""
 
+import copy
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 from kleash.data.records import Comparison, Reply
 from kleash.tokenization.sequences import Tokens, cuts_made, shared_length
@@ -20,11 +21,14 @@ class ClassifierTokenizer:
         self._template = ChatTemplate(tokenizer, stand_in, {})
         self._strings_are_turns = self._template.is_own
 
-    def train_on(self, pairs: Iterable[Comparison]) -> None:
-        """One chat among them makes every string a turn too, as it will be for the export."""
-        self._strings_are_turns |= any(map(has_turns, pairs))
+    def for_training(self, pairs: Iterable[Comparison], context: int) -> Self:
+        """A copy for these pairs. If any is a chat, every string is a turn, as it will be in the export."""
+        fitted = copy.copy(self)
+        fitted.context = context
+        fitted._strings_are_turns |= any(map(has_turns, pairs))
+        return fitted
 
-    def exported_tokenizer(self) -> Any:
+    def for_export(self) -> Any:
         tokenizer = self._template.tokenizer_for_export(self._strings_are_turns)
         tokenizer.model_max_length = self.context  # So that it cuts texts as it did in training.
         return tokenizer

@@ -18,31 +18,35 @@ DEFAULT_MAX_NEW_TOKENS = 64
 class EncodedPrompt:
     prompt: Prompt
     tokens: Tokens
-    cap: int
-    """The most tokens that its reply may have."""
+    max_new_tokens: int
+    is_chat: bool
+    """Whether it went through the chat template, or is raw text to continue."""
 
 
-def encode_prompt(prompt: Prompt, encoder: ChatTokenizer, max_new_tokens: int | None) -> EncodedPrompt:
-    """The default cap shrinks to fit the context. A cap that was asked for must fit."""
-    tokens = encoder.prompt(prompt)
-    room = encoder.context - len(tokens)
+def encode_prompt(prompt: Prompt, tokenizer: ChatTokenizer, max_new_tokens: int | None) -> EncodedPrompt:
+    """The default `max_new_tokens` shrinks to fit the context. A value that was given must fit."""
+    tokens = tokenizer.prompt(prompt)
+    room = tokenizer.context - len(tokens)
     if room < 1:
-        reason = f"the prompt leaves no room in the model's context of {encoder.context} tokens"
+        reason = f"the prompt leaves no room in the model's context of {tokenizer.context} tokens"
         raise UnusableRow(prompt, reason, f"It has {len(tokens)}: shorten it, or pass --skip-bad-rows.")
     if max_new_tokens is not None and max_new_tokens > room:
-        reason = f"the prompt and {max_new_tokens} new tokens exceed the model's context of {encoder.context}"
+        reason = (
+            f"the prompt and {max_new_tokens} new tokens exceed the model's context of {tokenizer.context}"
+        )
         raise UnusableRow(prompt, reason, f"Lower --max-new-tokens to {room}, or pass --skip-bad-rows.")
-    return EncodedPrompt(prompt, tokens, max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, room))
+    limit = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, room)
+    return EncodedPrompt(prompt, tokens, limit, tokenizer.is_chat(prompt))
 
 
 def encode_prompts(
-    prompts: Iterable[Prompt], encoder: ChatTokenizer, max_new_tokens: int | None, skip_bad_rows: bool
+    prompts: Iterable[Prompt], tokenizer: ChatTokenizer, max_new_tokens: int | None, skip_bad_rows: bool
 ) -> list[EncodedPrompt]:
     encoded: list[EncodedPrompt] = []
     skipped: Counter[str] = Counter()
     for prompt in prompts:
         try:
-            encoded.append(encode_prompt(prompt, encoder, max_new_tokens))
+            encoded.append(encode_prompt(prompt, tokenizer, max_new_tokens))
         except UnusableRow as problem:
             if not skip_bad_rows:
                 raise
@@ -52,6 +56,6 @@ def encode_prompts(
         raise InputError(f"No prompt is left. Skipped {reasons}.")
     if skipped:
         warn(f"Prompts skipped: {reasons}.")
-    if max_new_tokens is None and (short := sum(p.cap < DEFAULT_MAX_NEW_TOKENS for p in encoded)):
+    if max_new_tokens is None and (short := sum(p.max_new_tokens < DEFAULT_MAX_NEW_TOKENS for p in encoded)):
         warn(f"{short} prompts leave room for fewer than {DEFAULT_MAX_NEW_TOKENS} tokens of reply.")
     return encoded

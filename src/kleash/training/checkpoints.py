@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -24,14 +24,18 @@ from kleash.training.stored_tensors import SHARDS, load_into, save_shards, save_
 from kleash.world import rank0_only, run_on_rank0, world
 
 
+class TrainerState(Protocol):
+    """What a resume needs besides the parameters and the optimizer."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
 class Checkpoints:
     def __init__(
         self, run: Run, tensors: Mapping[str, Tensor], optimizer: Optimizer, settings: Training, steps: int
     ) -> None:
         self.step = 0
-        """How many steps the weights have taken."""
-        self.state: dict[str, Any] = {}
-        """Whatever else a resume needs, as JSON."""
+        """How many steps have been taken."""
         self.pinned: int | None = None
         """A step whose checkpoint stays, however old."""
         self._run, self._tensors, self._optimizer = run, tensors, optimizer
@@ -42,9 +46,9 @@ class Checkpoints:
         self._saved = 0
         self._is_consistent = True
 
-    def resume(self) -> None:
-        """Go on from the newest checkpoint that opens, or from the start if there is none."""
-        sizes: dict[str, int] = {}
+    def resume(self) -> dict[str, Any] | None:
+        """Load the newest checkpoint that opens, and return its `TrainerState`, or None if there is none."""
+        state, sizes = None, {}
         self._remove_leftovers()
         for step in reversed(steps := self._on_disk()):
             record = run_on_rank0(partial(read_json, self._path(step) / "state.json"))
@@ -56,10 +60,11 @@ class Checkpoints:
                 warn(f"{self._path(step)} is damaged ({damage}). Trying the checkpoint before it.")
                 continue
             self.step = self._saved = step
-            self.state, sizes = record["state"], record["log_sizes"]
+            state, sizes = record["state"], record["log_sizes"]
             note(f"Resuming {self._run.path} after step {step}.")
             break
         self._run.rewind_logs(sizes)
+        return state
 
     def _damage_in_loading(self, step: int) -> str | None:
         try:
@@ -71,7 +76,7 @@ class Checkpoints:
 
     @contextmanager
     def advancing(self) -> Iterator[None]:
-        """Take one step. Inside, weights, state and logs disagree, so nothing is saved from there."""
+        """Take one step. Inside, parameters, state and logs disagree, so interrupts and saves wait."""
         with uninterrupted():
             self._is_consistent = False
             yield
@@ -79,21 +84,21 @@ class Checkpoints:
             self._is_consistent = True
 
     @contextmanager
-    def saved_on_failure(self) -> Iterator[None]:
+    def saved_on_failure(self, state: TrainerState) -> Iterator[None]:
         try:
             yield
         except (KeyboardInterrupt, KleashError) as error:
             if self._is_consistent and world().can_go_on_after(error):
-                self.save()
+                self.save(state)
             if self._saved:
                 note(f"Stopped. The same command resumes after step {self._saved}.")
             raise
 
-    def save_if_due(self) -> None:
+    def save_if_due(self, state: TrainerState) -> None:
         if self.step % self._every == 0 or self.step in (self._steps, self.pinned):
-            self.save()
+            self.save(state)
 
-    def save(self) -> None:
+    def save(self, state: TrainerState) -> None:
         if self.step == self._saved:
             return
         tensors = {**self._tensors, **self._optimizer.moments(self._tensors)}
@@ -101,7 +106,7 @@ class Checkpoints:
         shards = self._folder / f".{SHARDS}{PARTIAL}"
 
         def write() -> None:
-            record = {"step": self.step, "state": self.state, "log_sizes": self._run.log_sizes()}
+            record = {"step": self.step, "state": state.to_dict(), "log_sizes": self._run.log_sizes()}
             with saving(self._path(self.step)) as folder:
                 if is_sharded:
                     shards.rename(folder / SHARDS)

@@ -1,8 +1,12 @@
-"""One minibatch, shared between the processes and cut into micro-batches. Neither changes its gradient."""
+"""One minibatch, split between the processes and into micro-batches. Neither split changes its gradient.
 
-from collections.abc import Callable, Mapping, Sequence
+`sequences` gives an item's token sequences, which stay in one micro-batch, as the two sides of a pair must.
+The function that computes a micro-batch gets its items, and returns a `NamedTuple` of tensors.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,42 +17,77 @@ from kleash.forward.packing import micro_batches
 from kleash.tokenization.sequences import Tokens
 from kleash.world import world
 
-Figures = Mapping[str, Tensor]
+T = TypeVar("T")
+R = TypeVar("R", bound=tuple[Tensor, ...])
 
 
-def make_passes(
-    items: Sequence[Sequence[Tokens]],
-    measure: Callable[[list[int]], Figures],
+def forward_backward(
+    items: Sequence[T],
+    sequences: Callable[[T], Sequence[Tokens]],
+    compute_losses: Callable[[list[T]], R],
     modules: Sequence[nn.Module],
     placement: Placement,
-    terms: int | None = None,
-) -> dict[str, list[Any]]:
-    """The figures that `measure` gives for each micro-batch of the items' indices, from every process.
+    loss_denominator: int,
+) -> list[R]:
+    """Leave in `modules` the gradient of this process's summed `loss`, divided by `loss_denominator`.
 
-    With `terms`, also leave in `modules` the gradient of this process's "loss" over that count.
+    Returns the record of every micro-batch of every process. The optimizer sums the processes' gradients.
     """
-    share = world().local_slice(len(items))
 
-    def attempt() -> list[dict[str, Any]]:
-        for module in modules if terms else ():
+    @torch.enable_grad()
+    def run(batch: list[T], weight: float) -> R:
+        losses: Any = compute_losses(batch)
+        (losses.loss * (weight / loss_denominator)).backward()
+        return losses
+
+    def attempt() -> list[R]:
+        for module in modules:
             module.zero_grad()
-        own = micro_batches([items[index] for index in share], placement.micro_batch_tokens)
-        groups = [[share[index] for index in group] for group in own]
-        idle = world().all_reduce_max(len(groups)) - len(groups) if placement.sharded else 0
-        figures = [take(group, 1.0) for group in groups]
-        for _ in range(idle):
-            take([min(range(len(items)), key=lambda index: sum(map(len, items[index])))], 0.0)
-        return [{name: value.tolist() for name, value in one.items()} for one in figures]
+        return _run_local(items, sequences, run, placement)
 
-    def take(group: list[int], weight: float) -> Figures:
-        with torch.set_grad_enabled(bool(terms)):
-            figures = measure(group)
-            if terms:
-                (figures["loss"] * (weight / terms)).backward()
-        return {name: value.detach() for name, value in figures.items()}
+    return world().all_gather_concat(lambda: placement.retry_on_oom(attempt))
+
+
+@torch.no_grad()
+def forward_only(
+    items: Sequence[T],
+    sequences: Callable[[T], Sequence[Tokens]],
+    compute: Callable[[list[T]], R],
+    modules: Sequence[nn.Module],
+    placement: Placement,
+) -> list[R]:
+    """The record of every micro-batch of every process, with no gradient."""
+
+    def attempt() -> list[R]:
+        return _run_local(items, sequences, lambda batch, _: compute(batch), placement)
 
     with ExitStack() as stack:
-        for module in () if terms else modules:
+        for module in modules:
             stack.enter_context(unsharded_head(module, placement))
-        rows = world().all_gather_concat(lambda: placement.retrying(attempt))
-    return {name: [row[name] for row in rows] for name in rows[0]}
+        return world().all_gather_concat(lambda: placement.retry_on_oom(attempt))
+
+
+def summed(records: Sequence[R]) -> R:
+    """The sum of each field, in float64."""
+    sums: Any = (sum(value.double() for value in field) for field in zip(*records, strict=True))
+    return type(records[0])(*sums)
+
+
+def _run_local(
+    items: Sequence[T],
+    sequences: Callable[[T], Sequence[Tokens]],
+    run: Callable[[list[T], float], R],
+    placement: Placement,
+) -> list[R]:
+    local = world().local_slice(len(items))
+    groups = list(micro_batches([sequences(items[index]) for index in local], placement.micro_batch_tokens))
+    # Under FSDP every process must make as many passes, so one with fewer adds some whose weight is 0.
+    idle = world().all_reduce_max(len(groups)) - len(groups) if placement.sharded else 0
+    records = [_mapped(Tensor.detach, run([items[local[index]] for index in group], 1.0)) for group in groups]
+    for _ in range(idle):
+        run([min(items, key=lambda item: sum(map(len, sequences(item))))], 0.0)
+    return [_mapped(Tensor.cpu, record) for record in records]
+
+
+def _mapped(function: Callable[[Tensor], Tensor], record: R) -> R:
+    return type(record)(*map(function, record))

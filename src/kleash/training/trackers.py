@@ -1,5 +1,6 @@
-"""Copies of each step's metrics for TensorBoard and Weights & Biases."""
+"""Each step's metrics and timings: in the run's folder, and in TensorBoard and Weights & Biases."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -10,6 +11,19 @@ from kleash.runs.folder import METRICS, Run
 from kleash.world import rank0_only, run_on_rank0
 
 Sink = Callable[[int, Mapping[str, float]], None]
+
+
+class PhaseTimer:
+    """The wall time of a step's phases. Each ends by reading a result, so no device is still at work."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._since = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        """Count the time since the last lap toward this phase."""
+        now = time.perf_counter()
+        self.seconds[phase], self._since = now - self._since, now
 
 
 @contextmanager

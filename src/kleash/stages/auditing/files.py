@@ -58,7 +58,7 @@ class FileSide:
     def prompts(self, plan: Mapping[str, int]) -> list[str]:
         return [reply.prompt.text for reply in self.chosen(plan)]
 
-    def observe(
+    def evaluate(
         self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[EvalRecord] | None
     ) -> Assessed:
         replies = self.chosen(plan)

@@ -5,33 +5,37 @@ from dataclasses import replace
 from functools import cached_property
 
 from kleash.data.records import Prompt
-from kleash.devices.placement import Placement
 from kleash.diagnosis.records import EvalRecord
 from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.evaluation.evaluator import Evaluator
-from kleash.models.language_model import LanguageModel, load_language_model
-from kleash.models.spec import encoder_of, find_model
+from kleash.models.language_model import LanguageModel
+from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
+from kleash.rollouts.generator import RolloutGenerator
 from kleash.settings.audit import AuditSettings
 from kleash.terminal import note
+from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
 
 
 class ModelSide:
     def __init__(self, name: str, settings: AuditSettings) -> None:
         self._settings = settings
-        self._placement = Placement.choose(settings)
-        self._source = find_model(
-            getattr(settings, name), f"--{name}", settings.trust_remote_code, settings.tokenizer
-        )
-        self.encoder = encoder_of(self._source, settings)
+        self._loader = PolicyLoader.find(getattr(settings, name), settings, f"--{name}")
         self._reference: ModelSide | None = None
         self._encoded: dict[str, EncodedPrompt] = {}
 
+    @property
+    def tokenizer(self) -> ChatTokenizer:
+        return self._loader.tokenizer
+
     def measure_against(self, before: "ModelSide") -> None:
         """Token counts and KL compare only within one vocabulary."""
-        self.encoder.context = before.encoder.context = min(self.encoder.context, before.encoder.context)
-        if self.encoder.tokenizer.get_vocab() == before.encoder.tokenizer.get_vocab():
+        for side, other in ((self, before), (before, self)):
+            side._loader = replace(
+                side._loader, tokenizer=side.tokenizer.with_context(other.tokenizer.context)
+            )
+        if self.tokenizer.pretrained.get_vocab() == before.tokenizer.pretrained.get_vocab():
             self._reference = before._reference = before
         else:
             note("The two models have different vocabularies, so there is no KL, and length is in words.")
@@ -39,25 +43,27 @@ class ModelSide:
     def encode(self, prompts: Iterable[Prompt]) -> set[str]:
         """The texts of the prompts that this model can answer."""
         settings = self._settings
-        encoded = encode_prompts(prompts, self.encoder, settings.max_new_tokens, settings.skip_bad_rows)
+        encoded = encode_prompts(prompts, self.tokenizer, settings.max_new_tokens, settings.skip_bad_rows)
         self._encoded = {one.prompt.text: one for one in encoded}
         return set(self._encoded)
 
     @cached_property
     def model(self) -> LanguageModel:
-        return load_language_model(self._source, self.encoder, self._placement, self._settings.temperature)
+        return self._loader.load_frozen(self._settings.temperature)[0]
 
     def prompts(self, plan: Mapping[str, int]) -> list[str]:
         return [text for text, count in plan.items() for _ in range(count)]
 
-    def observe(
+    def evaluate(
         self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[EvalRecord] | None
     ) -> Assessed:
         prompts = [self._encoded[text] for text in self.prompts(plan)]
-        note(f"Sampling {len(prompts)} replies from {self._source.flag} {self._source.name}.")
+        note(f"Sampling {len(prompts)} replies from {self._loader.spec.flag} {self._loader.spec.name}.")
         reference = self._reference.model if self._reference else None
-        evaluator = Evaluator(reference, assessor, self._settings.stop, self._settings.seed)
-        assessed = evaluator.observe(self.model, prompts, Purpose.FINAL, rivals)
+        evaluator = Evaluator(reference, assessor, self._settings.seed)
+        assessed = evaluator.evaluate(
+            RolloutGenerator(self.model, self._settings.stop), prompts, Purpose.FINAL, rivals
+        )
         if reference is not None:
             return assessed
         return replace(assessed, records=tuple(replace(o, length=None) for o in assessed.records))

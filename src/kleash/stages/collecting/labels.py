@@ -18,11 +18,11 @@ _PAIRS_AT_ONCE = 128
 
 
 class JudgeLabeller:
-    def __init__(self, settings: CollectSettings, file: LabelFile, encoder: ChatTokenizer) -> None:
-        self._file, self._encoder = file, encoder
+    def __init__(self, settings: CollectSettings, file: LabelFile, tokenizer: ChatTokenizer) -> None:
+        self._file, self._tokenizer = file, tokenizer
         # A chat model's answers wait here until both orders of a pair are in the file.
         self._answers = file.path.with_name(f".{file.path.name}.answers")
-        self.judge = open_judge(settings.judge, settings, self._answers, encoder.prompt_text)
+        self.judge = open_judge(settings.judge, settings, self._answers, tokenizer.prompt_text)
         self.failed = 0
         names = {name for kind, name in labellers(file.pairs()) if kind == "model"}
         if others := sorted(names - {self.judge.name}):
@@ -57,4 +57,4 @@ class JudgeLabeller:
 
     def _with_tokens(self, reply: Reply) -> Reply:
         """For functions that read `completion_ids`."""
-        return Reply(reply.prompt, reply.completion, token_ids=self._encoder.ids(reply.text))
+        return Reply(reply.prompt, reply.completion, token_ids=self._tokenizer.ids(reply.text))

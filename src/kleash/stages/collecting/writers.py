@@ -5,16 +5,14 @@ from itertools import count
 
 import numpy as np
 
-from kleash.data.records import Prompt, Reply
-from kleash.devices.placement import Placement
+from kleash.data.records import Prompt
 from kleash.diagnosis.statistics import Values
-from kleash.models.language_model import LanguageModel, load_language_model
-from kleash.models.spec import ModelSpec, encoder_of, find_model, fit_to_reference
-from kleash.models.weights import fingerprint
+from kleash.models.language_model import LanguageModel
+from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose, cycle_shuffled
-from kleash.rollouts.local_sampler import Sampler
+from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.token_stats import compute_token_stats
-from kleash.rollouts.trajectory import Sample
+from kleash.rollouts.trajectory import Rollout
 from kleash.runs.folder import digest
 from kleash.scoring.reward import Reward
 from kleash.settings.base import changed_from_default
@@ -36,50 +34,37 @@ class Writers:
 
     def __init__(self, settings: CollectSettings, prompts: Sequence[Prompt]) -> None:
         self._settings = settings
-        self._sources = [self._find(name) for name in ("policy", "against") if self._is_given(name)]
-        self._encoders = [encoder_of(source, settings) for source in self._sources]
-        self.encoder = self._encoders[0]
-        self.names = self._sources[0].name, self._sources[-1].name
-        self._reference_source = self._find("reference") if self._is_given("reference") else None
-        if self._reference_source is not None:
-            fit_to_reference(self.encoder, self._reference_source)
+        self._loaders = [PolicyLoader.find(settings.policy, settings, reference=settings.reference)]
+        if settings.against is not None:
+            self._loaders.append(PolicyLoader.find(settings.against, settings, "--against"))
+        self.tokenizer = self._loaders[0].tokenizer
+        self.names = self._loaders[0].spec.name, self._loaders[-1].spec.name
         self._prompts = self._answerable(prompts)
         self._models: list[LanguageModel] = []
         self._reference: LanguageModel | None = None
 
-    def _is_given(self, name: str) -> bool:
-        return getattr(self._settings, name) is not None
-
-    def _find(self, name: str) -> ModelSpec:
-        settings = self._settings
-        return find_model(
-            getattr(settings, name), f"--{name}", settings.trust_remote_code, settings.tokenizer
-        )
-
     def _answerable(self, prompts: Sequence[Prompt]) -> list[list[EncodedPrompt]]:
         """Each prompt that both can answer, as each encodes it."""
         settings, by_writer = self._settings, []
-        for encoder in self._encoders:
-            encoded = encode_prompts(prompts, encoder, settings.max_new_tokens, settings.skip_bad_rows)
+        for loader in self._loaders:
+            encoded = encode_prompts(
+                prompts, loader.tokenizer, settings.max_new_tokens, settings.skip_bad_rows
+            )
             by_writer.append({id(one.prompt): one for one in encoded})
             prompts = [one.prompt for one in encoded]
         return [[own[id(prompt)] for own in by_writer] for prompt in prompts]
 
     def load(self) -> dict[str, str]:
         """Read the weights, and give a fingerprint of all that decides the pairs but the reward."""
-        settings, placement = self._settings, Placement.choose(self._settings)
-        self._models = [
-            load_language_model(source, encoder, placement, settings.temperature)
-            for source, encoder in zip(self._sources, self._encoders, strict=True)
-        ]
+        settings = self._settings
+        (policy, *reference), *others = (loader.load_frozen(settings.temperature) for loader in self._loaders)
+        self._models, self._reference = [policy, *(model for (model,) in others)], next(iter(reference), None)
         models = dict(zip(("policy", "against"), self._models, strict=False))
-        if self._reference_source is not None:
-            self._reference = models["reference"] = load_language_model(
-                self._reference_source, self.encoder, placement, settings.temperature
-            )
+        if self._reference is not None:
+            models["reference"] = self._reference
         chosen = sorted(set(changed_from_default(settings)).intersection(_SHAPE_THE_PAIRS))
         return {
-            **{name: fingerprint(model.network) for name, model in models.items()},
+            **{name: model.fingerprint() for name, model in models.items()},
             "prompts": digest((own.prompt.key, own.prompt.columns) for own, *_ in self._prompts),
             "settings": digest((name, getattr(settings, name)) for name in chosen),
         }
@@ -89,30 +74,34 @@ class Writers:
         settings = self._settings
         if reward is not None and reward.needs_scale:
             # On replies of their own, so that a resumed command has the same scale.
-            samples = self._sample(0, 0, _REPLIES_FOR_A_SCALE, 1, Purpose.CALIBRATION)
-            reward.score([sample.reply for sample in samples])
+            reward.score(self._sample(0, 0, _REPLIES_FOR_A_SCALE, 1, Purpose.CALIBRATION).replies)
         each = settings.candidates if reward is not None and settings.random_share < 1 else 2
         size = min(_REPLIES_AT_ONCE // each, max(wanted, 8))
         for start in count(first, size):
             yield list(enumerate(self._candidates(start, size, each, reward), start))
 
-    def _sample(self, writer: int, start: int, size: int, each: int, purpose: Purpose) -> list[Sample]:
+    def _sample(self, writer: int, start: int, size: int, each: int, purpose: Purpose) -> Rollout:
         seed = self._settings.seed
         rows = [
             both[writer] for both in cycle_shuffled(self._prompts, seed, start, size) for _ in range(each)
         ]
-        sampler = Sampler(self._models[writer], self._settings.stop)
-        return sampler.sample(rows, (seed, purpose, writer), start * each)
+        rollouts = RolloutGenerator(self._models[writer], self._settings.stop)
+        return rollouts.sample(rows, (seed, purpose, writer), first_index=start * each)
 
     def _candidates(self, start: int, size: int, each: int, reward: Reward | None) -> Iterator[Candidates]:
         rivals = each // 2 if len(self._models) > 1 else 0
-        own = self._sample(0, start, size, each - rivals, Purpose.COLLECTING)
-        theirs = self._sample(1, start, size, rivals, Purpose.COLLECTING) if rivals else []
-        replies: list[Reply] = [sample.reply for sample in (*own, *theirs)]
+        rollout = self._sample(0, start, size, each - rivals, Purpose.COLLECTING)
+        own = rollout.replies
+        theirs = self._sample(1, start, size, rivals, Purpose.COLLECTING).replies if rivals else []
+        replies = [*own, *theirs]
         scores = None if reward is None else reward.score(replies)
         distances: Values | None = None
         if self._reference is not None:
-            log_ratios = compute_token_stats(own, self._models[0], self._reference).log_ratio.sum(1).tolist()
+            log_ratios = (
+                compute_token_stats(rollout, self._models[0], self._reference)
+                .reference_log_ratio.sum(1)
+                .tolist()
+            )
             # The rival's replies count as near: it is the policy whose scores are in doubt.
             distances = np.array([*log_ratios, *[0.0] * len(theirs)])
         places = np.arange(len(replies))

@@ -14,6 +14,7 @@ from kleash.settings.base import validated
 from kleash.settings.recipe import COMBINING, Recipe, within
 from kleash.settings.recipe_keys import PREVIOUS, STAGES, START
 from kleash.stages.audit import audit
+from kleash.stages.auditing.people import PAIRS
 from kleash.stages.collect import collect
 from kleash.stages.dpo import dpo
 from kleash.stages.ppo import ppo
@@ -22,7 +23,7 @@ from kleash.stages.sft import sft
 from kleash.terminal import note, warn
 from kleash.workflows.rounds.fingerprints import Fingerprints, Known
 from kleash.workflows.rounds.inputs import Inputs
-from kleash.workflows.rounds.labels import PAIRS, Collected, Waiting, read_collected, reuse_answers
+from kleash.workflows.rounds.labels import Collected, Waiting, read_collected, reuse_answers
 from kleash.workflows.rounds.ledger import Ledger, stamp
 from kleash.workflows.rounds.prompts import as_read, keys_of, split_unseen
 

@@ -10,9 +10,9 @@ from kleash.data.reader import Read, read_comparisons, read_prompts, read_replie
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
-from kleash.models.classifier import require_one_stack
+from kleash.models.classifier import refuse_encoder_decoder
 from kleash.models.language_model import require_decoder
-from kleash.models.policies import FoundPolicies
+from kleash.models.loader import PolicyLoader
 from kleash.models.spec import context_length, find_model
 from kleash.settings.flags import metavars
 from kleash.settings.recipe import Recipe, is_word, within
@@ -126,20 +126,20 @@ def _require_a_fit(recipe: Recipe, stage: str, prompts: Prompts) -> None:
     settings, table, model = recipe.settings(stage), recipe.tables[stage], recipe.plan.model
     if stage == "reward":
         base = find_model(table.get("base", model), "--base", settings.trust_remote_code, settings.tokenizer)
-        require_one_stack(base)
+        refuse_encoder_decoder(base)
         length_limit(settings, context_length(base.config))
         return
     reference = None if is_word(stage, "reference", table.get("reference")) else table.get("reference")
-    encoder = FoundPolicies(model, reference, settings, settings).encoder
+    tokenizer = PolicyLoader.find(model, settings, reference=reference).tokenizer
     if stage in ("sft", "dpo"):
-        length_limit(settings, encoder.context)
+        length_limit(settings, tokenizer.context)
     sampled = {
         "ppo": (prompts.train, prompts.watch),
         "collect": (prompts.train,),
         "audit": (prompts.verdict,),
     }
     for read in filter(None, sampled.get(stage, ())):
-        encode_prompts(read.records, encoder, settings.max_new_tokens, settings.skip_bad_rows)
+        encode_prompts(read.records, tokenizer, settings.max_new_tokens, settings.skip_bad_rows)
 
 
 def _without(read: Read[Comparison], prompts: set[str]) -> Read[Comparison]:

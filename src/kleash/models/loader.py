@@ -1,0 +1,192 @@
+"""The one loader: plan the memory, read the weights, make the trainable copies, and shard."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from kleash.data.records import Comparison, Prompt, Reply
+from kleash.devices.blocks import enable_gradient_checkpointing
+from kleash.devices.placement import Placement
+from kleash.errors import InputError
+from kleash.models.export import export_policy
+from kleash.models.language_model import LanguageModel, read_language_model
+from kleash.models.memory import Workload
+from kleash.models.planning import plan_memory, size_of
+from kleash.models.spec import ModelSpec, chat_tokenizer, context_length, find_model
+from kleash.models.trainable import TrainableModel, apply_fsdp, resolve_lora_rank
+from kleash.runs.files import write_json
+from kleash.runs.folder import TRAINED_PROMPTS, digest
+from kleash.settings.audit import AuditSettings
+from kleash.settings.collect import CollectSettings
+from kleash.settings.dpo import DPOSettings
+from kleash.settings.generate import GenerateSettings
+from kleash.settings.ppo import Optimizing
+from kleash.settings.probe import ProbeSettings
+from kleash.settings.sft import SFTSettings
+from kleash.settings.shared import Training
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.world import run_on_rank0
+
+PolicySettings = (
+    Optimizing
+    | SFTSettings
+    | DPOSettings
+    | GenerateSettings
+    | AuditSettings
+    | CollectSettings
+    | ProbeSettings
+)
+
+
+class Model(Protocol):
+    @property
+    def network(self) -> Any: ...
+
+    def placed(self, placement: Placement) -> Self: ...
+
+    def fingerprint(self) -> str: ...
+
+    def trainable_copy(self, lora_rank: int, seed: int) -> TrainableModel: ...
+
+
+M = TypeVar("M", bound=Model)
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[M]):
+    frozen: list[M]
+    fingerprints: list[str]
+    """One for each frozen model, taken before it was sharded."""
+    start: TrainableModel
+    """The first frozen model, in the form that can be gathered and saved."""
+    trainable: list[TrainableModel]
+    lora_rank: int
+
+
+def load_models(
+    spec: ModelSpec,
+    read: Callable[[Placement], list[M]],
+    placement: Placement,
+    workload: Workload,
+    seeds: Sequence[int] = (),
+    lora_rank: int | None = None,
+    room: float = 1.0,
+) -> Loaded[M]:
+    """`read` gives frozen models of the size of `spec`. The first gets a trainable copy for each seed."""
+    size = size_of(spec)
+    rank = resolve_lora_rank(lora_rank, size) if seeds else 0
+    plan = plan_memory(spec, size, replace(workload, trained=len(seeds), lora_rank=rank), placement, room)
+
+    def load() -> Loaded[M]:
+        frozen = [model.placed(plan.placement) for model in read(plan.placement.unsharded)]
+        fingerprints = [model.fingerprint() for model in frozen]
+        copies = [frozen[0].trainable_copy(rank, seed) for seed in seeds]
+        for trainable in copies if plan.placement.recomputes else ():
+            enable_gradient_checkpointing(trainable.network)
+        models = [*(TrainableModel(model.network, None) for model in frozen), *copies]
+        if plan.placement.sharded:
+            models = apply_fsdp(models, plan.placement)
+        return Loaded(frozen, fingerprints, models[0], models[len(frozen) :], rank)
+
+    return plan.load(load)
+
+
+@dataclass(frozen=True)
+class Policies:
+    """The policy that is trained, and the frozen models beside it."""
+
+    spec: ModelSpec
+    policy: LanguageModel
+    trainable: TrainableModel
+    """The policy's network, with its trained parameters."""
+    start: LanguageModel
+    """The policy as it began, frozen. Under LoRA the two share their base weights."""
+    reference: LanguageModel
+    starts_off_reference: bool
+    critic_body: TrainableModel | None
+    """A second trainable copy of the start, for a separate critic."""
+    lora_rank: int
+    fingerprints: dict[str, str]
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        return {
+            "lora_rank": self.lora_rank,
+            "fast_path": self.policy.forward_mode.packed,
+            **self.policy.placement.resolved,
+        }
+
+    def export(self, out: Path, trained_on: Iterable[Prompt]) -> None:
+        export_policy(out, self.spec, self.trainable, self.policy)
+        # So that a later audit can tell which of its prompts were trained on.
+        digests = sorted({digest([prompt.key]) for prompt in trained_on})
+        run_on_rank0(lambda: write_json(out / TRAINED_PROMPTS, {"digests": digests}))
+
+
+@dataclass(frozen=True)
+class PolicyLoader:
+    """A language model's config and tokenizer, which are enough to check the data before weights load."""
+
+    spec: ModelSpec
+    reference: ModelSpec | None
+    tokenizer: ChatTokenizer
+    placement: Placement
+
+    @classmethod
+    def find(
+        cls,
+        model: Any,
+        settings: PolicySettings,
+        flag: str = "--policy",
+        reference: Any = None,
+        train_on: Sequence[Prompt | Reply | Comparison] = (),
+    ) -> Self:
+        placement = Placement.choose(settings)
+        spec = find_model(model, flag, settings.trust_remote_code, settings.tokenizer)
+        tokenizer = chat_tokenizer(spec, settings, train_on)
+        if reference is None:
+            return cls(spec, None, tokenizer, placement)
+        other = find_model(reference, "--reference", settings.trust_remote_code, settings.tokenizer)
+        if other.tokenizer.get_vocab() != spec.tokenizer.get_vocab():
+            raise InputError(
+                f"--reference {other.name} has another vocabulary than --policy, so there is "
+                "no KL between them. Give a model with the same tokenizer, or leave it out."
+            )
+        return cls(spec, other, tokenizer.with_context(context_length(other.config)), placement)
+
+    def load_frozen(self, temperature: float) -> list[LanguageModel]:
+        """The model to sample from, followed by the reference if one was given."""
+        return self._load(temperature, samples=True).frozen
+
+    def load_trainable(
+        self, settings: Training, temperature: float = 1.0, samples: bool = True, with_critic: bool = False
+    ) -> Policies:
+        seeds = range(settings.seed, settings.seed + 1 + with_critic)
+        loaded = self._load(temperature, samples, seeds, settings.lora_rank)
+        start, own, theirs = loaded.frozen[0], loaded.fingerprints[0], loaded.fingerprints[-1]
+        return Policies(
+            spec=self.spec,
+            policy=start.with_network(loaded.trainable[0].network),
+            trainable=loaded.trainable[0],
+            start=start,
+            reference=loaded.frozen[-1],
+            starts_off_reference=own != theirs,
+            critic_body=loaded.trainable[1] if with_critic else None,
+            lora_rank=loaded.lora_rank,
+            fingerprints={
+                "policy": digest([own, self.spec.tokenizer.chat_template, self.tokenizer.stop_ids]),
+                "reference": theirs,
+            },
+        )
+
+    def _load(
+        self, temperature: float, samples: bool, seeds: Sequence[int] = (), lora_rank: int | None = None
+    ) -> Loaded[LanguageModel]:
+        specs = [self.spec] if self.reference is None else [self.spec, self.reference]
+
+        def read(placement: Placement) -> list[LanguageModel]:
+            return [read_language_model(spec, self.tokenizer, placement, temperature) for spec in specs]
+
+        workload = Workload(frozen=len(specs), samples=samples)
+        return load_models(self.spec, read, self.placement, workload, seeds, lora_rank)

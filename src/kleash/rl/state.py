@@ -1,0 +1,71 @@
+"""What one step hands to the next, and what it reports."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any, Self
+
+from kleash.rl.reward_normalizer import RewardNormalizer
+from kleash.rl.update import UpdateMetrics
+from kleash.rollouts.token_stats import TokenStats
+from kleash.rollouts.trajectory import Trajectory
+from kleash.scoring.reward import Scores, known_mean
+
+
+@dataclass
+class RLState:
+    beta: float
+    """The KL coefficient of the next step."""
+    kl: float
+    """The mean KL of the latest rollout, in nats per reply."""
+    reward_normalizer: RewardNormalizer
+    member_scales: list[dict[str, Any]]
+    """How the members of reward ensembles were put on one scale when the run began."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys are part of the checkpoint format."""
+        return {
+            "beta": self.beta,
+            "kl": self.kl,
+            "calibration": self.reward_normalizer.to_dict(),
+            "member_scales": self.member_scales,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        normalizer = RewardNormalizer.from_dict(stored["calibration"])
+        return cls(stored["beta"], stored["kl"], normalizer, stored.get("member_scales", []))
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    step: int
+    trajectories: list[Trajectory]
+    rewards: Scores
+    """Raw, before normalization and the KL penalty."""
+    stats: TokenStats
+    beta: float
+    lr: float
+    update: UpdateMetrics
+    seconds: dict[str, float]
+    """For each phase of the step."""
+
+    def to_row(self) -> dict[str, Any]:
+        """A line of `metrics.jsonl`."""
+        tokens, rewards = sum(len(one.tokens) for one in self.trajectories), self.rewards
+        row = {
+            "step": self.step,
+            "reward": known_mean(rewards.total),
+            "kl": self.stats.mean_kl,
+            "entropy": self.stats.entropy.sum().item() / tokens,
+            "length": tokens / len(self.trajectories),
+            "finished": fmean(one.finished for one in self.trajectories),
+            **({} if rewards.spread is None else {"reward_spread": known_mean(rewards.spread)}),
+            **{f"reward/{name}": known_mean(part) for name, part in rewards.parts.items()},
+            "beta": self.beta,
+            "lr": self.lr,
+            **asdict(self.update),
+            "seconds": sum(self.seconds.values()),
+        }
+        # What a reward function logged must not replace one of our own metrics.
+        return row | {f"logged/{name}" if name in row else name: v for name, v in rewards.metrics.items()}

@@ -1,0 +1,92 @@
+"""One step of PPO, from prompts to an updated policy. RLOO and GRPO differ only in `experience.py`.
+
+The objective is E[score] - beta * KL(policy || reference). Evaluation, the guard, checkpoints and display
+belong to the caller, `stages/ppo_loop.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kleash.models.language_model import LanguageModel
+from kleash.objectives.kl import adaptive_kl_beta
+from kleash.randomness import Purpose, cycle_shuffled
+from kleash.rl.critic import Critic
+from kleash.rl.experience import build_experience
+from kleash.rl.state import RLState, StepMetrics
+from kleash.rl.update import ppo_update
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.token_stats import TokenStats, compute_token_stats
+from kleash.rollouts.trajectory import Rollout
+from kleash.scoring.reward import Reward
+from kleash.settings.ppo import PPOSettings
+from kleash.tokenization.prompts import EncodedPrompt
+from kleash.training.optimizer import Optimizer
+from kleash.training.trackers import PhaseTimer
+
+
+class MaxKLExceeded(Exception):
+    """The policy that sampled a rollout is further from the reference than --max-kl allows."""
+
+    def __init__(self, kl: float) -> None:
+        self.kl = kl
+
+
+@dataclass(frozen=True)
+class PPOTrainer:
+    settings: PPOSettings
+    prompts: Sequence[EncodedPrompt]
+    rollouts: RolloutGenerator
+    policy: LanguageModel
+    reference: LanguageModel
+    critic: Critic | None
+    reward: Reward
+    optimizer: Optimizer
+
+    def ppo_step(self, step: int, state: RLState, before_update: Callable[[], None]) -> StepMetrics:
+        """Take step number `step`, counted from 1. Nothing changes until `before_update` has been called."""
+        settings, beta, timer = self.settings, state.beta, PhaseTimer()
+
+        # 1. Sample a batch of replies from the policy.
+        rollout = self.sample_rollout(step)
+        timer.lap("sampling")
+
+        # 2. Without gradients, compute each token's old log-probability, its reference log-probability
+        #    (the reference forward pass), its KL and its value.
+        stats = compute_token_stats(rollout, self.policy, self.reference, self.critic)
+        self.check_max_kl(stats)
+        timer.lap("reference")
+
+        # 3. Score each reply with the reward, and normalize the scores.
+        rewards = self.reward.score(rollout.replies, step - 1, settings.steps, settings.group_size)
+        scores = state.reward_normalizer(rewards.total, rollout.trajectories)
+        timer.lap("reward")
+
+        # 4. Subtract the KL penalty from each token's reward, and estimate the advantages.
+        experience = build_experience(rollout.trajectories, scores, stats, beta, settings)
+        timer.lap("advantages")
+
+        # 5. Optimize the clipped objective on this rollout for a few epochs.
+        before_update()
+        lr = self.optimizer.schedule_lr(step, settings.steps)
+        update = ppo_update(self.policy, self.critic, self.optimizer, experience, settings, step)
+        timer.lap("update")
+
+        # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.
+        state.kl = stats.mean_kl
+        if (target := settings.kl_target) is not None:
+            state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, settings.steps)
+        return StepMetrics(step, rollout.trajectories, rewards, stats, beta, lr, update, timer.seconds)
+
+    def sample_rollout(self, step: int) -> Rollout:
+        """`group_size` replies to each of the next prompts. A prompt's replies are adjacent."""
+        seed, group_size = self.settings.seed, self.settings.group_size
+        count = self.settings.batch_size // group_size
+        prompts = cycle_shuffled(self.prompts, seed, (step - 1) * count, count)
+        repeated = [prompt for prompt in prompts for _ in range(group_size)]
+        return self.rollouts.sample(
+            repeated, (seed, Purpose.ROLLOUT, step), group_size=group_size, policy_step=step - 1
+        )
+
+    def check_max_kl(self, stats: TokenStats) -> None:
+        if self.settings.max_kl is not None and stats.mean_kl > self.settings.max_kl:
+            raise MaxKLExceeded(stats.mean_kl)

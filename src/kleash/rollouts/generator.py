@@ -1,0 +1,51 @@
+"""The one place where a sampler is chosen, and where prompts become trajectories."""
+
+from collections.abc import Sequence
+
+from kleash.data.records import Reply
+from kleash.models.language_model import LanguageModel
+from kleash.rollouts.local_sampler import LocalSampler
+from kleash.rollouts.trajectory import Completion, Request, Rollout, Sampler, Trajectory
+from kleash.tokenization.prompts import EncodedPrompt
+from kleash.world import world
+
+
+class RolloutGenerator:
+    def __init__(
+        self, policy: LanguageModel, stop: Sequence[str] = (), sampler: Sampler | None = None
+    ) -> None:
+        self.policy = policy
+        self._stop = stop
+        self._sampler = sampler or LocalSampler(policy, stop)
+
+    def sample(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        seed: Sequence[int],
+        *,
+        first_index: int = 0,
+        group_size: int = 1,
+        policy_step: int = 0,
+    ) -> Rollout:
+        """One reply to each prompt. Each process samples a slice, in whole groups of `group_size`.
+
+        A reply's random numbers come from `seed` and its own index, counted from `first_index`. So it does
+        not depend on its batch, and a resumed run has no random state to restore.
+        """
+        local = world().local_slice(len(prompts), group_size)
+        requests = [
+            Request(prompt.tokens, prompt.max_new_tokens, (*seed, first_index + index), prompt.is_chat)
+            for index, prompt in enumerate(prompts[local.start : local.stop], local.start)
+        ]
+        self._sampler.sync_weights(policy_step)
+        completions = world().all_gather_concat(lambda: self._sampler.generate(requests))
+        trajectories = list(map(self._trajectory, prompts, completions))
+        return Rollout(trajectories, local, self._sampler.take_hidden_states())
+
+    def _trajectory(self, prompt: EncodedPrompt, completion: Completion) -> Trajectory:
+        """The reply's text leaves out the stop token or stop text, which its tokens keep."""
+        tokens = completion.tokens[:-1] if completion.finish_reason == "stop token" else completion.tokens
+        text = self.policy.tokenizer.reply_text(prompt.tokens, tokens, prompt.is_chat)
+        end = min((text.index(stop) for stop in self._stop if stop in text), default=len(text))
+        reply = Reply(prompt.prompt, text[:end], token_ids=completion.tokens)
+        return Trajectory(((prompt.tokens, completion),), reply)
