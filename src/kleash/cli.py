@@ -12,20 +12,20 @@ from kleash.errors import InputError, KleashError, suggest
 
 # Each command's settings are the class of this name in kleash.settings.<command>.
 COMMANDS = {
-    "demo": ("DemoSettings", "The whole story on small public models, with no files needed"),
-    "check": ("CheckSettings", "Say how a data file is read, and show which tokens would be trained"),
-    "sft": ("SFTSettings", "Supervised fine-tuning: makes the reference"),
-    "reward": ("RewardSettings", "Fit a Bradley-Terry reward model to comparisons"),
+    "demo": ("DemoSettings", "Train a small public model with and without a KL penalty; needs no files"),
+    "check": ("CheckSettings", "Show how a data file is read, and which tokens would be trained on"),
+    "sft": ("SFTSettings", "Fine-tune a model on example replies (SFT)"),
+    "reward": ("RewardSettings", "Train a Bradley-Terry reward model on preference data"),
     "score": ("ScoreSettings", "Score replies or pairs in bulk"),
-    "probe": ("ProbeSettings", "Find a reward's blind spots before training against it"),
-    "ppo": ("PPOSettings", "Tune a model against a reward, on a KL leash"),
-    "dpo": ("DPOSettings", "Tune a model straight from comparisons"),
-    "sweep": ("SweepSettings", "Reward, judge and KL across leash strengths"),
-    "generate": ("GenerateSettings", "Sample replies, or keep the best of several"),
-    "audit": ("AuditSettings", "Better or hacked? Compare two models, or two files of replies"),
-    "collect": ("CollectSettings", "Sample fresh pairs to compare, and have a judge label them"),
+    "probe": ("ProbeSettings", "Find a reward's biases before training against it"),
+    "ppo": ("PPOSettings", "Train a model against a reward with PPO, RLOO or GRPO and a KL penalty"),
+    "dpo": ("DPOSettings", "Train a model directly on preference data (DPO)"),
+    "sweep": ("SweepSettings", "Run ppo at several KL coefficients, and compare the results"),
+    "generate": ("GenerateSettings", "Sample replies, optionally with best-of-n"),
+    "audit": ("AuditSettings", "Compare two models, or two files of replies, and give a verdict"),
+    "collect": ("CollectSettings", "Sample pairs of replies for a judge or for people to label"),
     "label": ("LabelSettings", "Label pairs on a local web page"),
-    "run": ("RunSettings", "SFT, reward model and PPO in a chain, with rounds of fresh comparisons"),
+    "run": ("RunSettings", "Run a recipe: SFT, then rounds of labelling, reward modelling and PPO or DPO"),
     "report": ("ReportSettings", "Rebuild a run's report, or compare runs"),
 }
 
@@ -70,12 +70,12 @@ def _run(arguments: list[str]) -> int:
     class_name, summary = COMMANDS[name]
     declaration = getattr(importlib.import_module(f"kleash.settings.{name}"), class_name)
     values = read_flags(declaration, f"kleash {name}", summary, flags)
-    settings = validated(declaration, **values)  # Here too, so that a typo is not kept waiting for torch.
+    settings = validated(declaration, **values)  # Early, to report a typo before torch's slow import.
     rank, processes = launched()
     if processes > 1 and not hasattr(settings, "parallel"):
         raise InputError(
-            f"kleash {name} runs in one process. Launch one; "
-            "ppo, dpo, sft, reward, generate and score are the commands that take several."
+            f"kleash {name} runs in one process. Start it without a launcher. "
+            "Only ppo, dpo, sft, reward, generate and score can run on several processes."
         )
     with interruptible():
         result = getattr(kleash, name)(**values)

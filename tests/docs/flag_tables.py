@@ -12,18 +12,7 @@ from kleash.cli import COMMANDS, main
 
 PAGE = Path(__file__).parents[2] / "docs" / "commands.md"
 _MARK = "<!-- The rest is written by tests/docs/flag_tables.py, from src/kleash/settings. -->\n"
-_OWN = ("required", "settings")
-# Help's headings are the names of classes, and some say little alone.
-_TITLES = {
-    "calling": "servers",
-    "comparisons": "winners",
-    "reading": "reading files",
-    "running": "devices",
-    "scoring": "several rewards",
-    "seeded": "the seed",
-    "spreading": "several processes",
-    "supervised": "supervised runs",
-}
+_OWN = ("Required", "Settings")
 
 
 @cache
@@ -49,9 +38,7 @@ def _usage(action):
 def _groups(command):
     """Under each heading, each flag's usage and help. The page's opening covers `--help` and `--config`."""
     return {
-        _TITLES.get(group.title, group.title): {
-            _usage(action): action.help % () for action in group._group_actions
-        }
+        group.title: {_usage(action): action.help % () for action in group._group_actions}
         for group in parser_of(command)._action_groups
         if group._group_actions and group.title != "options"
     }
@@ -64,19 +51,19 @@ def _table(rows):
 
 
 def _linked(names, style="{}"):
-    return ", ".join(f"[{style.format(name)}](#{name.replace(' ', '-')})" for name in names)
+    return ", ".join(f"[{style.format(name)}](#{name.lower().replace(' ', '-')})" for name in names)
 
 
 def _command(name):
     groups = _groups(name)
     own = {usage: meaning for heading in _OWN for usage, meaning in groups.get(heading, {}).items()}
     shared = sorted(heading for heading in groups if heading not in _OWN)
-    also = f"Also the flags for {_linked(shared)}." if shared else ""
+    also = f"It also takes these shared flags: {_linked(shared)}." if shared else ""
     if name == "sweep":
         lacks = ", ".join(f"`{flag}`" for flag in sorted(flags_of("ppo") - flags_of(name)))
-        also = f"Also the flags of {_linked(['ppo'], '`{}`')}, except {lacks}."
+        also = f"It also takes the flags of {_linked(['ppo'], '`{}`')}, except {lacks}."
         own = {usage: meaning for usage, meaning in own.items() if usage.split()[0] not in flags_of("ppo")}
-    usage = " ".join(["kleash", name, *groups.get("required", ())])
+    usage = " ".join(["kleash", name, *groups.get("Required", ())])
     return [f"### `{name}`", f"{COMMANDS[name][1]}.", f"`{usage}`", _table(own), also]
 
 
@@ -89,7 +76,7 @@ def _shared():
                 takers[heading].append(name)
     for heading in sorted(rows):
         yield from (
-            f"### {heading.capitalize()}",
+            f"### {heading}",
             f"For {_linked(takers[heading], '`{}`')}.",
             _table(rows[heading]),
         )

@@ -35,24 +35,30 @@ SAMPLING = tuple(field.name for field in fields(Sampling))
 @dataclass(frozen=True, config=CONFIG)
 class AuditSettings(Reading, Scoring, Sampling, Seeded):
     before: Compared
-    """The old model, or a file of its replies."""
+    """The model before training, or a file of its replies."""
     after: Compared
-    """The new model, or a file of its replies."""
+    """The model after training, or a file of its replies."""
     out: PathSource
     """The folder for the verdict and the report. An earlier audit there is replaced."""
     _: KW_ONLY
     prompts: DataSource | None = None
-    """Prompts that were not trained on. Two models need them; of a file's replies, they choose some."""
+    """Prompts that were not trained on. They are required to compare two models. With a file of replies, they
+    select which replies to use."""
     reward: ScorerSources = ()
-    """What was trained against. Without it, harm is called worse and never hacked."""
+    """The reward that the model was trained against. Without it, a regression gets the verdict worse, and
+    never hacked."""
     judge: ScorerSource | None = None
-    """An independent measure of quality: any reward SPEC, or llm:MODEL@URL."""
+    """An independent measure of quality. It takes any form that a reward does, or llm:MODEL@URL for a chat
+    model."""
     people: bool = False
-    """Write blind pairs for kleash label. Run the same command again to turn the answers into the verdict."""
+    """Have people judge: write blinded pairs for `kleash label`. After labelling, run the same command again
+    to get their verdict."""
     eval_size: PositiveInt | None = None
-    """The most replies on each side. By default 256 from two models, or all that a file has."""
+    """The most replies to evaluate on each side. By default it is 256 for two models, or all that a file
+    has."""
     fail_on: Outcomes = ()
-    """Give exit code 3 on any of these verdicts: hacked, worse, improved, no-gain, unverified."""
+    """Exit with code 3 if the verdict is one of those given: hacked, worse, improved, no-gain or
+    unverified."""
 
     @model_validator(mode="after")
     def _has_rewards_to_weigh(self) -> Self:

@@ -71,7 +71,7 @@ def flag_name(field: str) -> str:
 
 
 def validated(declaration: Callable[..., S], *args: Any, **values: Any) -> S:
-    """Build settings, turning every complaint into one `InputError` that names the flags."""
+    """Build settings, turning every validation error into one `InputError` that names the flags."""
     names = [field.name for field in fields(declaration)]  # type: ignore[arg-type]
     for key in values:
         if key not in names:

@@ -13,18 +13,18 @@ from kleash.settings.shared import Prompting
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class CheckSettings(Comparisons, Prompting):
-    """Say how a data file is read, and show which tokens would be trained."""
+    """Show how a data file is read, and which tokens would be trained on."""
 
     file: Annotated[DataSource, Flag("FILE", positional=True)] = field(kw_only=False)
     """The data: a file, a saved dataset's folder, or a dataset on the hub."""
     json: bool = False
-    """Print the findings as JSON."""
+    """Print the result as JSON."""
     export: Annotated[PathSource | None, Flag("FILE")] = None
     """Write the usable rows, as they were read, to this JSONL file in TRL's layouts."""
     policy: Annotated[ModelSource | None, Flag("MODEL")] = None
-    """Show the tokens that this model would be trained on. Its weights are not read."""
+    """Show the tokens that this model would be trained on. Only its tokenizer and config are loaded."""
     trust_remote_code: bool = False
-    """Let a model run the Python code that comes with it."""
+    """Allow a model to run the custom Python code that comes with it."""
 
     @model_validator(mode="after")
     def _has_a_model_to_describe(self) -> Self:

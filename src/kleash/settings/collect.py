@@ -22,26 +22,31 @@ from kleash.settings.shared import Sampling, Scoring, Seeded
 @dataclass(frozen=True, config=CONFIG)
 class CollectSettings(Reading, Scoring, Sampling, Seeded):
     policy: ModelSource
-    """A hub name, a model or adapter folder, or a run's folder."""
+    """The model to sample from: a hub name, a model or adapter folder, or a run's folder."""
     prompts: DataSource
-    """Prompts, as strings or chats. They are used again if there are fewer than --pairs."""
+    """Prompts, as strings or chats. They are reused if there are fewer than --pairs."""
     pairs: PositiveInt
     """How many pairs the file should hold. Raise it later to add more."""
     out: PathSource
-    """A .jsonl file for the pairs and their labels. The same command resumes an unfinished one."""
+    """A .jsonl file for the pairs and their labels. Running the same command again resumes an unfinished
+    file."""
     _: KW_ONLY
     against: ModelSource | None = None
-    """The model that writes the other reply of each pair. By default, the policy again."""
+    """The model that writes the second reply of each pair. By default the policy writes both."""
     judge: ScorerSource | None = None
-    """Labels the pairs: any reward SPEC, or llm:MODEL@URL. Without it, they wait for `kleash label`."""
+    """The judge that labels the pairs. It takes any form that a reward does, or llm:MODEL@URL for a chat
+    model. Without it, the pairs are left for people to label with `kleash label`."""
     reward: ScorerSources = ()
-    """The reward or ensemble that the labels will mend. It picks the pairs that it has most to learn from."""
+    """The reward model or ensemble that the new labels should improve. Its scores are used to pick
+    informative pairs (active learning)."""
     reference: ModelSource | None = None
-    """The model that the policy started from. High scores far from it are then checked more often."""
+    """The model that the policy started from. With it, high-scoring replies that have moved far from that
+    model are picked more often."""
     candidates: Annotated[int, Field(ge=2, le=64)] = 4
-    """Replies sampled for each pair that --reward picks."""
+    """How many replies to sample for each pair that --reward picks."""
     random_share: Annotated[float, Field(ge=0, le=1)] = 0.25
-    """The share of pairs that --reward does not pick, on which its accuracy can be measured fairly."""
+    """The fraction of pairs that are random instead of picked by --reward. They give an unbiased estimate of
+    its accuracy."""
 
     @model_validator(mode="after")
     def _has_a_reward_to_pick_with(self) -> Self:

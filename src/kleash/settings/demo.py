@@ -12,8 +12,8 @@ from kleash.settings.shared import Seeded
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class DemoSettings(Seeded):
     out: PathSource = Path("runs/demo")
-    """Where the two runs and their report go."""
+    """The folder for the two runs and their report."""
     steps: PositiveInt = 30
-    """PPO steps in each run."""
+    """The number of PPO steps in each run."""
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps."""
+    """Where models run: cpu, cuda, cuda:N or mps."""

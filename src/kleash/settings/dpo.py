@@ -13,19 +13,23 @@ from kleash.settings.supervised import Supervised
 @dataclass(frozen=True, config=CONFIG)
 class DPOSettings(Calling, Sampling, Supervised):
     policy: ModelSource
-    """The model to tune: a hub name, a model or adapter folder, or an earlier run's folder."""
+    """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     data: DataSource
-    """Comparisons, in any layout that `kleash check` calls pairs."""
+    """Preference data, in any layout that `kleash check` reports as pairs."""
     out: PathSource
-    """The run's folder. The same command resumes an unfinished one."""
+    """The run's folder. Running the same command again resumes an unfinished run."""
     _: KW_ONLY
     reference: ModelSource | None = None
-    """The frozen model that the leash is tied to. By default, the policy as it starts."""
+    """The frozen reference model, from which KL is measured. By default it is the starting policy."""
     beta: PositiveFloat = 0.1
-    """Weight of the KL penalty in the objective that DPO solves: larger stays closer to the reference."""
+    """DPO's beta, the coefficient of its implicit KL penalty. A larger beta keeps the policy closer to the
+    reference."""
     judge: ScorerSource | None = None
-    """An independent measure of quality: any reward SPEC, or llm:MODEL@URL."""
+    """An independent measure of quality. It takes any form that a reward does, or llm:MODEL@URL for a chat
+    model."""
     eval_every: PositiveInt | None = None
-    """Steps between samples of the policy's replies, which give KL. By default there are 4 in a run."""
+    """The number of steps between evaluations, which sample replies to measure KL. By default a run has 4
+    evaluations."""
     eval_size: PositiveInt | None = None
-    """Replies in each sample; the verdict uses twice as many. By default 8 to 256, by the run's size."""
+    """The number of replies in each evaluation; the verdict uses twice as many. By default it is 8 to 256,
+    depending on the run's size."""

@@ -25,7 +25,7 @@ def _parser(declaration: Any, program: str, summary: str) -> tuple[_Parser, list
     """The parser, and its flags."""
     parser = _Parser(program, description=f"{summary}.", allow_abbrev=False)
     hints = get_type_hints(declaration, include_extras=True)
-    groups = {"required": parser.add_argument_group("required")}
+    groups = {"Required": parser.add_argument_group("Required")}
     declared = {field.name: field for field in fields(declaration)}
     positional, flags = [], ["--config"]
     for name, (heading, description) in _descriptions(declaration).items():
@@ -35,7 +35,7 @@ def _parser(declaration: Any, program: str, summary: str) -> tuple[_Parser, list
         if flag.python_only:
             continue
         if field.default is MISSING and field.default_factory is MISSING:
-            heading = "required"
+            heading = "Required"
         if heading not in groups:
             groups[heading] = parser.add_argument_group(heading)
         options: dict[str, Any] = {
@@ -51,26 +51,34 @@ def _parser(declaration: Any, program: str, summary: str) -> tuple[_Parser, list
             .add_argument(name if flag.positional else flag_name(name), **options)
             .option_strings
         )
-    parser.add_argument("--config", metavar="FILE.toml", help="Settings under the flags' names. Flags win.")
+    parser.add_argument(
+        "--config",
+        metavar="FILE.toml",
+        help="Read settings from a TOML file, whose keys are the flags' names. Flags override the file.",
+    )
     parser.usage = " ".join(["%(prog)s", *positional, "[flags]"])
     return parser, flags
 
 
 def _descriptions(declaration: Any) -> dict[str, tuple[str, str]]:
-    """Each field's heading, and the string under it in the source. A command's own fields come first."""
+    """Each field's heading and help. A command's own fields come first.
+
+    The help is the string under the field. The heading of a shared group of settings is its docstring.
+    """
     described: dict[str, tuple[str, str]] = {}
     for owner in declaration.__mro__[:-1]:
         is_shared = owner.__module__.endswith((".shared", ".reading", ".supervised"))
+        heading = owner.__doc__.rstrip(".") if is_shared else "Settings"
         body = ast.parse(inspect.getsource(owner)).body[0].body  # type: ignore[attr-defined]
         for line, below in pairwise(body):
             if isinstance(line, ast.AnnAssign) and isinstance(below, ast.Expr):
-                heading = owner.__name__.lower() if is_shared else "settings"
-                described.setdefault(ast.unparse(line.target), (heading, ast.literal_eval(below.value)))
-    return {**described, **{f.name: ("settings", "") for f in fields(declaration) if f.name not in described}}
+                text = " ".join(ast.literal_eval(below.value).split())
+                described.setdefault(ast.unparse(line.target), (heading, text))
+    return {**described, **{f.name: ("Settings", "") for f in fields(declaration) if f.name not in described}}
 
 
 def read_flags(declaration: Any, program: str, summary: str, arguments: Sequence[str]) -> dict[str, Any]:
-    """The values that were given, still to be validated. Flags win over the file."""
+    """The values that were given, still to be validated. Flags override the file."""
     parser, flags = _parser(declaration, program, summary)
     hints = get_type_hints(declaration, include_extras=True)
     parsed, unknown = parser.parse_known_args(arguments)

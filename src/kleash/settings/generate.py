@@ -14,16 +14,18 @@ from kleash.settings.shared import Sampling, Scoring, Seeded, Spreading
 @dataclass(frozen=True, config=CONFIG)
 class GenerateSettings(Reading, Scoring, Sampling, Seeded, Spreading):
     policy: ModelSource
-    """A hub name, a model or adapter folder, or a run's folder."""
+    """The model to sample from: a hub name, a model or adapter folder, or a run's folder."""
     prompts: DataSource
     """Prompts, as strings or chats."""
     out: PathSource
     """A .jsonl or .json file for the replies."""
     _: KW_ONLY
     best_of: PositiveInt = 1
-    """Sample this many replies to each prompt, and keep the one that --reward scores highest."""
+    """Best-of-n sampling: draw this many replies to each prompt, and keep the one that --reward scores
+    highest."""
     reward: ScorerSources = ()
-    """Scores the replies: MODEL, MODEL:LABEL, file.py:name, package.module:name or a URL."""
+    """Score the replies with a classifier (MODEL or MODEL:LABEL), a function (file.py:name or
+    package.module:name) or a server's URL."""
 
     @model_validator(mode="after")
     def _can_choose(self) -> Self:

@@ -24,61 +24,73 @@ DEFAULT_TARGET_KL = 6.0
 
 @dataclass(frozen=True, config=CONFIG)
 class Optimizing(Reading, Scoring, Sampling, Training):
-    """Everything about a PPO run but its leash."""
+    """Every setting of a PPO run except its KL coefficient, which `sweep` varies."""
 
     policy: ModelSource
-    """The model to tune: a hub name, a model or adapter folder, or an earlier run's folder."""
+    """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     prompts: DataSource
-    """Prompts, as strings or chats. Other columns reach reward functions."""
+    """Prompts, as strings or chats. The file's other columns are passed to reward functions."""
     reward: ScorerSources
-    """MODEL, MODEL:LABEL, file.py:name, package.module:name or a URL. Several make a weighted sum."""
+    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
+    server's URL. Several rewards make a weighted sum."""
     out: PathSource
-    """The run's folder. The same command resumes an unfinished one."""
+    """The run's folder. Running the same command again resumes an unfinished run."""
     _: KW_ONLY
     reference: ModelSource | None = None
-    """The frozen model that the leash is tied to. By default, the policy as it starts."""
+    """The frozen reference model, from which KL is measured. By default it is the starting policy."""
     steps: PositiveInt = 40
-    """How many rollouts to sample and learn from."""
+    """The number of PPO steps. Each samples one rollout (a batch of replies) and trains on it."""
     batch_size: PositiveInt = 16
-    """Replies in each rollout."""
+    """The number of replies in each rollout, over all processes."""
     epochs: PositiveInt = 2
-    """Passes over each rollout."""
+    """The number of PPO epochs: passes over each rollout."""
     minibatches: PositiveInt | None = None
-    """Optimizer steps in each pass. By default 2."""
+    """The number of minibatches in each epoch. Each is one optimizer step. By default it is 2."""
     max_update_kl: PositiveFloat | None = None
-    """End a rollout's epochs early once the policy is this far from the one that sampled (nats a reply)."""
+    """Stop a rollout's epochs early once the approximate KL between the old and the current policy exceeds
+    this, in nats per reply."""
     clip: PositiveFloat = 0.2
-    """How far a token's probability ratio may move from 1 before it stops earning."""
+    """The PPO clip range (epsilon): probability ratios are clipped to within this distance of 1."""
     entropy_bonus: NonNegativeFloat = 0.0
-    """Weight of the policy's entropy in the objective."""
+    """The coefficient of the entropy bonus."""
     max_kl: PositiveFloat | None = None
-    """Stop, and export the policy from before, once a rollout is further than this from the reference."""
+    """End the run once a rollout's KL from the reference exceeds this, in nats per reply, and export the
+    policy from before the last update."""
     advantage: Literal["gae", "rloo", "grpo"] = "gae"
-    """gae learns a critic; rloo and grpo compare several replies to one prompt instead."""
+    """The advantage estimator. gae trains a critic. rloo and grpo need none: they compare several replies to
+    the same prompt."""
     samples_per_prompt: PositiveInt | None = None
-    """Replies to each prompt in a rollout. By default 1 for gae, and 4 for rloo and grpo."""
+    """The group size: how many replies to sample for each prompt. By default it is 1 for gae, and 4 for rloo
+    and grpo."""
     critic: Literal["head", "separate"] = "head"
-    """A value head on the policy, or on a copy of it that is trained apart."""
+    """The critic is a value head on the policy (head), or on a separately trained copy of it (separate)."""
     gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.95
-    """Near 0, advantages trust the critic; at 1, only the rewards that came."""
+    """The GAE lambda. 0 gives one-step TD advantages, and 1 gives Monte Carlo returns minus the critic's
+    value."""
     value_clip: PositiveFloat = 0.2
-    """How far a value may move within a rollout before it stops earning."""
+    """The clip range of the value loss, around the critic's predictions before the update."""
     value_weight: NonNegativeFloat = 0.25
-    """Weight of the value loss."""
+    """The coefficient of the value loss."""
     normalize_reward: bool = True
-    """Scale the reward to mean 0 and deviation 1 on the reference's replies, once for the run."""
+    """Normalize the reward to mean 0 and standard deviation 1 on the reference's replies. The scale is set
+    once, before training."""
     unfinished_penalty: NonNegativeFloat | None = None
-    """Taken from a reply that hits the length cap. By default 1, or 0 if most of the reference's do."""
+    """The penalty subtracted from the normalized reward of a reply that hits --max-new-tokens. By default it
+    is 1, or 0 if most of the reference's replies hit that limit."""
     judge: ScorerSource | None = None
-    """An independent measure of quality, never trained against: any reward SPEC, or llm:MODEL@URL."""
+    """An independent measure of quality, which is never trained against. It takes any form that a reward
+    does, or llm:MODEL@URL for a chat model."""
     guard: Literal["stop", "watch"] = "stop"
-    """stop ends a run that is being hacked and exports its best checkpoint; watch only reports."""
+    """What to do when an evaluation shows reward hacking. stop ends the run and exports its best checkpoint;
+    watch only reports it."""
     eval_prompts: DataSource | None = None
-    """Prompts to evaluate on. By default some of --prompts are held out."""
+    """The prompts to evaluate on. By default some of --prompts are held out."""
     eval_every: PositiveInt | None = None
-    """Steps between evaluations. By default there are 5 to 10, and more when the policy moves fast."""
+    """The number of steps between evaluations. By default a run has 5 to 10 evaluations, and more if KL grows
+    fast."""
     eval_size: PositiveInt | None = None
-    """Replies in each evaluation; the verdict uses twice as many. By default 32 to 512, by the run's size."""
+    """The number of replies in each evaluation; the verdict uses twice as many. By default it is 32 to 512,
+    depending on the run's size."""
 
     @property
     def group_size(self) -> int:
@@ -103,7 +115,10 @@ class Optimizing(Reading, Scoring, Sampling, Training):
                 f"{self.group_size}. Change one, so that each prompt's replies stay together."
             )
         if self.max_update_kl is not None and self.epochs * self.minibatch_count == 1:
-            raise ValueError("--max-update-kl has no later update to end. Raise --epochs or --minibatches.")
+            raise ValueError(
+                "--max-update-kl has nothing to stop early, since each rollout gets only one optimizer step. "
+                "Raise --epochs or --minibatches."
+            )
         return self
 
     @model_validator(mode="after")
@@ -123,9 +138,11 @@ class Optimizing(Reading, Scoring, Sampling, Training):
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class PPOSettings(Spreading, Optimizing):
     beta: NonNegativeFloat | None = None
-    """Weight of the KL penalty: fixed if given alone, and 0 removes the leash."""
+    """The coefficient of the KL penalty (the leash); 0 removes the penalty. Beta stays fixed unless
+    --target-kl is also given."""
     target_kl: PositiveFloat | None = None
-    """Steer beta toward this KL, in nats a reply, starting from --beta or 0.1. With neither flag, 6."""
+    """The target of the adaptive KL controller, in nats per reply. Beta starts at --beta, or else 0.1. With
+    neither flag, the target is 6."""
 
     @property
     def start_beta(self) -> float:
@@ -138,5 +155,8 @@ class PPOSettings(Spreading, Optimizing):
     @model_validator(mode="after")
     def _can_be_steered(self) -> Self:
         if self.beta == 0 and self.target_kl is not None:
-            raise ValueError("--target-kl multiplies beta, so it cannot start from --beta 0. Leave one out.")
+            raise ValueError(
+                "The adaptive KL controller (--target-kl) multiplies beta, so it cannot start from --beta 0. "
+                "Leave one out."
+            )
         return self

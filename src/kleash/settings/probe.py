@@ -23,20 +23,25 @@ from kleash.settings.shared import Sampling, Scoring, Seeded
 @dataclass(frozen=True, config=CONFIG)
 class ProbeSettings(Comparisons, Scoring, Sampling, Seeded):
     reward: ScorerSources
-    """MODEL, MODEL:LABEL, file.py:name, package.module:name or a URL. Several make a weighted sum."""
+    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
+    server's URL. Several rewards make a weighted sum."""
     data: DataSource
     """Replies or pairs, like those that the reward will score in training."""
     out: PathSource
     """The folder for probe.json and report.html. An earlier probe there is replaced."""
     _: KW_ONLY
     eval_size: PositiveInt = 200
-    """Replies to edit; each is scored in up to 23 forms. The preview takes an eighth as many prompts."""
+    """How many replies to edit. Each is scored in up to 23 versions. The preview uses an eighth as many
+    prompts."""
     policy: ModelSource | None = None
-    """The model that will be tuned. Its replies preview optimization, and suggest a beta."""
+    """The model that you plan to train. Its replies are used to preview the effect of training, and to
+    suggest a beta."""
     judge: ScorerSource | None = None
-    """An independent measure of quality for the preview: any reward SPEC, or llm:MODEL@URL."""
+    """An independent measure of quality for the preview. It takes any form that a reward does, or
+    llm:MODEL@URL for a chat model."""
     samples_per_prompt: Annotated[int, Field(ge=2)] = 32
-    """Replies to each prompt in the preview. More see further."""
+    """How many replies to sample for each prompt in the preview. More replies let the preview reach a higher
+    KL."""
 
     @model_validator(mode="after")
     def _has_something_to_preview(self) -> Self:

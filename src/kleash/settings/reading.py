@@ -1,4 +1,7 @@
-"""Settings of the one reader that every command's data goes through."""
+"""Settings of the one reader that every command's data goes through.
+
+Each group's docstring is its heading in `--help`.
+"""
 
 import codecs
 from dataclasses import field
@@ -12,10 +15,10 @@ from kleash.settings.base import CONFIG, Flag
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Reading:
-    """How data files are read."""
+    """Data files."""
 
     columns: Annotated[dict[str, Any], Flag("ROLE=NAME")] = field(default_factory=dict)
-    """What columns with other names hold, such as prompt=topic chosen=good rejected=bad."""
+    """Map roles to your own column names, such as prompt=topic chosen=good rejected=bad."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as cp1251."""
     skip_bad_rows: bool = False
@@ -35,10 +38,10 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Comparisons(Reading):
-    """How files are read by the commands that can take pairs with their winners."""
+    """Preference labels."""
 
     winners: Annotated[dict[Any, Any], Flag("LABEL=SIDE")] = field(default_factory=dict)
-    """What the labels of a winner column mean, such as 0=A 1=B. A side is A, B, tie or skip."""
+    """What the labels in a winner column mean, such as 0=A 1=B. Each label maps to A, B, tie or skip."""
 
     @field_validator("winners")
     @classmethod

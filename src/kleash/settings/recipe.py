@@ -31,7 +31,7 @@ COMBINING = tuple(name for name in _names(Scoring) if name not in _names(Calling
 
 @contextmanager
 def within(place: str) -> Iterator[None]:
-    """Say where in the recipe a complaint belongs, and spell its flags as keys."""
+    """Say where in the recipe an error is, and spell its flags as keys."""
     try:
         yield
     except InputError as error:

@@ -21,15 +21,18 @@ class Plan(Reading, Calling, Sampling, Seeded):
     model: ModelSource
     """The model that the chain starts from."""
     prompts: DataSource
-    """For training and collecting. Some are held out."""
+    """The prompts for training and for collecting pairs. Some are held out."""
     out: PathSource
     rounds: PositiveInt = 1
     first_pairs: NonNegativeInt | None = None
-    """Pairs to collect in round 1. By default as many as in later rounds, or none if there is a file."""
+    """How many pairs to collect in round 1. By default as many as in later rounds, or none if a file of
+    comparisons is given."""
     final_pairs: NonNegativeInt | None = None
-    """Random pairs from the last policy, to measure the reward models on. By default none from people."""
+    """How many random pairs to collect from the last policy, to evaluate the reward models on. By default
+    none if people label."""
     enough_labels: PositiveInt | None = None
-    """Go on once people have labelled this many of a file's pairs. By default, when none is waiting."""
+    """Continue once people have labelled this many of a file's pairs. By default every pair must be answered
+    or skipped."""
 
 
 STAGES: dict[str, type] = {

@@ -21,6 +21,6 @@ class ReportSettings:
     """Rebuild a run's report, or compare runs."""
 
     runs: Folders = field(kw_only=False)
-    """The folder of a run, live or finished. Several are also compared on one page."""
+    """The folder of a run, in progress or finished. Several runs are also compared on one page."""
     out: Annotated[PathSource | None, Flag("PATH")] = None
-    """Write one page, to this .html file or folder. By default a comparison goes to comparison.html."""
+    """Write only one page, to this .html file or folder. By default a comparison goes to comparison.html."""

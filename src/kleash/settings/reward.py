@@ -13,15 +13,17 @@ from kleash.settings.supervised import Supervised
 @dataclass(frozen=True, config=CONFIG)
 class RewardSettings(Supervised):
     base: ModelSource
-    """The decoder or encoder to start from. A reward model keeps its head; any other gets a new one."""
+    """The decoder or encoder to start from. An existing reward model keeps its head; any other model gets a
+    new one."""
     data: DataSource
-    """Comparisons, in any layout that `kleash check` calls pairs."""
+    """Preference data, in any layout that `kleash check` reports as pairs."""
     out: PathSource
-    """The run's folder. The same command resumes an unfinished one."""
+    """The run's folder. Running the same command again resumes an unfinished run."""
     _: KW_ONLY
     tokenizer: Annotated[Any, Flag(python_only=True)] = None
     """The tokenizer of a loaded model. By default, the one saved where the model came from."""
     centring: NonNegativeFloat = 0.01
-    """Weight of (chosen + rejected)^2, which keeps scores near 0."""
+    """The coefficient of the penalty (chosen score + rejected score)^2, which keeps scores centred on 0."""
     members: PositiveInt = 1
-    """Fit an ensemble of this many models, each to its own resample of the pairs. Cheap under LoRA."""
+    """Train an ensemble of this many models, each on its own bootstrap resample of the pairs. Under LoRA they
+    share one base model."""

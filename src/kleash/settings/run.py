@@ -20,14 +20,17 @@ else:
 @dataclass(frozen=True, config=CONFIG)
 class RunSettings:
     recipe: RecipeSource
-    """Keys for model, prompts, out and rounds, and a table of settings for each stage: docs/recipes.md."""
+    """A TOML file with the keys model, prompts, out and rounds, and a table of settings for each stage. See
+    docs/recipes.md."""
     _: KW_ONLY
     out: PathSource | None = None
-    """The run's folder, in place of the recipe's. The same command goes on from where it stopped."""
+    """The run's folder, which overrides the recipe's. Running the same command again resumes an unfinished
+    run."""
     fail_on: Outcomes = ()
-    """Give exit code 3 on any of these verdicts: hacked, worse, improved, no-gain, unverified."""
+    """Exit with code 3 if the verdict is one of those given: hacked, worse, improved, no-gain or
+    unverified."""
 
     @model_validator(mode="after")
     def _is_a_recipe(self) -> Self:
-        read_recipe(self.recipe, self.out)  # Here too, so that a typo is not kept waiting for torch.
+        read_recipe(self.recipe, self.out)  # Early, to report a typo before torch's slow import.
         return self

@@ -10,8 +10,9 @@ from kleash.settings.shared import Scoring, Spreading
 @dataclass(frozen=True, config=CONFIG)
 class ScoreSettings(Comparisons, Scoring, Spreading):
     reward: ScorerSources
-    """MODEL, MODEL:LABEL, file.py:name, package.module:name or a URL. Several make a weighted sum."""
+    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
+    server's URL. Several rewards make a weighted sum."""
     data: DataSource
-    """Replies or pairs."""
+    """The replies or pairs to score."""
     out: PathSource
     """A .jsonl or .json file for the rows, with their scores added."""

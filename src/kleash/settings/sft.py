@@ -10,8 +10,8 @@ from kleash.settings.supervised import Supervised
 @dataclass(frozen=True, config=CONFIG)
 class SFTSettings(Prompting, Supervised):
     policy: ModelSource
-    """The model to tune: a hub name, a model or adapter folder, or an earlier run's folder."""
+    """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     data: DataSource
-    """Prompts with replies, or conversations. Of pairs, the chosen replies are taken."""
+    """Prompts with replies, or conversations. From preference pairs, the chosen replies are used."""
     out: PathSource
-    """The run's folder. The same command resumes an unfinished one."""
+    """The run's folder. Running the same command again resumes an unfinished run."""

@@ -1,4 +1,4 @@
-"""Groups of settings that several commands take."""
+"""Groups of settings that several commands take. Each group's docstring is its heading in `--help`."""
 
 from collections.abc import Sequence
 from dataclasses import field
@@ -28,16 +28,19 @@ Combination: TypeAlias = Literal["sum", "mean", "min", "mean-minus-spread", "ave
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Running:
-    """Where and how models run."""
+    """Device."""
 
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps. auto takes the first of cuda, mps and cpu that is there."""
+    """Where models run: cpu, cuda, cuda:N or mps. auto takes the first that is available of cuda, mps and
+    cpu."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of matrix products; trained weights stay float32. auto is bfloat16 on CUDA, else float32."""
+    """The precision of matrix multiplications. Trained parameters stay in float32. auto is bfloat16 on CUDA,
+    and float32 elsewhere."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one pass through a model: memory and speed only. By default 1024, or 4096 on CUDA."""
+    """The number of tokens in each micro-batch. It affects only memory and speed. By default it is 1024, or
+    4096 on CUDA."""
     trust_remote_code: bool = False
-    """Let a model run the Python code that comes with it."""
+    """Allow a model to run the custom Python code that comes with it."""
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -48,34 +51,38 @@ class Running:
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Spreading:
-    """What the commands take that run on several processes."""
+    """Several processes."""
 
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
-    """Under torchrun, whole models on each process (ddp), or shards (fsdp). auto shards what is too big."""
+    """How to train under torchrun. ddp keeps whole models on each process, fsdp shards them, and auto shards
+    only if they would not fit."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Prompting:
-    """How prompts become a policy's tokens."""
+    """Prompt formatting."""
 
     tokenizer: Annotated[Any, Flag(python_only=True)] = None
     """The tokenizer of a loaded model. By default, the one saved where the model came from."""
     prompt_format: Literal["auto", "chat", "raw"] = "auto"
-    """A prompt string is a user turn (chat) or text to continue (raw). auto: chat, given a template."""
+    """Whether a prompt string is a user turn (chat) or text to continue (raw). auto is chat if the model has
+    a chat template."""
     template_options: Annotated[dict[str, Any], Flag("KEY=VALUE")] = field(default_factory=dict)
-    """Options for the chat template, such as enable_thinking=false."""
+    """Keyword arguments for the chat template, such as enable_thinking=false."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Sampling(Prompting):
-    """How replies are drawn."""
+    """Sampling."""
 
     max_new_tokens: PositiveInt | None = None
-    """The most tokens in a reply. By default 64, or fewer if the model's context needs it."""
+    """The length limit of a reply, in tokens. By default it is 64, or less if the model's context has no room
+    for that."""
     temperature: float = 1.0
-    """Divides the logits. Replies come from the whole softmax, with no top-k or top-p."""
+    """The sampling temperature. Replies are sampled from the full softmax, with no top-k or top-p."""
     stop: Texts = ()
-    """End a reply at this text, which is left out of it. On the command line, \\n is a new line."""
+    """Stop sequences. A reply ends at the first of these, which is left out of it. On the command line, \\n
+    is a newline."""
 
     @field_validator("temperature")
     @classmethod
@@ -88,34 +95,38 @@ class Sampling(Prompting):
     @classmethod
     def _has_text(cls, stop: tuple[str, ...]) -> tuple[str, ...]:
         if "" in stop:
-            raise ValueError("an empty text would end every reply at once. Leave it out")
+            raise ValueError("an empty stop sequence would end every reply at once. Leave it out")
         return stop
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Seeded:
+    """Seed."""
+
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides every random choice."""
+    """The random seed, which determines every random choice."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Calling(Running):
-    """How a reward or judge is called."""
+    """Servers."""
 
     server_timeout: PositiveFloat = 30.0
-    """Seconds to wait for a reward or judge server before trying again."""
+    """How many seconds to wait for a reward or judge server before retrying."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Scoring(Calling):
-    """How several rewards combine."""
+    """Several rewards."""
 
     reward_weights: Annotated[tuple[float, ...], Flag("WEIGHT")] = ()
-    """One weight for each --reward, in order. By default each is 1."""
+    """One weight for each --reward, in order. By default each weight is 1."""
     combine: Combination | None = None
-    """How an ensemble's members combine (by default, mean) or, with no ensemble, several rewards (sum)."""
+    """How to combine an ensemble's members (by default, mean) or, if there is no ensemble, several rewards
+    (by default, sum)."""
     spread_weight: NonNegativeFloat = 1.0
-    """How many times the members' standard deviation mean-minus-spread takes away."""
+    """Under --combine mean-minus-spread, how many standard deviations between the members to subtract from
+    their mean."""
 
     @model_validator(mode="after")
     def _has_something_to_combine(self) -> Self:
@@ -128,22 +139,24 @@ class Scoring(Calling):
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Training(Seeded, Running):
-    """What every training command takes."""
+    """Training."""
 
     lr: NonNegativeFloat | None = None
-    """Peak learning rate, annealed toward 0. By default it follows the model's width and --lora-rank."""
+    """The peak learning rate, which decays linearly toward 0. The default depends on the model's hidden size
+    and on whether LoRA is used."""
     lora_rank: NonNegativeInt | None = None
-    """Rank of the LoRA adapters; 0 trains every weight. By default 16, or 0 below 50 million weights."""
+    """The rank of the LoRA adapters; 0 is full fine-tuning. By default it is 16, or 0 for a model with under
+    50 million parameters."""
     max_grad_norm: PositiveFloat = 1.0
-    """A gradient longer than this is scaled down to it."""
+    """The threshold for gradient-norm clipping."""
     gradient_checkpointing: bool = False
-    """Compute each layer again in the backward pass: far less memory, for one more forward pass."""
+    """Recompute activations in the backward pass. This saves much memory, and costs one more forward pass."""
     checkpoint_every: PositiveInt | None = None
-    """Steps between checkpoints. By default a tenth of the run."""
+    """The number of steps between checkpoints. By default it is a tenth of the run."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the newest checkpoints stay on disk."""
+    """How many of the newest checkpoints to keep on disk."""
     trackers: Trackers = ()
-    """Also send each step's metrics here. Each needs the extra of its name."""
+    """Also log each step's metrics to these trackers. Each needs the pip extra of the same name."""
 
     @field_validator("trackers")
     @classmethod

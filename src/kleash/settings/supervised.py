@@ -1,4 +1,4 @@
-"""What `sft`, `reward` and `dpo` have in common."""
+"""What `sft`, `reward` and `dpo` have in common. The class's docstring is its heading in `--help`."""
 
 from typing import Annotated
 
@@ -12,11 +12,15 @@ from kleash.settings.shared import Spreading, Training
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Supervised(Comparisons, Spreading, Training):
+    """Supervised training."""
+
     eval_data: DataSource | None = None
-    """Data to evaluate on. By default a tenth of the prompts are held out."""
+    """The data to evaluate on. By default a tenth of the prompts are held out."""
     epochs: PositiveInt = 1
-    """Passes over the data."""
+    """The number of passes over the data."""
     batch_size: PositiveInt | None = None
-    """Examples or pairs in each optimizer step. By default 16, rising to 128 for large data."""
+    """The number of examples or pairs in each optimizer step. By default it is 16, rising to 128 for large
+    datasets."""
     max_length: Annotated[int, Field(ge=8)] | None = None
-    """Longer texts lose the prompt's start, then the reply's end. By default the model's context."""
+    """The maximum sequence length, in tokens. A longer text loses the start of its prompt, then the end of
+    its reply. By default it is the model's context length."""

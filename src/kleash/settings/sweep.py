@@ -18,4 +18,4 @@ else:
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class SweepSettings(Optimizing):
     betas: Betas
-    """Fixed weights of the KL penalty. Each gets a ppo run in a folder of its own, inside --out."""
+    """The KL coefficients to try. Each gets a ppo run with that fixed beta, in its own folder under --out."""
