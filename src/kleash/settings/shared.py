@@ -54,8 +54,8 @@ class Spreading:
     """Several processes."""
 
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
-    """How to train under torchrun. ddp keeps whole models on each process, fsdp shards them, and auto shards
-    only if they would not fit."""
+    """How processes hold models under torchrun. ddp keeps whole models on each process, fsdp shards them,
+    and auto shards only models that are too large."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
