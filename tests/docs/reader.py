@@ -15,6 +15,8 @@ NOT_RUN = {
     r"make\b": "it runs this suite, or works for minutes on real models",
     r"pip install ": "it needs the network",
     r"(\S+=\S+ )*(\.venv/bin/)?python3? -m studies\b": "a study takes minutes to hours",
+    r"pytest ": "it runs other tests of this suite",
+    r"python -m benchmarks\.memory_table$": "it belongs to the benchmark, and runs from the checkout",
     r"\.venv/bin/python tests/docs/flag_tables\.py$": "it writes to the checkout; its output is tested",
 }
 _LAUNCHER = re.compile(r"(torchrun|accelerate launch|python) (.* )?-m (?=kleash )")
@@ -83,8 +85,8 @@ def _check_what_it_names(command):
         assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text(encoding="utf-8"), command
     for script in (argument for argument in arguments if argument.endswith(".py")):
         assert (ROOT / script).exists(), command
-    for study in re.findall(r"-m studies\.(\w+)", command):
-        assert (ROOT / "studies" / f"{study}.py").exists(), command
+    for package, module in re.findall(r"-m (studies|benchmarks)\.(\w+)", command):
+        assert (ROOT / package / f"{module}.py").exists(), command
 
 
 def _fill_in_answers(arguments):
