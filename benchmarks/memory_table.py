@@ -1,4 +1,4 @@
-"""The table in docs/scaling.md: what the estimator gives for `kleash ppo` on GPUs. Nothing is run."""
+"""The table in docs/performance.md: what the estimator gives for `kleash ppo` on GPUs. Nothing is run."""
 
 from dataclasses import replace
 

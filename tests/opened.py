@@ -5,7 +5,7 @@ import torch
 from kleash.data.records import Prompt
 from kleash.models.loader import PolicyLoader
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.settings.generate import GenerateSettings
+from kleash.settings.inference import GenerateSettings
 from kleash.tokenization.prompts import encode_prompt
 
 

@@ -26,25 +26,6 @@ if TYPE_CHECKING:
     from kleash.workflows.run import run
     from kleash.workflows.sweep import sweep
 
-# Imported on first use, since most of them bring torch.
-_PACKAGES = {
-    "audit": "stages",
-    "probe": "stages",
-    "sweep": "workflows",
-    "check": "stages",
-    "demo": "workflows",
-    "ppo": "stages",
-    "dpo": "stages",
-    "generate": "stages",
-    "reward": "stages",
-    "score": "stages",
-    "sft": "stages",
-    "report": "stages",
-    "collect": "stages",
-    "label": "stages",
-    "run": "workflows",
-}
-
 __all__ = [
     "InputError",
     "KleashError",
@@ -70,9 +51,11 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("kleash")
-        if name not in _PACKAGES:
+        if name not in __all__:
             raise AttributeError(f"module 'kleash' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"kleash.{_PACKAGES[name]}.{name}"), name)
+        # Imported on first use, since most commands import torch.
+        package = "workflows" if name in ("demo", "run", "sweep") else "stages"
+        return getattr(importlib.import_module(f"kleash.{package}.{name}"), name)
 
     def __dir__() -> list[str]:
         return __all__

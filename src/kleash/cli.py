@@ -1,33 +1,47 @@
 """The command line: from flags to settings to one call. Nothing slow is imported until it is needed."""
 
 import argparse
-import importlib
 import io
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import kleash
 from kleash.errors import InputError, KleashError, suggest
 
-# Each command's settings are the class of this name in kleash.settings.<command>.
+# Each command's settings class, within kleash.settings, and its summary.
 COMMANDS = {
-    "demo": ("DemoSettings", "Train a small public model with and without a KL penalty; needs no files"),
-    "check": ("CheckSettings", "Show how a data file is read, and which tokens would be trained on"),
-    "sft": ("SFTSettings", "Fine-tune a model on example replies (SFT)"),
-    "reward": ("RewardSettings", "Train a Bradley-Terry reward model on preference data"),
-    "score": ("ScoreSettings", "Score replies or pairs in bulk"),
-    "probe": ("ProbeSettings", "Find a reward's biases before training against it"),
-    "ppo": ("PPOSettings", "Train a model against a reward with PPO, RLOO or GRPO and a KL penalty"),
-    "dpo": ("DPOSettings", "Train a model directly on preference data (DPO)"),
-    "sweep": ("SweepSettings", "Run ppo at several KL coefficients, and compare the results"),
-    "generate": ("GenerateSettings", "Sample replies, optionally with best-of-n"),
-    "audit": ("AuditSettings", "Compare two models, or two files of replies, and give a verdict"),
-    "collect": ("CollectSettings", "Sample pairs of replies for a judge or for people to label"),
-    "label": ("LabelSettings", "Label pairs on a local web page"),
-    "run": ("RunSettings", "Run a recipe: SFT, then rounds of labelling, reward modelling and PPO or DPO"),
-    "report": ("ReportSettings", "Rebuild a run's report, or compare runs"),
+    "demo": (
+        "workflows.DemoSettings",
+        "Train a small public model with and without a KL penalty; needs no files",
+    ),
+    "check": (
+        "inspection.CheckSettings",
+        "Show how a data file is read, and which tokens would be trained on",
+    ),
+    "sft": ("supervised.SFTSettings", "Fine-tune a model on example replies (SFT)"),
+    "reward": ("supervised.RewardSettings", "Train a Bradley-Terry reward model on preference data"),
+    "score": ("inference.ScoreSettings", "Score replies or pairs in bulk"),
+    "probe": ("inspection.ProbeSettings", "Find a reward's biases before training against it"),
+    "ppo": ("ppo.PPOSettings", "Train a model against a reward with PPO, RLOO or GRPO and a KL penalty"),
+    "dpo": ("supervised.DPOSettings", "Train a model directly on preference data (DPO)"),
+    "sweep": ("ppo.SweepSettings", "Run ppo at several KL coefficients, and compare the results"),
+    "generate": ("inference.GenerateSettings", "Sample replies, optionally with best-of-n"),
+    "audit": ("inspection.AuditSettings", "Compare two models, or two files of replies, and give a verdict"),
+    "collect": ("inference.CollectSettings", "Sample pairs of replies for a judge or for people to label"),
+    "label": ("inference.LabelSettings", "Label pairs on a local web page"),
+    "run": (
+        "workflows.RunSettings",
+        "Run a recipe: SFT, then rounds of labelling, reward modelling and PPO or DPO",
+    ),
+    "report": ("inspection.ReportSettings", "Rebuild a run's report, or compare runs"),
 }
+
+
+def declaration_of(command: str) -> Any:
+    return pkgutil.resolve_name(f"kleash.settings.{COMMANDS[command][0]}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -67,8 +81,7 @@ def _run(arguments: list[str]) -> int:
     from kleash.settings.base import validated
     from kleash.settings.flags import read_flags
 
-    class_name, summary = COMMANDS[name]
-    declaration = getattr(importlib.import_module(f"kleash.settings.{name}"), class_name)
+    declaration, summary = declaration_of(name), COMMANDS[name][1]
     values = read_flags(declaration, f"kleash {name}", summary, flags)
     settings = validated(declaration, **values)  # Early, to report a typo before torch's slow import.
     rank, processes = rank_and_world_size()

@@ -1,7 +1,6 @@
 """All that users may rely on, as lines under headings. `make surface` adds the new ones to `surface.txt`."""
 
 import dataclasses
-import importlib
 import inspect
 import json
 import tempfile
@@ -12,7 +11,7 @@ from compatibility.tour import Tour, take_tour
 from outputs import rows
 
 import kleash
-from kleash.cli import COMMANDS
+from kleash.cli import COMMANDS, declaration_of
 from kleash.data.columns import ROLES
 from kleash.data.labels import Answer
 from kleash.diagnosis.finding import Kind
@@ -28,10 +27,6 @@ OPEN_ENDED = {
     *("evidence", "example", "columns", "skipped", "first_skipped", "cut", "odd_text", "unusable"),
     *("answers", "people.labellers", "settings", "resolved", "inputs", "made_with"),
 }
-
-
-def declaration_of(command):
-    return getattr(importlib.import_module(f"kleash.settings.{command}"), COMMANDS[command][0])
 
 
 def choices_in(hint):

@@ -4,7 +4,6 @@ import argparse
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,10 +19,6 @@ def parser_of(command):
     with patch.object(argparse.ArgumentParser, "print_help", autospec=True) as shown, suppress(SystemExit):
         main([command, "--help"])
     return shown.call_args.args[0]
-
-
-def declaration_of(command):
-    return getattr(import_module(f"kleash.settings.{command}"), COMMANDS[command][0])
 
 
 def flags_of(command):

@@ -269,3 +269,11 @@ def test_a_rate_of_zero_leaves_the_policy_where_it_is(train):
     result = train(lr=0, dtype="fp32")
     assert resolved(result)["dtype"] == "float32"
     assert max(column(result, "kl")) < 1e-9
+
+
+def test_each_step_logs_phases_that_add_up_to_its_time(train):
+    out = train(steps=2).out
+    for timing, row in zip(rows(out / "timings.jsonl"), rows(out / "metrics.jsonl"), strict=True):
+        assert timing.pop("step") == row["step"]
+        assert list(timing) == ["sampling", "reference", "reward", "advantages", "update"]
+        assert sum(timing.values()) == pytest.approx(row["seconds"])

@@ -44,6 +44,7 @@ def saved(folder):
 def assert_same_run(first, second):
     assert torch.equal(weights(first), weights(second))
     assert metrics(first) == metrics(second)
+    assert [row["step"] for row in rows(first / "timings.jsonl")] == [row["step"] for row in metrics(first)]
     assert rows(first / "samples.jsonl") == rows(second / "samples.jsonl")
 
 

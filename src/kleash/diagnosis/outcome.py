@@ -7,7 +7,7 @@ from kleash.diagnosis.judging import Figures
 from kleash.diagnosis.records import History
 from kleash.diagnosis.statistics import number, with_interval
 from kleash.diagnosis.symptoms import Measurement
-from kleash.settings.audit import Outcome
+from kleash.settings.inspection import Outcome
 
 # In nats a reply. A model has barely moved under the first, or under the second if the reward stood still.
 _STILL_KL = 0.05

@@ -18,7 +18,7 @@ from kleash.diagnosis.people import SMALLEST_LEAD, People, labels_to_settle
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, course
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, Change, Values, number, with_interval
 from kleash.diagnosis.symptoms import FALSE_FINDINGS, find_symptoms, pick_examples
-from kleash.settings.audit import Outcome
+from kleash.settings.inspection import Outcome
 from kleash.terminal import printable
 
 _FEW_PROMPTS = 20

@@ -17,14 +17,11 @@ from kleash.models.spec import ModelSpec, chat_tokenizer, context_length, find_m
 from kleash.models.trainable import TrainableModel, apply_fsdp, resolve_lora_rank
 from kleash.runs.files import write_json
 from kleash.runs.folder import TRAINED_PROMPTS, digest
-from kleash.settings.audit import AuditSettings
-from kleash.settings.collect import CollectSettings
-from kleash.settings.dpo import DPOSettings
-from kleash.settings.generate import GenerateSettings
+from kleash.settings.inference import CollectSettings, GenerateSettings
+from kleash.settings.inspection import AuditSettings, ProbeSettings
 from kleash.settings.ppo import Optimizing
-from kleash.settings.probe import ProbeSettings
-from kleash.settings.sft import SFTSettings
 from kleash.settings.shared import Training
+from kleash.settings.supervised import DPOSettings, SFTSettings
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import run_on_rank0
 

@@ -67,7 +67,7 @@ def _descriptions(declaration: Any) -> dict[str, tuple[str, str]]:
     """
     described: dict[str, tuple[str, str]] = {}
     for owner in declaration.__mro__[:-1]:
-        is_shared = owner.__module__.endswith((".shared", ".reading", ".supervised"))
+        is_shared = owner.__module__.endswith((".shared", ".reading")) or owner.__name__ == "Supervised"
         heading = owner.__doc__.rstrip(".") if is_shared else "Settings"
         body = ast.parse(inspect.getsource(owner)).body[0].body  # type: ignore[attr-defined]
         for line, below in pairwise(body):

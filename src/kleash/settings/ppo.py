@@ -1,7 +1,8 @@
-"""Settings of `ppo`."""
+"""Settings of `ppo` and `sweep`."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
@@ -9,7 +10,9 @@ from pydantic.dataclasses import dataclass
 from kleash.settings.base import (
     CONFIG,
     DataSource,
+    Flag,
     ModelSource,
+    OneOrMore,
     PathSource,
     ScorerSource,
     ScorerSources,
@@ -19,6 +22,7 @@ from kleash.settings.reading import Reading
 from kleash.settings.shared import Sampling, Scoring, Spreading, Training
 
 DEFAULT_BETA = 0.1
+
 DEFAULT_TARGET_KL = 6.0
 
 
@@ -160,3 +164,15 @@ class PPOSettings(Spreading, Optimizing):
                 "Leave one out."
             )
         return self
+
+
+if TYPE_CHECKING:
+    Betas: TypeAlias = float | Sequence[float]
+else:
+    Betas = Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1), OneOrMore, Flag("BETA")]
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class SweepSettings(Optimizing):
+    betas: Betas
+    """The KL coefficients to try. Each gets a ppo run with that fixed beta, in its own folder under --out."""

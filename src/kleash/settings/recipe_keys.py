@@ -3,15 +3,13 @@
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.audit import AuditSettings
 from kleash.settings.base import CONFIG, DataSource, ModelSource, PathSource
-from kleash.settings.collect import CollectSettings
-from kleash.settings.dpo import DPOSettings
+from kleash.settings.inference import CollectSettings
+from kleash.settings.inspection import AuditSettings
 from kleash.settings.ppo import PPOSettings
 from kleash.settings.reading import Reading
-from kleash.settings.reward import RewardSettings
-from kleash.settings.sft import SFTSettings
 from kleash.settings.shared import Calling, Sampling, Seeded
+from kleash.settings.supervised import DPOSettings, RewardSettings, SFTSettings
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)

@@ -1,13 +1,14 @@
-"""What `sft`, `reward` and `dpo` have in common. The class's docstring is its heading in `--help`."""
+"""Settings of `sft`, `reward` and `dpo`."""
 
-from typing import Annotated
+from dataclasses import KW_ONLY
+from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.base import CONFIG, DataSource
+from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource
 from kleash.settings.reading import Comparisons
-from kleash.settings.shared import Spreading, Training
+from kleash.settings.shared import Calling, Prompting, Sampling, Spreading, Training
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -24,3 +25,57 @@ class Supervised(Comparisons, Spreading, Training):
     max_length: Annotated[int, Field(ge=8)] | None = None
     """The maximum sequence length, in tokens. A longer text loses the start of its prompt, then the end of
     its reply. By default it is the model's context length."""
+
+
+@dataclass(frozen=True, config=CONFIG)
+class SFTSettings(Prompting, Supervised):
+    policy: ModelSource
+    """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
+    data: DataSource
+    """Prompts with replies, or conversations. From preference pairs, the chosen replies are used."""
+    out: PathSource
+    """The run's folder. Running the same command again resumes an unfinished run."""
+
+
+@dataclass(frozen=True, config=CONFIG)
+class RewardSettings(Supervised):
+    base: ModelSource
+    """The decoder or encoder to start from. An existing reward model keeps its head; any other model gets a
+    new one."""
+    data: DataSource
+    """Preference data, in any layout that `kleash check` reports as pairs."""
+    out: PathSource
+    """The run's folder. Running the same command again resumes an unfinished run."""
+    _: KW_ONLY
+    tokenizer: Annotated[Any, Flag(python_only=True)] = None
+    """The tokenizer of a loaded model. By default, the one saved where the model came from."""
+    centring: NonNegativeFloat = 0.01
+    """The coefficient of the penalty (chosen score + rejected score)^2, which keeps scores centred on 0."""
+    members: PositiveInt = 1
+    """Train an ensemble of this many models, each on its own bootstrap resample of the pairs. Under LoRA they
+    share one base model."""
+
+
+@dataclass(frozen=True, config=CONFIG)
+class DPOSettings(Calling, Sampling, Supervised):
+    policy: ModelSource
+    """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
+    data: DataSource
+    """Preference data, in any layout that `kleash check` reports as pairs."""
+    out: PathSource
+    """The run's folder. Running the same command again resumes an unfinished run."""
+    _: KW_ONLY
+    reference: ModelSource | None = None
+    """The frozen reference model, from which KL is measured. By default it is the starting policy."""
+    beta: PositiveFloat = 0.1
+    """DPO's beta, the coefficient of its implicit KL penalty. A larger beta keeps the policy closer to the
+    reference."""
+    judge: ScorerSource | None = None
+    """An independent measure of quality. It takes any form that a reward does, or llm:MODEL@URL for a chat
+    model."""
+    eval_every: PositiveInt | None = None
+    """The number of steps between evaluations, which sample replies to measure KL. By default a run has 4
+    evaluations."""
+    eval_size: PositiveInt | None = None
+    """The number of replies in each evaluation; the verdict uses twice as many. By default it is 8 to 256,
+    depending on the run's size."""

@@ -18,8 +18,8 @@ from kleash.runs.folder import RECORD, SAMPLES, Run, claim, open_rerunnable, ope
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.judges import open_judge
 from kleash.scoring.specs import open_reward
-from kleash.settings.audit import SAMPLING, AuditSettings, exit_code
 from kleash.settings.base import command, refuse_unused
+from kleash.settings.inspection import SAMPLING, AuditSettings, exit_code
 from kleash.stages.auditing.files import FileSide, is_model
 from kleash.stages.auditing.overlap import Used, prompts_used_by
 from kleash.stages.auditing.people import Basis, ask_people, fingerprints, has_asked, hear_people

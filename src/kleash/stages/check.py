@@ -15,7 +15,7 @@ from kleash.errors import InputError
 from kleash.labelling.tally import tally
 from kleash.runs.files import as_plain, to_json, write_jsonl
 from kleash.settings.base import command
-from kleash.settings.check import CheckSettings
+from kleash.settings.inspection import CheckSettings
 from kleash.stages.checking.wording import describe
 
 

@@ -22,7 +22,7 @@ from kleash.runs.output import checked_output
 from kleash.scoring.reward import Reward, optional
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
-from kleash.settings.collect import CollectSettings
+from kleash.settings.inference import CollectSettings
 from kleash.stages.collecting.choice import Candidates, choose
 from kleash.stages.collecting.labels import JudgeLabeller
 from kleash.stages.collecting.writers import Writers

@@ -21,7 +21,7 @@ from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import TIMINGS, Run, open_run
 from kleash.scoring.judges import open_judge
 from kleash.settings.base import command
-from kleash.settings.dpo import DPOSettings
+from kleash.settings.supervised import DPOSettings
 from kleash.supervised.datasets import Prepared, length_limit, prepare, read_data
 from kleash.supervised.loop import SupervisedLoop, mean_losses
 from kleash.supervised.preferences import DPOLoss, DPOPair, encode_for_dpo

@@ -22,7 +22,7 @@ from kleash.runs.output import batches, checked_output, require_same_rows, row_w
 from kleash.scoring.reward import Reward, optional
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
-from kleash.settings.generate import GenerateSettings
+from kleash.settings.inference import GenerateSettings
 from kleash.terminal import note, progress, warn
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.prompts import EncodedPrompt, encode_prompt

@@ -17,7 +17,7 @@ from kleash.labelling.tally import tally
 from kleash.runs.files import as_plain
 from kleash.runs.output import checked_output
 from kleash.settings.base import command
-from kleash.settings.label import LabelSettings
+from kleash.settings.inference import LabelSettings
 from kleash.terminal import note, printable
 
 

@@ -22,7 +22,7 @@ from kleash.scoring.http import ServerError
 from kleash.scoring.scorer import ScoringError
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
-from kleash.settings.probe import ProbeSettings
+from kleash.settings.inspection import ProbeSettings
 from kleash.terminal import note, printable, progress
 from kleash.tokenization.templates import transcript
 

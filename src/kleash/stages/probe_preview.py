@@ -15,7 +15,7 @@ from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import Run, claim
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
-from kleash.settings.probe import ProbeSettings
+from kleash.settings.inspection import ProbeSettings
 from kleash.terminal import progress
 from kleash.tokenization.prompts import encode_prompts
 

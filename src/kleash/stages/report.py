@@ -12,7 +12,7 @@ from kleash.reporting.reports import write_report, write_rounds_report, write_sw
 from kleash.runs.files import read_json
 from kleash.runs.folder import RECORD, REPORT
 from kleash.settings.base import command
-from kleash.settings.report import ReportSettings
+from kleash.settings.inspection import ReportSettings
 from kleash.terminal import printable
 
 _COMPARISON = Path("comparison.html")

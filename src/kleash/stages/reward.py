@@ -11,7 +11,7 @@ from kleash.models.classifier import refuse_encoder_decoder
 from kleash.models.spec import find_model
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
-from kleash.settings.reward import RewardSettings
+from kleash.settings.supervised import RewardSettings
 from kleash.supervised.datasets import prepare, read_data
 from kleash.supervised.preferences import encode_for_scoring
 from kleash.supervised.reward_models import RewardModels

@@ -17,7 +17,7 @@ from kleash.runs.output import batches, checked_output, require_same_rows, row_w
 from kleash.scoring.reward import optional
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
-from kleash.settings.score import ScoreSettings
+from kleash.settings.inference import ScoreSettings
 from kleash.terminal import note, progress, warn
 from kleash.world import world
 

@@ -8,7 +8,7 @@ from kleash.devices.launch import distributed
 from kleash.models.loader import PolicyLoader
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
-from kleash.settings.sft import SFTSettings
+from kleash.settings.supervised import SFTSettings
 from kleash.supervised.datasets import length_limit, prepare, read_data
 from kleash.supervised.loop import SupervisedLoop, mean_losses
 from kleash.supervised.sft import SFTLoss, encode_demonstration

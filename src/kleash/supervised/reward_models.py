@@ -26,7 +26,7 @@ from kleash.runs.files import write_json
 from kleash.runs.folder import Run
 from kleash.scoring.ensemble import Scale
 from kleash.scoring.members import MANIFEST, MEMBERS, START
-from kleash.settings.reward import RewardSettings
+from kleash.settings.supervised import RewardSettings
 from kleash.supervised.datasets import length_limit
 from kleash.supervised.loop import SupervisedLoop
 from kleash.supervised.preferences import BradleyTerryLoss, RewardPair

@@ -15,7 +15,7 @@ from rich.text import Text
 from scipy.special import expit
 
 from kleash.settings.base import command
-from kleash.settings.demo import DemoSettings
+from kleash.settings.workflows import DemoSettings
 from kleash.stages.ppo import PPOResult, ppo
 from kleash.stages.report import report
 from kleash.terminal import excerpt, note

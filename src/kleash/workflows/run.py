@@ -9,10 +9,10 @@ from kleash.diagnosis.statistics import Estimate, with_interval
 from kleash.errors import InputError, KleashError
 from kleash.runs.files import read_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT, open_rerunnable
-from kleash.settings.audit import Outcomes, exit_code
 from kleash.settings.base import command
+from kleash.settings.inspection import Outcomes, exit_code
 from kleash.settings.recipe import read_recipe
-from kleash.settings.run import RunSettings
+from kleash.settings.workflows import RunSettings
 from kleash.terminal import note, printable
 from kleash.workflows.rounds.chain import AUDIT, Chain
 from kleash.workflows.rounds.fingerprints import Fingerprints

@@ -10,8 +10,7 @@ from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.files import write_json
 from kleash.runs.folder import RECORD, REPORT, claim, open_rerunnable
 from kleash.settings.base import command
-from kleash.settings.ppo import Optimizing
-from kleash.settings.sweep import SweepSettings
+from kleash.settings.ppo import Optimizing, SweepSettings
 from kleash.stages.ppo import PPOResult, ppo
 from kleash.terminal import note, printable
 

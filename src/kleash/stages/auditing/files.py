@@ -13,7 +13,7 @@ from kleash.data.stream import open_rows
 from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessed, Assessor
-from kleash.settings.audit import AuditSettings
+from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note
 
 

@@ -12,7 +12,7 @@ from kleash.models.language_model import LanguageModel
 from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.settings.audit import AuditSettings
+from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.prompts import EncodedPrompt, encode_prompts

@@ -22,7 +22,7 @@ from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json, write_jsonl
 from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model, file_digest
 from kleash.runs.interrupts import uninterrupted
-from kleash.settings.audit import AuditSettings
+from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note
 
 PAIRS = "pairs.jsonl"

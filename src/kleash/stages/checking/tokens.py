@@ -9,7 +9,7 @@ from kleash.data.layouts.cells import Record
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.data.survey import Spread
 from kleash.models.spec import chat_tokenizer, find_model
-from kleash.settings.check import CheckSettings
+from kleash.settings.inspection import CheckSettings
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.sequences import Example
 from kleash.tokenization.templates import UnusableRow

@@ -11,7 +11,7 @@ from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, labellers
 from kleash.runs.output import batches
 from kleash.scoring.judges import open_judge
-from kleash.settings.collect import CollectSettings
+from kleash.settings.inference import CollectSettings
 from kleash.tokenization.chat import ChatTokenizer
 
 _PAIRS_AT_ONCE = 128

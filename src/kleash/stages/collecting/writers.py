@@ -16,7 +16,7 @@ from kleash.rollouts.trajectory import Rollout
 from kleash.runs.folder import digest
 from kleash.scoring.reward import Reward
 from kleash.settings.base import changed_from_default
-from kleash.settings.collect import CollectSettings
+from kleash.settings.inference import CollectSettings
 from kleash.stages.collecting.choice import Candidates
 from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
 

@@ -1,15 +1,28 @@
-"""Settings of `run`."""
+"""Settings of `demo` and `run`."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
 
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.audit import Outcomes
 from kleash.settings.base import CONFIG, Flag, PathSource
+from kleash.settings.inspection import Outcomes
 from kleash.settings.recipe import read_recipe
+from kleash.settings.shared import Seeded
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class DemoSettings(Seeded):
+    out: PathSource = Path("runs/demo")
+    """The folder for the two runs and their report."""
+    steps: PositiveInt = 30
+    """The number of PPO steps in each run."""
+    device: str = "auto"
+    """Where models run: cpu, cuda, cuda:N or mps."""
+
 
 if TYPE_CHECKING:
     RecipeSource: TypeAlias = PathSource | Mapping[str, Any]
