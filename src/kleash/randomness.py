@@ -1,4 +1,4 @@
-"""Every random choice of a run comes from its seed, the choice's purpose and the step.
+"""Every random choice of a run is derived from the run's seed, the choice's purpose and the step.
 
 So there is no random state to save, and evaluating more or less often cannot change what is learned.
 """
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Purpose(IntEnum):
-    """Runs resume by these numbers, so they never change."""
+    """These numbers are part of each seed. Changing one would change how a stored run resumes."""
 
     HOLDING_OUT = 1
     DATA_ORDER = 2
@@ -38,11 +38,11 @@ def shuffled(items: Sequence[T], seed: int, purpose: Purpose) -> list[T]:
 
 
 def cycle_shuffled(items: Sequence[T], seed: int, start: int, count: int) -> list[T]:
-    """A stretch of the sequence that goes through all the items, in a new order each time."""
-    places = (divmod(index, len(items)) for index in range(start, start + count))
-    return [items[_order(len(items), seed, lap)[place]] for lap, place in places]
+    """Items `start` to `start + count` of an endless stream that reshuffles `items` for every epoch."""
+    positions = (divmod(index, len(items)) for index in range(start, start + count))
+    return [items[_order(len(items), seed, epoch)[position]] for epoch, position in positions]
 
 
 @lru_cache(maxsize=2)
-def _order(count: int, seed: int, lap: int) -> NDArray[Any]:
-    return generator(seed, Purpose.DATA_ORDER, lap).permutation(count)
+def _order(count: int, seed: int, epoch: int) -> NDArray[Any]:
+    return generator(seed, Purpose.DATA_ORDER, epoch).permutation(count)

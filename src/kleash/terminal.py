@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that it cannot steer a terminal."""
+    """The text with control characters escaped, so that it cannot send commands to a terminal."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
@@ -40,7 +40,7 @@ def warn(message: str, from_any_process: bool = False) -> None:
 
 
 class Progress:
-    """A count with the time left: redrawn in place on a terminal, an occasional line in a log."""
+    """A progress counter with the time left: redrawn in place on a terminal, or logged now and then."""
 
     def __init__(self, title: str, total: int | None, done: int, live: Live | None) -> None:
         self._title, self._total, self._done, self._live = title, total, done, live

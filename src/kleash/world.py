@@ -1,7 +1,7 @@
-"""The processes that run one command together. Usually there is one, and nothing here costs anything.
+"""The processes that run one command together. Usually there is only one, and every call here is free.
 
-Every process runs the same code on the same data. Where work is heavy, each does a share and all get every
-result, so whatever is computed from a batch is computed from the whole of it.
+Every rank runs the same code on the same data. Heavy work is split into one local slice for each rank, and
+the results are all-gathered, so a statistic of a batch is always computed over the whole batch.
 """
 
 import functools
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class World:
-    """A process on its own. `processes.joined` has the one for several."""
+    """A single process. `devices.distributed.DistributedWorld` is the subclass for several."""
 
     rank = local_rank = 0
     size = local_size = 1
@@ -27,31 +27,33 @@ class World:
         return self.rank == 0
 
     def all_gather(self, work: Callable[[], T]) -> list[T]:
-        """Every process's result. If the work fails on one with a `KleashError`, all raise it."""
+        """Run `work` and return every rank's result. If it raises `KleashError` on one rank, all raise it."""
         return [work()]
 
     def all_reduce_max(self, count: int) -> int:
-        """The largest of the processes' counts. Unlike `all_gather`, it may be called inside gathered work."""
+        """The maximum of `count` over the ranks. It may be called inside the `work` of an `all_gather`."""
         return count
 
     def can_go_on_after(self, error: BaseException) -> bool:
-        """Whether all are handling this error, so that they can still work together."""
+        """Whether every rank is handling this same error, so that collectives are still safe to call."""
         return True
 
     def local_slice(self, count: int, group: int = 1) -> range:
-        """This process's stretch of `count` items, cut only between groups. It may be empty."""
+        """The indices, out of `count` items, that this rank works on. It never splits a group, and may be
+        empty.
+        """
         groups = -(-count // group)
         start, end = (-(-groups * rank // self.size) * group for rank in (self.rank, self.rank + 1))
         return range(min(start, count), min(end, count))
 
     def all_gather_concat(self, work: Callable[[], Sequence[T]]) -> list[T]:
-        """Results for each process's `local_slice`, in the order of the whole."""
+        """Run `work` on every rank, and concatenate the results in rank order."""
         return [item for part in self.all_gather(work) for item in part]
 
 
-_ALONE = World()
+_SINGLE_PROCESS = World()
 
-_current = ContextVar("team", default=_ALONE)
+_current = ContextVar("world", default=_SINGLE_PROCESS)
 
 
 def world() -> World:
@@ -59,8 +61,9 @@ def world() -> World:
 
 
 @contextmanager
-def use_world(members: World = _ALONE) -> Iterator[None]:
-    token = _current.set(members)
+def use_world(processes: World = _SINGLE_PROCESS) -> Iterator[None]:
+    """Make `world()` return `processes` inside the block. By default the block runs as a single process."""
+    token = _current.set(processes)
     try:
         yield
     finally:
@@ -68,18 +71,18 @@ def use_world(members: World = _ALONE) -> Iterator[None]:
 
 
 def run_on_rank0(work: Callable[[], T]) -> T:
-    """Do the work on the main process, as if it were alone, and give all its result or its error."""
-    members = world()
+    """Run `work` on rank 0 as a single process, and give every rank its result or its error."""
+    processes = world()
 
-    def alone() -> list[T]:
+    def work_if_rank0() -> list[T]:
         with use_world():
-            return [work()] if members.is_rank0 else []
+            return [work()] if processes.is_rank0 else []
 
-    return members.all_gather_concat(alone)[0]
+    return processes.all_gather_concat(work_if_rank0)[0]
 
 
 def rank0_only(function: Callable[P, T]) -> Callable[P, T]:
-    """`run_on_rank0` for each call. Only the main process touches a run's files."""
+    """Decorate a function to go through `run_on_rank0`. Only rank 0 touches a run's files."""
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:

@@ -1,4 +1,4 @@
-"""A model's stack of like layers, which is the unit of sharding and of gradient checkpointing."""
+"""A model's transformer blocks, which are the unit of sharding and of gradient checkpointing."""
 
 from typing import Any
 
@@ -15,17 +15,17 @@ def transformer_blocks(network: nn.Module) -> list[nn.Module]:
 
 
 def enable_gradient_checkpointing(network: nn.Module) -> None:
-    """Keep only each block's input for the backward pass.
+    """Store only each block's input, and recompute its activations in the backward pass.
 
-    transformers' own checkpointing needs training mode, which would turn dropout on.
+    The gradient checkpointing in transformers needs training mode, which would turn dropout on.
     """
     for block in transformer_blocks(network):
-        mix_in(block, _Recomputed)
+        mix_in(block, _CheckpointedBlock)
 
 
-class _Recomputed:
+class _CheckpointedBlock:
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        own = super().forward  # type: ignore[misc]
+        forward = super().forward  # type: ignore[misc]
         if not torch.is_grad_enabled():
-            return own(*inputs, **options)
-        return checkpoint(lambda *given: own(*given, **options), *inputs, use_reentrant=False)
+            return forward(*inputs, **options)
+        return checkpoint(lambda *given: forward(*given, **options), *inputs, use_reentrant=False)

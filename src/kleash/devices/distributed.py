@@ -1,4 +1,4 @@
-"""Several processes on torch.distributed: their collectives, and the sum of their gradients."""
+"""The `World` of several processes on torch.distributed: start-up, collectives and gradient all-reduce."""
 
 import atexit
 import inspect
@@ -21,15 +21,42 @@ from kleash.world import World, use_world, world
 
 _SECONDS_TO_EXIT = 20
 
-_VALUES_IN_A_BUCKET = 2**24
+_BUCKET_ELEMENTS = 2**24
 
 
 T = TypeVar("T")
 
-# The lifeline notices a process that has gone, so one that is merely slow may take as long as it needs.
-_PATIENCE = timedelta(days=7)
+# The heartbeat notices a process that has died, so a collective can wait for a slow one almost indefinitely.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 
-_LONGEST_SILENCE = timedelta(minutes=5)
+_HEARTBEAT_TIMEOUT = timedelta(minutes=5)
+
+
+@contextmanager
+def distributed_world(parallel: str) -> Iterator[None]:
+    """Run the block on every launched process. If it fails on one, it fails on all, with the same cause."""
+    _init_process_group()
+    atexit.unregister(_destroy_process_group)
+    with deferred() as interrupts:
+        processes = DistributedWorld(parallel, interrupts)
+        if processes.local_rank < torch.cuda.device_count():
+            # "cuda" then means this rank's GPU, even in a reward function.
+            torch.cuda.set_device(processes.local_rank)
+        heartbeat = Heartbeat(_new_group(_HEARTBEAT_TIMEOUT))
+        try:
+            with use_world(processes):
+                yield
+        except BaseException as error:
+            cause = heartbeat.end(processes.with_rank(error))
+            if torch.cuda.is_initialized():
+                atexit.register(signal.alarm, _SECONDS_TO_EXIT)  # Pending NCCL work could hold up the exit.
+            if cause is not None and not isinstance(error, KleashError | KeyboardInterrupt):
+                raise cause from None
+            raise
+        if cause := heartbeat.end():
+            raise cause
+    # Only after success: destroying the group waits for pending work, which may never finish after a failure.
+    atexit.register(_destroy_process_group)
 
 
 class DistributedWorld(World):
@@ -38,7 +65,7 @@ class DistributedWorld(World):
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self.parallel = parallel
-        self.group = _new_group(_PATIENCE)
+        self.group = _new_group(_COLLECTIVE_TIMEOUT)
         self._interrupts = interrupts
         self._shared_error: BaseException | None = None
 
@@ -47,10 +74,10 @@ class DistributedWorld(World):
         try:
             result = work()
         except KleashError as error:
-            failure = self.named(error)
-        answers: list[Any] = [None] * self.size
-        dist.all_gather_object(answers, (result, failure, self._interrupts.is_due), self.group)
-        results, failures, interrupts = zip(*answers, strict=True)
+            failure = self.with_rank(error)
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, (result, failure, self._interrupts.is_due), self.group)
+        results, failures, interrupts = zip(*gathered, strict=True)
         if any(failures) or any(interrupts):
             self._shared_error = next(filter(None, failures), KeyboardInterrupt())
             raise self._shared_error
@@ -64,102 +91,78 @@ class DistributedWorld(World):
     def can_go_on_after(self, error: BaseException) -> bool:
         return self._shared_error is not None and self._shared_error in (error, error.__cause__)
 
-    def named(self, error: BaseException) -> KleashError:
-        """The error as other processes should report it."""
+    def with_rank(self, error: BaseException) -> KleashError:
+        """The error as the other processes should report it, naming the rank on which it happened."""
         if isinstance(error, KeyboardInterrupt):
             return KleashError(f"Process {self.rank} was interrupted.")
         if not isinstance(error, KleashError):
             return KleashError(f"Process {self.rank} failed with {brief(error)}")
         if self.can_go_on_after(error):
             return error
-        # A kind that takes more than a message could not be rebuilt at the other end.
+        # An error class whose constructor takes more than a message could not be unpickled on another rank.
         kind = next(kind for kind in type(error).__mro__ if not inspect.isfunction(kind.__init__))  # type: ignore[misc]
         return kind(f"{error} (process {self.rank})")
+
+
+def sum_gradients(parameters: Sequence[nn.Parameter]) -> None:
+    """All-reduce the gradients. It runs once per optimizer step, so ranks may differ in micro-batch count.
+
+    DistributedDataParallel reduces inside the backward pass, which a rank with no micro-batch never runs.
+    """
+    for bucket in _buckets(parameters):
+        flat = torch.cat([_gradient(parameter).flatten() for parameter in bucket])
+        dist.all_reduce(flat, group=group_for(flat.device))
+        for parameter, part in zip(
+            bucket, flat.split([parameter.numel() for parameter in bucket]), strict=True
+        ):
+            parameter.grad = part.view_as(parameter)
+
+
+def _gradient(parameter: nn.Parameter) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+
+def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    bucket: list[nn.Parameter] = []
+    elements = 0
+    for parameter in parameters:
+        if bucket and elements + parameter.numel() > _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, elements = [], 0
+        bucket.append(parameter)
+        elements += parameter.numel()
+    if bucket:
+        yield bucket
+
+
+def group_for(device: torch.device) -> Any:
+    """The process group that carries tensors of this device."""
+    processes = world()
+    assert isinstance(processes, DistributedWorld)
+    return _nccl_group() if device.type == "cuda" else processes.group
+
+
+@cache
+def _nccl_group() -> Any:
+    return dist.new_group(backend="nccl", timeout=_COLLECTIVE_TIMEOUT)
 
 
 def _new_group(timeout: timedelta) -> Any:
     return dist.new_group(backend="gloo", timeout=timeout)
 
 
-def group_for(device: torch.device) -> Any:
-    """The process group that carries tensors of this device."""
-    members = world()
-    assert isinstance(members, DistributedWorld)
-    return _nccl_group() if device.type == "cuda" else members.group
-
-
-@cache
-def _nccl_group() -> Any:
-    return dist.new_group(backend="nccl", timeout=_PATIENCE)
-
-
-def _meet() -> None:
+def _init_process_group() -> None:
     if dist.is_initialized():
         return
     try:
         dist.init_process_group("gloo")
     except (ValueError, RuntimeError) as error:
         raise InputError(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the processes could not meet ({brief(error)}). "
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the ranks could not connect ({brief(error)}). "
             "Start them with torchrun, or unset WORLD_SIZE."
         ) from None
 
 
-@contextmanager
-def distributed_world(parallel: str) -> Iterator[None]:
-    """However the block ends on any process, it ends on all, each with the cause."""
-    _meet()
-    atexit.unregister(_part)
-    with deferred() as interrupts:
-        members = DistributedWorld(parallel, interrupts)
-        if members.local_rank < torch.cuda.device_count():
-            torch.cuda.set_device(members.local_rank)  # So that "cuda" is its own, in a reward function too.
-        lifeline = Heartbeat(_new_group(_LONGEST_SILENCE))
-        try:
-            with use_world(members):
-                yield
-        except BaseException as error:
-            cause = lifeline.end(members.named(error))
-            if torch.cuda.is_initialized():
-                atexit.register(signal.alarm, _SECONDS_TO_EXIT)  # Pending NCCL work could hold up the exit.
-            if cause is not None and not isinstance(error, KleashError | KeyboardInterrupt):
-                raise cause from None
-            raise
-        if cause := lifeline.end():
-            raise cause
-    # Only after a clean end: parting waits for pending work, which after a failure may never finish.
-    atexit.register(_part)
-
-
-def _part() -> None:
+def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def sum_gradients(weights: Sequence[nn.Parameter]) -> None:
-    """Once for each optimizer step, so that processes may differ in their number of micro-batches.
-
-    torch's DistributedDataParallel reduces inside the backward pass, which a process with none never takes.
-    """
-    for bucket in _buckets(weights):
-        flat = torch.cat([_gradient(weight).flatten() for weight in bucket])
-        dist.all_reduce(flat, group=group_for(flat.device))
-        for weight, part in zip(bucket, flat.split([weight.numel() for weight in bucket]), strict=True):
-            weight.grad = part.view_as(weight)
-
-
-def _gradient(weight: nn.Parameter) -> Tensor:
-    return torch.zeros_like(weight) if weight.grad is None else weight.grad
-
-
-def _buckets(weights: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    bucket: list[nn.Parameter] = []
-    values = 0
-    for weight in weights:
-        if bucket and values + weight.numel() > _VALUES_IN_A_BUCKET:
-            yield bucket
-            bucket, values = [], 0
-        bucket.append(weight)
-        values += weight.numel()
-    if bucket:
-        yield bucket

@@ -1,6 +1,7 @@
-"""Models that are too large for one device, spread over the processes by FSDP2.
+"""Shard models that are too large for one device across the processes, with FSDP2.
 
-A sharded block gathers its weights each time it runs, so every process must make the same number of passes.
+A sharded block all-gathers its parameters each time it runs, so every rank must run the same number of
+forward passes.
 """
 
 import warnings
@@ -19,42 +20,45 @@ from kleash.devices.placement import Placement
 from kleash.errors import KleashError
 from kleash.world import world
 
-# The rest is for the weights' half-precision copy, the cache and the reference's pass.
-_MOST_OF_FREE_MEMORY = 0.4
+# The share of free memory that a gathered model may take. The rest is for its bf16 copy, the KV cache and the
+# reference's forward pass.
+_MAX_SHARE_OF_FREE_MEMORY = 0.4
 
 
 def shard(networks: Sequence[Any], placement: Placement) -> None:
-    """In place, from the host to the devices. Networks that share frozen weights go on sharing them."""
+    """Move the networks to the devices as shards, in place. Frozen parameters that they share stay shared."""
     mesh = DeviceMesh.from_group(group_for(placement.device), placement.device.type)
     networks = list(dict.fromkeys(networks))
     addresses = [
-        {name: w.data_ptr() for name, w in n.named_parameters(remove_duplicate=False) if not w.requires_grad}
+        {name: p.data_ptr() for name, p in n.named_parameters(remove_duplicate=False) if not p.requires_grad}
         for n in networks
     ]
     shards: dict[int, nn.Parameter] = {}
     for network, frozen in zip(networks, addresses, strict=True):
         for module in (*transformer_blocks(network), network):
-            part: Any = fully_shard(module, mesh=mesh)
-            # Losses are already divided by the whole minibatch's count.
-            part.set_gradient_divide_factor(1.0)
-            part.set_force_sum_reduction_for_comms(True)
-            if hasattr(part, "set_reduce_scatter_unused_params"):  # An expert may be idle on one process.
-                part.set_reduce_scatter_unused_params(True)
-        # The packed trunk calls the body alone, and FSDP must see that as a pass of the whole.
+            sharded: Any = fully_shard(module, mesh=mesh)
+            # Sum the gradients, not average them: each loss is already divided by the whole minibatch's
+            # count.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+            if hasattr(sharded, "set_reduce_scatter_unused_params"):  # An expert may be idle on one process.
+                sharded.set_reduce_scatter_unused_params(True)
+        # `PackedBackbone` calls the base model without the LM head, and FSDP must treat that call as a
+        # forward pass of the root module.
         network.run_body = network.base_model.__call__
         register_fsdp_forward_method(network, "run_body")
-        # It warns against changing the body's output in place, which nothing here does.
+        # FSDP warns against changing the base model's output in place, which nothing here does.
         warnings.filterwarnings(
             "ignore", rf"FSDP2-wrapped module \({type(network).__name__}\) returned a view"
         )
-        own = dict(network.named_parameters(remove_duplicate=False))
-        shared = {name: shards.setdefault(address, own[name]) for name, address in frozen.items()}
+        parameters = dict(network.named_parameters(remove_duplicate=False))
+        shared = {name: shards.setdefault(address, parameters[name]) for name, address in frozen.items()}
         network.load_state_dict(shared, strict=False, assign=True)
 
 
 @contextmanager
 def unsharded_head(network: Any, placement: Placement) -> Iterator[None]:
-    """Keep whole what lies outside the blocks, such as the output layer. For work with no gradient."""
+    """Keep the parameters outside the blocks, such as the LM head, gathered. Not for use with gradients."""
     if not placement.sharded:
         yield
         return
@@ -67,16 +71,19 @@ def unsharded_head(network: Any, placement: Placement) -> Iterator[None]:
 
 @contextmanager
 def lockstep(network: Any, placement: Placement, idle: Callable[[], object]) -> Iterator[None]:
-    """Inside `unsharded_head`, let each process make any number of passes: who is done makes `idle` ones."""
+    """Let ranks run different numbers of forward passes. Use it inside `unsharded_head`.
+
+    A rank that has finished calls `idle`, a dummy forward pass, until every other rank has finished too.
+    """
     if not placement.sharded:
         yield
         return
 
-    def ask_for_a_pass(*_: object) -> None:
+    def announce_forward_pass(*_: object) -> None:
         world().all_reduce_max(1)
 
     failure = None
-    with network.base_model.register_forward_pre_hook(ask_for_a_pass):
+    with network.base_model.register_forward_pre_hook(announce_forward_pass):
         try:
             yield
         except KleashError as error:
@@ -88,13 +95,14 @@ def lockstep(network: Any, placement: Placement, idle: Callable[[], object]) -> 
 
 
 def fits_whole(network: Any, placement: Placement) -> bool:
-    size = sum(weight.numel() * weight.element_size() for weight in network.parameters())
-    return not world().all_reduce_max(size > _MOST_OF_FREE_MEMORY * free_memory(placement.device))
+    """Whether the unsharded network fits in the free memory of every rank."""
+    size = sum(parameter.numel() * parameter.element_size() for parameter in network.parameters())
+    return not world().all_reduce_max(size > _MAX_SHARE_OF_FREE_MEMORY * free_memory(placement.device))
 
 
 @contextmanager
 def gathered(network: Any) -> Iterator[None]:
-    """Inside `unsharded_head`, keep every block whole too, so that passes need no other process."""
+    """Inside `unsharded_head`, gather every block too, so that a forward pass needs no other rank."""
     blocks: list[Any] = transformer_blocks(network)
     for block in blocks:
         block.set_reshard_after_forward(False)

@@ -1,4 +1,4 @@
-"""A thread that tells each process how the others are doing, whatever its main thread is waiting for."""
+"""A background thread that tells each process when another has failed, even if its main thread is blocked."""
 
 import os
 import sys
@@ -11,7 +11,8 @@ from kleash.terminal import printable
 
 _SECONDS_BETWEEN_BEATS = 0.5
 
-# Time for the main thread to notice by itself. Under NCCL, or in a long call, it never would.
+# How long the main thread gets to notice a failure before the process is ended. Blocked in NCCL or in a long
+# call, it never would.
 _SECONDS_OF_GRACE = 10.0
 
 _DONE = "done"
@@ -30,11 +31,11 @@ class Heartbeat:
         self._status: KleashError | str | None = None
         self._has_ended = threading.Event()
         self._cause: KleashError | None = None
-        self._thread = threading.Thread(target=self._watch, name="kleash lifeline", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="kleash heartbeat", daemon=True)
         self._thread.start()
 
     def end(self, failure: KleashError | None = None) -> KleashError | None:
-        """Tell the others how this process ended. Returns another's failure, if that came first."""
+        """Tell the other ranks how this one ended. Returns another rank's failure, if that came first."""
         self._status = failure or _DONE
         self._has_ended.set()
         self._thread.join()

@@ -1,4 +1,4 @@
-"""The same arithmetic in fewer passes over memory, for the layers that take most of a CPU's time."""
+"""Faster CPU versions of Linear, LoRA and RMSNorm: the same arithmetic, with less memory traffic."""
 
 import functools
 from typing import Any
@@ -7,31 +7,31 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-# Between these, MKL is up to twice as fast with the weight on the left: it then streams the weight once.
-_FEW_ROWS = range(6, 129)
+# For this many rows, MKL is up to twice as fast with the weight as the left operand: it then reads it once.
+_SMALL_BATCH_ROWS = range(6, 129)
 
 
 def mix_in(module: nn.Module, mixin: type) -> None:
-    """Put a method in front of a module's own. Its weights, names and copies are unaffected."""
+    """Override a module's methods with those of `mixin`. Its parameters, names and copies are unaffected."""
     if not isinstance(module, mixin):
-        own: type = type(module)
-        module.__class__ = _mixed(mixin, own)
+        base: type = type(module)
+        module.__class__ = _mixed(mixin, base)
 
 
 @functools.cache
-def _mixed(mixin: type, own: type) -> type:
-    return type(own.__name__, (mixin, own), {})
+def _mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {})
 
 
 @torch.no_grad()
 def use_fast_layers(network: nn.Module) -> None:
     for module in network.modules():
         if type(module) is nn.Linear and torch.backends.mkl.is_available():
-            mix_in(module, _ThinProducts)
+            mix_in(module, _SmallBatchLinear)
         elif type(module) is lora.Linear and _is_plain_lora(module):
-            mix_in(module, _AccumulatedLoRA)
+            mix_in(module, _InPlaceLoRA)
         elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
-            mix_in(module, _LeanRMSNorm)
+            mix_in(module, _FastRMSNorm)
 
 
 def _is_float32_on_cpu(states: Tensor, weight: Tensor) -> bool:
@@ -39,14 +39,14 @@ def _is_float32_on_cpu(states: Tensor, weight: Tensor) -> bool:
     return states.is_cpu and is_float32 and not torch.is_autocast_enabled("cpu")
 
 
-def _thin_columns(states: Tensor, layer: Any) -> Tensor | None:
-    """The states as columns, if they are the few rows that decoding multiplies by each weight."""
-    if torch.is_grad_enabled() or not isinstance(layer, _ThinProducts):
+def _small_batch_columns(states: Tensor, layer: Any) -> Tensor | None:
+    """The transposed input, if it has the few rows of a decoding step. Otherwise None."""
+    if torch.is_grad_enabled() or not isinstance(layer, _SmallBatchLinear):
         return None
     rows = states.numel() // layer.in_features
     return (
         states.reshape(rows, -1).t()
-        if rows in _FEW_ROWS and _is_float32_on_cpu(states, layer.weight)
+        if rows in _SMALL_BATCH_ROWS and _is_float32_on_cpu(states, layer.weight)
         else None
     )
 
@@ -56,25 +56,25 @@ def _as_rows(product: Tensor, states: Tensor, bias: Tensor | None) -> Tensor:
     return output if bias is None else output.add_(bias)
 
 
-class _ThinProducts(nn.Linear):
+class _SmallBatchLinear(nn.Linear):
     def forward(self, states: Tensor) -> Tensor:
-        if (columns := _thin_columns(states, self)) is None:
+        if (columns := _small_batch_columns(states, self)) is None:
             return super().forward(states)
         return _as_rows(torch.mm(self.weight, columns), states, self.bias)
 
 
 def _is_plain_lora(layer: Any) -> bool:
-    is_one = list(layer.lora_A) == ["default"] and layer.lora_B["default"].bias is None
-    return is_one and not getattr(layer, "lora_variant", None)
+    has_one_adapter = list(layer.lora_A) == ["default"] and layer.lora_B["default"].bias is None
+    return has_one_adapter and not getattr(layer, "lora_variant", None)
 
 
-class _AccumulatedLoRA:
-    """Adds the adapter's product into the layer's output, where peft makes three tensors of that size."""
+class _InPlaceLoRA:
+    """Adds the LoRA product to the layer's output in place. peft allocates three tensors of that size."""
 
     def forward(self: Any, states: Tensor) -> Tensor:
         base, scaling = self.base_layer, self.scaling["default"]
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
-        if (columns := _thin_columns(states, base)) is not None:
+        if (columns := _small_batch_columns(states, base)) is not None:
             product = torch.mm(base.weight, columns).addmm_(up, torch.mm(down, columns), alpha=scaling)
             return _as_rows(product, states, base.bias)
         rows = states.reshape(-1, states.shape[-1])
@@ -84,7 +84,7 @@ class _AccumulatedLoRA:
 
 
 def _is_plain_rms_norm(module: Any) -> bool:
-    """Architectures differ in how they apply the weight, so each module is tried."""
+    """Architectures differ in how they apply the weight, so each module is tested on random input."""
     weight = getattr(module, "weight", None)
     if weight is None or weight.ndim != 1 or not weight.is_cpu or not hasattr(module, "variance_epsilon"):
         return False
@@ -95,7 +95,7 @@ def _is_plain_rms_norm(module: Any) -> bool:
     return torch.allclose(module(states), expected, rtol=1e-5, atol=0)
 
 
-class _LeanRMSNorm:
+class _FastRMSNorm:
     def forward(self: Any, states: Tensor) -> Tensor:
         if not _is_float32_on_cpu(states, self.weight):
             return super().forward(states)  # type: ignore[misc]
@@ -123,6 +123,6 @@ class _RMSNorm(torch.autograd.Function):
         states, weight, inverse = context.saved_tensors
         scaled = gradients[0] * inverse
         product = scaled * states
-        of_weight = product.reshape(-1, len(weight)).sum(0) if context.needs_input_grad[1] else None
+        weight_grad = product.reshape(-1, len(weight)).sum(0) if context.needs_input_grad[1] else None
         along = (product @ weight)[..., None] * inverse.square() / len(weight)
-        return scaled.mul_(weight).addcmul_(states, along, value=-1), of_weight, None
+        return scaled.mul_(weight).addcmul_(states, along, value=-1), weight_grad, None

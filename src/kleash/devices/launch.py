@@ -1,4 +1,4 @@
-"""Notice that a launcher started several processes. Until one has, this needs no torch."""
+"""Detect that a launcher such as torchrun started several processes. Only then is torch imported."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ S = TypeVar("S", bound=Spreading)
 
 R = TypeVar("R")
 
-_in_a_team = threading.Lock()
+_in_distributed_stage = threading.Lock()
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -22,7 +22,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def distributed(stage: Callable[[S], R]) -> Callable[[S], R]:
-    """Run a stage as a team of all the launched processes."""
+    """Decorate a stage so that all the launched processes run it together."""
 
     @functools.wraps(stage)
     def call(settings: S) -> R:
@@ -30,11 +30,12 @@ def distributed(stage: Callable[[S], R]) -> Callable[[S], R]:
             if settings.parallel != "auto":
                 warn(f"--parallel {settings.parallel} does nothing in one process. torchrun starts several.")
             return stage(settings)
-        if _in_a_team.locked():
-            return stage(settings)  # Called by a reward function, which has rows of its own on each process.
+        if _in_distributed_stage.locked():
+            # A nested call from a reward function, which has different rows on each rank.
+            return stage(settings)
         from kleash.devices.distributed import distributed_world
 
-        with _in_a_team, distributed_world(settings.parallel):
+        with _in_distributed_stage, distributed_world(settings.parallel):
             return stage(settings)
 
     return call

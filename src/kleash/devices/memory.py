@@ -1,4 +1,4 @@
-"""How much memory a device has, in bytes, and the host's allocator."""
+"""A device's free and total memory in bytes, and the tuning of glibc's allocator for training on a CPU."""
 
 import ctypes
 import functools
@@ -17,9 +17,9 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
-_LARGEST_KEPT_BLOCK = 32 * 2**20
+_MMAP_THRESHOLD_BYTES = 32 * 2**20
 
-_MOST_KEPT = 2**31 - 1
+_TRIM_THRESHOLD_BYTES = 2**31 - 1
 
 
 def free_memory(device: torch.device) -> int:
@@ -32,11 +32,25 @@ def free_memory(device: torch.device) -> int:
 
 
 def total_memory(device: torch.device) -> int:
-    """What no job can exceed, however much else is closed."""
+    """The most that one process could use, even with every other program closed."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
     memory = min(psutil.virtual_memory().total, _container_limit()) + psutil.swap_memory().total
     return memory // world().local_size
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Make glibc keep freed memory for reuse, instead of returning it to the system after each micro-batch.
+
+    torch has no caching allocator for the CPU. An allocator that was configured through the environment is
+    left alone.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
+    libc.mallopt(_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)
 
 
 def _container_limit() -> int:
@@ -44,16 +58,3 @@ def _container_limit() -> int:
         with suppress(OSError, ValueError):
             return int(Path(path).read_text(encoding="ascii"))
     return 2**63
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """torch has no caching allocator for the CPU, and glibc gives up each micro-batch's activations.
-
-    A process whose allocator has been set up through the environment is left alone.
-    """
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
-    libc.mallopt(_TRIM_THRESHOLD, _MOST_KEPT)

@@ -1,4 +1,4 @@
-"""From tokens to the hidden states that an output layer reads: the packed way, and the model's own."""
+"""The backbone: token ids in, final hidden states out. There is a packed fast path, and a padded fallback."""
 
 import inspect
 import math
@@ -17,27 +17,27 @@ from kleash.tokenization.sequences import Query, Tokens
 
 
 class Decoding(Protocol):
-    """Rows that grow by one token at a time."""
+    """A batch of sequences that is being decoded, one token at a time."""
 
     hidden: Tensor
-    """[rows, width]: the state that predicts each row's next token."""
+    """[rows, hidden_size]: the state that predicts each row's next token."""
 
     def advance(self, rows: Sequence[int], tokens: Tensor) -> None:
-        """Go on with only these rows, in this order, each extended by its token."""
+        """Keep only `rows`, in that order, and append one of `tokens` to each."""
 
 
 class Backbone(Protocol):
     def hidden(self, queries: Sequence[Query]) -> Tensor:
-        """[wanted positions, width], in the order of the queries."""
+        """[queried positions, hidden_size], in the order of the queries."""
 
     def decode(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding: ...
 
 
 class PackedBackbone:
-    """The fast path. The network's attention must be set to ours."""
+    """The fast path: no padding. The network's attention must be set to `attention.IMPLEMENTATION`."""
 
     def __init__(self, network: Any, placement: Placement) -> None:
-        self._body = getattr(network, "run_body", network.base_model)  # See `sharding.shard`.
+        self._body = getattr(network, "run_body", network.base_model)  # See `devices.fsdp.shard`.
         self.placement = placement
 
     def hidden(self, queries: Sequence[Query]) -> Tensor:
@@ -48,18 +48,19 @@ class PackedBackbone:
     def decode(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding:
         return _CachedDecoding(self, prompts, new_tokens)
 
-    def run_pack(self, packed: Pack, plan: PackedAttention, wanted: Any) -> Tensor:
+    def run_pack(self, packed: Pack, backend: PackedAttention, wanted: Any) -> Tensor:
         tokens, positions, wanted = (
             torch.as_tensor(indices, device=self.placement.device)
             for indices in (packed.tokens, packed.positions, wanted)
         )
-        return self.run(tokens[None], positions[None], plan)[0].index_select(0, wanted)
+        return self.run(tokens[None], positions[None], backend)[0].index_select(0, wanted)
 
-    def run(self, tokens: Tensor, positions: Tensor, plan: PackedAttention | KeyValueCache) -> Tensor:
+    def run(self, tokens: Tensor, positions: Tensor, backend: PackedAttention | KeyValueCache) -> Tensor:
         with self.placement.autocast():
-            return self._body(input_ids=tokens, position_ids=positions, use_cache=False, attention_plan=plan)[
-                0
-            ]
+            output = self._body(
+                input_ids=tokens, position_ids=positions, use_cache=False, attention_backend=backend
+            )
+        return output[0]
 
 
 class _CachedDecoding:
@@ -70,9 +71,9 @@ class _CachedDecoding:
         last: dict[int, Tensor] = {}
         for rows in micro_batches([[prompt] for prompt in prompts], backbone.placement.micro_batch_tokens):
             packed = pack([prompts[row] for row in rows])
-            plan = Prefill(packed, rows, self._cache, device)
+            backend = Prefill(packed, rows, self._cache, device)
             last.update(
-                zip(rows, backbone.run_pack(packed, plan, [s[-1] for s in packed.slots]), strict=True)
+                zip(rows, backbone.run_pack(packed, backend, [s[-1] for s in packed.slots]), strict=True)
             )
         self.hidden = torch.stack([last[row] for row in range(len(prompts))])
 
@@ -84,18 +85,18 @@ class _CachedDecoding:
 
 
 def rectangles(
-    sequences: Sequence[Tokens], placement: Placement, most_padding: float = 0.25
+    sequences: Sequence[Tokens], placement: Placement, max_padding: float = 0.25
 ) -> list[list[int]]:
-    """Which sequences to pad together. Under sharding a micro-batch must be one pass on every process."""
+    """Group the sequences into padded batches. Under FSDP there is one, so that ranks stay in step."""
     return list(
-        by_length([len(tokens) for tokens in sequences], math.inf if placement.sharded else most_padding)
+        by_length([len(tokens) for tokens in sequences], math.inf if placement.sharded else max_padding)
     )
 
 
 def padded(
     sequences: Sequence[Tokens], device: torch.device, pad: int = 0, side: str = "right"
 ) -> dict[str, Tensor]:
-    """A rectangle of ids, with a mask made from the lengths."""
+    """A padded batch of token ids, with its attention mask."""
     rows = [torch.tensor(sequence) for sequence in sequences]
     ids = pad_sequence(rows, batch_first=True, padding_value=pad, padding_side=side)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
@@ -120,26 +121,26 @@ class PaddedBackbone:
         return torch.cat([wanted[index] for index in range(len(queries))])
 
     def decode(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding:
-        return _OwnCacheDecoding(self, prompts) if self._use_cache else _UncachedDecoding(self, prompts)
+        return _ModelCacheDecoding(self, prompts) if self._use_cache else _UncachedDecoding(self, prompts)
 
     def run(self, **inputs: Any) -> tuple[Tensor, Any]:
-        """The output layer's input, and the model's output. That layer gets one position, to save memory."""
-        caught: list[Tensor] = []
+        """The LM head's input, and the model's output. To save memory, the head gets only one position."""
+        captured: list[Tensor] = []
 
-        def catch(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            caught.append(args[0])
+        def capture(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            captured.append(args[0])
             return args[0][:, -1:]
 
         with (
-            self._network.get_output_embeddings().register_forward_pre_hook(catch),
+            self._network.get_output_embeddings().register_forward_pre_hook(capture),
             self.placement.autocast(),
         ):
             output = self._network(**inputs)
-        return caught[0], output
+        return captured[0], output
 
 
-class _OwnCacheDecoding:
-    """With the model's own cache, whose rows cannot be dropped in general: finished ones idle on."""
+class _ModelCacheDecoding:
+    """Decoding with the model's own KV cache. Its rows cannot always be dropped, so finished rows stay in."""
 
     def __init__(self, backbone: PaddedBackbone, prompts: Sequence[Tokens]) -> None:
         inputs = padded(prompts, backbone.placement.device, side="left")
@@ -170,7 +171,7 @@ class _OwnCacheDecoding:
 
 
 class _UncachedDecoding:
-    """The last resort: every token reads its whole row again."""
+    """The last resort, with no KV cache: each new token takes a forward pass over its whole sequence."""
 
     def __init__(self, backbone: PaddedBackbone, prompts: Sequence[Tokens]) -> None:
         self._backbone = backbone

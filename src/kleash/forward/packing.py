@@ -1,7 +1,7 @@
-"""Many sequences in one row with no padding, and each shared prefix only once.
+"""Sequence packing: many sequences in one row with no padding, and each shared prefix stored only once.
 
-In a causal model a token's state depends only on the tokens before it. Sequences that begin alike (a system
-prompt, several replies to one prompt) can therefore share those states.
+In a causal model a token's hidden state depends only on the tokens before it. Sequences with a common prefix
+(a system prompt, or several replies to one prompt) can therefore share those states.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from kleash.tokenization.sequences import Tokens, shared_length
 
-# Attention sees each sequence whole, shared prefix or not, so sharing can stretch a budget only so far.
-_MOST_SHARING = 4
+# Attention still expands every sequence in full, so the unshared length is limited to this multiple of the
+# token budget.
+_MAX_UNSHARED_MULTIPLE = 4
 
 
 Indices = NDArray[np.int64]
@@ -24,7 +25,7 @@ class Pack:
     tokens: Indices
     positions: Indices
     slots: list[Indices]
-    """For each sequence, where each of its tokens lies in the row."""
+    """For each sequence, the index in the packed row of each of its tokens."""
 
 
 def pack(sequences: Sequence[Tokens]) -> Pack:
@@ -51,30 +52,30 @@ def micro_batches(items: Sequence[Sequence[Tokens]], budget: int) -> Iterator[li
     One that is larger than the budget goes alone.
     """
     group: list[int] = []
-    packed = whole = 0
+    packed = unshared = 0
     last: Tokens = ()
     for index in sorted(range(len(items)), key=lambda i: min(items[i])):
         sequences = sorted(items[index])
         length = sum(map(len, sequences))
         alone = length - sum(map(shared_length, sequences, sequences[1:]))
         added = alone - shared_length(sequences[0], last)
-        if group and (packed + added > budget or whole + length > _MOST_SHARING * budget):
+        if group and (packed + added > budget or unshared + length > _MAX_UNSHARED_MULTIPLE * budget):
             yield group
-            group, packed, whole, added = [], 0, 0, alone
+            group, packed, unshared, added = [], 0, 0, alone
         group.append(index)
-        packed, whole, last = packed + added, whole + length, sequences[-1]
+        packed, unshared, last = packed + added, unshared + length, sequences[-1]
     if group:
         yield group
 
 
-def by_length(lengths: Sequence[int], most_padding: float = 0.25) -> Iterator[list[int]]:
+def by_length(lengths: Sequence[int], max_padding: float = 0.25) -> Iterator[list[int]]:
     """Group indices, longest first, so that padding a group to one length wastes little."""
     group: list[int] = []
     real = 0
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         # Below a few dozen tokens, another call costs more than the padding.
         padded = (len(group) + 1) * lengths[group[0]] if group else 0
-        if group and lengths[group[0]] > 32 and padded > (1 + most_padding) * (real + lengths[index]):
+        if group and lengths[group[0]] > 32 and padded > (1 + max_padding) * (real + lengths[index]):
             yield group
             group, real = [], 0
         group.append(index)

@@ -11,7 +11,7 @@ from kleash.devices.placement import Placement
 from kleash.errors import InputError, brief
 from kleash.forward import attention
 from kleash.forward.backbone import Backbone, PackedBackbone, PaddedBackbone
-from kleash.forward.lm_head import own_logits, packed_logits
+from kleash.forward.lm_head import fast_logits, model_logits
 from kleash.forward.packing import pack
 from kleash.terminal import warn
 from kleash.tokenization.sequences import Query, Tokens
@@ -19,7 +19,7 @@ from kleash.tokenization.sequences import Query, Tokens
 
 @dataclass(frozen=True)
 class ForwardMode:
-    """How a model is run. It holds for every copy of that model."""
+    """Which fast paths give the right results for a model. It holds for every copy of that model."""
 
     packed: bool
     cached: bool
@@ -34,7 +34,7 @@ class ForwardMode:
 
 
 def check_sequences(vocabulary: int, context: int) -> list[Tokens]:
-    """Random tokens of unlike lengths. Two of the sequences begin alike."""
+    """Three random test sequences of different lengths. Two of them share a prefix."""
     generator = torch.Generator().manual_seed(0)
     longest = min(12, context)
     a, b, c = (tuple(row) for row in torch.randint(vocabulary, (3, longest), generator=generator).tolist())
@@ -45,7 +45,7 @@ def difference(expected: Tensor, attempt: Callable[[], Tensor], placement: Place
     """None if the attempt gives the expected rows up to rounding, and otherwise what went wrong."""
     try:
         error = ((attempt().float() - expected).norm(dim=-1) / expected.norm(dim=-1).mean()).max().item()
-    except Exception as failure:  # An architecture that we have not met can fail in any way.
+    except Exception as failure:  # An unknown architecture can fail in any way.
         return brief(failure)
     return None if error < (2e-4 if placement.is_float32 else 0.1) else f"relative difference {error:.2g}"
 
@@ -53,25 +53,25 @@ def difference(expected: Tensor, attempt: Callable[[], Tensor], placement: Place
 def try_packing(
     network: Any, placement: Placement, compare: Callable[[PackedBackbone], str | None]
 ) -> str | None:
-    """Switch the network to our attention if `compare` finds no fault. Otherwise say why not."""
+    """Switch the network to packed attention if `compare` finds no mismatch. Otherwise return the reason."""
     config = network.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if unknown := kinds - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(unknown))} layers"
     attention.register()
-    own = network.config._attn_implementation
+    original = network.config._attn_implementation
     network.set_attn_implementation(attention.IMPLEMENTATION)
     backbone = PackedBackbone(network, placement)
-    fault = compare(backbone)
+    mismatch = compare(backbone)
     # A window can be far longer than the trial sequences, so agreement on those says nothing about it.
-    if fault is None and getattr(config, "sliding_window", None) and kinds != {"full_attention"}:
+    if mismatch is None and getattr(config, "sliding_window", None) and kinds != {"full_attention"}:
         one_token = pack([(0,)])
-        plan = attention.PackedAttention(one_token, placement.device)
-        backbone.run_pack(one_token, plan, [0])
-        fault = None if any(plan.windows_seen) else "its attention is not told of its sliding window"
-    if fault is not None:
-        network.set_attn_implementation(own)
-    return fault
+        backend = attention.PackedAttention(one_token, placement.device)
+        backbone.run_pack(one_token, backend, [0])
+        mismatch = None if any(backend.windows_seen) else "its attention is not told of its sliding window"
+    if mismatch is not None:
+        network.set_attn_implementation(original)
+    return mismatch
 
 
 @torch.no_grad()
@@ -91,10 +91,10 @@ def choose_forward_mode(
         decoding.advance([0, 1], torch.tensor([sequences[2][-1], sequences[1][-1]], device=placement.device))
         return torch.cat([first, decoding.hidden])
 
-    def reading_fault(backbone: Backbone) -> str | None:
+    def forward_mismatch(backbone: Backbone) -> str | None:
         return difference(expected, lambda: backbone.hidden(queries), placement)
 
-    def decoding_fault(backbone: Backbone) -> str | None:
+    def decoding_mismatch(backbone: Backbone) -> str | None:
         return difference(last_two, lambda: decoded(backbone), placement)
 
     if difference(alone[1][:2], lambda: plain.hidden([Query(sequences[1][:2], [0, 1])]), placement):
@@ -102,15 +102,19 @@ def choose_forward_mode(
             f"{name} is not causal: its tokens see later ones. Give a decoder-only language model."
         )
     with placement.autocast():
-        # Large states, so that a cap which would bite only after training shows now.
-        loud = 30 * alone[0]
-        head_fault = difference(own_logits(network, loud), lambda: packed_logits(network, loud), placement)
-    fault = head_fault or try_packing(network, placement, lambda t: reading_fault(t) or decoding_fault(t))
-    if fault is None:
+        # Scale the states up, so that a logit soft-cap that would only matter after training shows now.
+        scaled_up = 30 * alone[0]
+        head_mismatch = difference(
+            model_logits(network, scaled_up), lambda: fast_logits(network, scaled_up), placement
+        )
+    mismatch = head_mismatch or try_packing(
+        network, placement, lambda packed: forward_mismatch(packed) or decoding_mismatch(packed)
+    )
+    if mismatch is None:
         return ForwardMode(packed=True, cached=True, fast_head=True)
-    cached = decoding_fault(plain) is None
+    cached = decoding_mismatch(plain) is None
     warn(
-        f"The fast path does not match {name}'s own forward ({fault}). Falling back to that forward"
+        f"The fast path does not match {name}'s own forward ({mismatch}). Falling back to that forward"
         f"{'' if cached else ', with no cache'}: the results are right, but slower."
     )
-    return ForwardMode(packed=False, cached=cached, fast_head=head_fault is None)
+    return ForwardMode(packed=False, cached=cached, fast_head=head_mismatch is None)

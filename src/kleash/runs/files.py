@@ -1,4 +1,4 @@
-"""Writing that leaves either the whole result or nothing under the final name."""
+"""Atomic writes, and JSON files. A file appears under its final name either complete or not at all."""
 
 import json
 import math
@@ -59,7 +59,7 @@ def _cannot_write(path: Path, error: Exception) -> KleashError:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a name at which to build a file or folder, which takes the place of `path` once whole."""
+    """Yield a temporary path at which to build a file or folder. It replaces `path` once it is complete."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +116,7 @@ def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a log: a live or killed run may have left half of its last one."""
+    """The complete lines of a log. A live or killed run may have written only half of its last line."""
     if not path.exists():
         return []
     try:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: at once where nothing is half done, and otherwise as soon as that is so."""
+"""Ctrl-C and SIGTERM. They stop a command at once, unless a step or a write has to finish first."""
 
 import signal
 import threading
@@ -27,7 +27,7 @@ def _handled_by(handler: object) -> Iterator[None]:
 
 @dataclass
 class Deferral:
-    """Several processes must stop at one place in the code, so a signal waits until they next meet."""
+    """A pending interrupt. All ranks must stop at the same point, so it waits for their next all-gather."""
 
     asked: bool = False
     holds: int = 0

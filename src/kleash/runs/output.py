@@ -1,4 +1,4 @@
-"""A command's output file, written as rows come and named only once it is whole."""
+"""A command's output file. It is written as rows arrive, and gets its final name once it is complete."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -49,16 +49,16 @@ def require_same_rows(settings: Any, name: str, rows: Iterable[Any]) -> None:
 
 @contextmanager
 def row_writer(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """One row a line; in a .json file, as a list. Only the main process's rows are written."""
+    """Yield a function that writes a row, as JSONL or into a .json list. Only rank 0's rows are written."""
     writers: list[Callable[[Mapping[str, Any]], None]] = [lambda row: None]
     with ExitStack() as stack:
-        run_on_rank0(lambda: writers.append(stack.enter_context(_own_rows(path))))
+        run_on_rank0(lambda: writers.append(stack.enter_context(_local_row_writer(path))))
         yield writers[-1]
         run_on_rank0(stack.close)
 
 
 @contextmanager
-def _own_rows(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def _local_row_writer(path: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     is_list = path.suffix.lower() == ".json"
     written = 0
     with interruptible(), atomic_text(path) as file:
