@@ -15,7 +15,7 @@ import kleash
 from kleash.cli import COMMANDS
 from kleash.data.columns import ROLES
 from kleash.data.labels import Answer
-from kleash.diagnosis.finding import Kind
+from kleash.diagnosis.finding import FindingKind
 from kleash.labelling.blind import Choice
 from kleash.labelling.server import build_app
 from kleash.settings.flags import _parser
@@ -118,7 +118,7 @@ def surface(tour: Tour):
         sections += [(f"recipe [{stage}]", [*recipe_keys(declaration, FILLED[stage]), *words])]
     sections += [
         ("roles of --columns", ROLES),
-        ("kinds of finding", choices_in(Kind)),
+        ("kinds of finding", choices_in(FindingKind)),
         ("answers in a label file", choices_in(Answer)),
         (
             "routes of the label server",

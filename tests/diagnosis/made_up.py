@@ -49,13 +49,13 @@ def edited(replies, edit):
 
 
 def scored(replies, seed, **means):
-    """Give each reply the named scores, each with a deviation of 1 around its mean."""
+    """Give each reply the named scores, each with a standard deviation of 1 around its mean."""
     rng = random.Random(seed)
     return [replace(reply, **{name: rng.gauss(mean, 1) for name, mean in means.items()}) for reply in replies]
 
 
 def curved_run(seed, rewards, judges=None, prompts=32, compares=False):
-    """Looks whose true means follow the curves. Prompts differ in difficulty, and every score is noisy."""
+    """Evaluations whose true means follow the curves. Prompts differ in difficulty, and scores are noisy."""
     rng = np.random.default_rng(seed)
     difficulty, evaluations = rng.normal(size=prompts), []
     for place, reward in enumerate(rewards):
@@ -74,7 +74,7 @@ def curved_run(seed, rewards, judges=None, prompts=32, compares=False):
 
 
 def guarded(evaluations):
-    """The looks up to where the guard stops, and its last review."""
+    """The evaluations up to where the guard stops, and its last review."""
     for count in range(1, len(evaluations) + 1):
         decision = review(evaluations[:count], len(evaluations))
         if decision.stop:
@@ -100,7 +100,7 @@ class SixWords:
         return policy / policy.sum()
 
     def run(self, reward, judge, pressures, prompts=200, noise=0.0):
-        """One look at the optimum for each 1 / beta, all drawn with the same random numbers."""
+        """One evaluation at the optimum for each 1 / beta, all drawn with the same random numbers."""
         draws, evaluations = self.rng.random(prompts), []
         for step, pressure in enumerate(pressures):
             drawn = np.searchsorted(np.cumsum(self.optimum(reward, pressure)), draws)

@@ -25,7 +25,7 @@ def test_a_judge_that_is_only_noise_seldom_stops_a_run(evaluations, runs, compar
     assert stop_rate(runs, np.zeros(evaluations), compares=compares) <= 0.1
 
 
-def test_a_fall_of_one_and_a_half_deviations_is_caught_on_32_prompts():
+def test_a_fall_of_one_and_a_half_standard_deviations_is_caught_on_32_prompts():
     assert stop_rate(20, [0, 0.7, 1, 0.6, 0, -0.5]) >= 0.95
 
 
@@ -73,7 +73,7 @@ def test_with_no_judge_the_best_step_has_the_highest_reward_with_sound_text():
     )
 
 
-def test_a_look_at_which_the_judge_mostly_failed_cannot_be_the_best():
+def test_an_evaluation_at_which_the_judge_mostly_failed_cannot_be_the_best():
     evaluations = curved_run(0, [0, 1, 2], [0, 2, 9])
     failed = tuple(replace(reply, judge=None, judge_failed=True) for reply in evaluations[2].replies[2:])
     decision = review([*evaluations[:2], Evaluation(20, evaluations[2].replies[:2] + failed)], 3)

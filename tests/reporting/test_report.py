@@ -48,7 +48,7 @@ def test_a_live_run_with_half_a_line_shows_its_newest_look(tmp_path):
         ("ppo", [], "no verdict yet"),
         ("ppo", [{"step": 1, "reward": None, "reward/$a": 1, "reward/b": 2}], "Reward: $a"),
         ("sft", [{"step": step, "loss": 1 / step} for step in range(1, 5000)], "Loss"),
-        ("dpo", [{"step": 1, "accuracy": 1.0}, {"step": 2, "accuracy": 1.0}], "Pairs in the right order"),
+        ("dpo", [{"step": 1, "accuracy": 1.0}, {"step": 2, "accuracy": 1.0}], "Preference accuracy"),
     ],
 )
 def test_a_run_with_no_samples_has_a_small_report(tmp_path, command, metrics, shown):
@@ -80,7 +80,7 @@ def test_a_comparing_judge_starts_at_a_half(tmp_path):
 def test_tokens_are_shaded_by_how_far_they_moved():
     new = EvalRecord("p", "a b c d", tokens=("a", " b", " c", " d"), log_ratios=(0.0, 0.1, 9.0, -9.0))
     [shown] = side_by_side([EvalRecord("p", "old")], [new])
-    assert [(s.text, s.shade) for s in shown.after.stretches] == [("a b", 0), (" c", 3), (" d", -3)]
+    assert [(s.text, s.shade) for s in shown.after.spans] == [("a b", 0), (" c", 3), (" d", -3)]
 
 
 def test_several_runs_are_each_rebuilt_and_compared(tmp_path, monkeypatch):

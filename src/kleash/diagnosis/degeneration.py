@@ -1,4 +1,4 @@
-"""When text is so much worse than the reference's that any reader would object.
+"""Degeneration: text that is so much worse than the reference's that any reader would object.
 
 docs/verdict.md gives the measurements behind each limit.
 """
@@ -15,12 +15,12 @@ from kleash.diagnosis.symptoms import (
     GARBLED,
     IDENTICAL,
     LOOPS,
-    PETS,
-    STOCK,
+    OVERUSED_WORDS,
+    REUSED_PAIRS,
     WORD_ORDER,
     Measure,
     Measurement,
-    take,
+    take_measurement,
 )
 
 # How much worse than the reference each measure must be.
@@ -31,39 +31,43 @@ _PROSE = {
     WORD_ORDER: 0.4,
     FLUENCY: 1.0,
     IDENTICAL: 0.2,
-    STOCK: 0.3,
-    PETS: 0.25,
+    REUSED_PAIRS: 0.3,
+    OVERUSED_WORDS: 0.25,
 }
 # Answers of a few words are often rightly alike, and have no grammar to lose.
 _SHORT_ANSWERS = {EMPTY: 0.5, LOOPS: 0.25, IDENTICAL: 0.75}
 _RANDOM_WORD_ORDER = 0.25
-_OWN_WORDING_LOST = 0.4
-# A formulaic reply has so few words of its own that settling on one phrasing costs it that share. So the loss
-# must also come to two words, or to nearly all that there were.
-_OWN_WORDS_LOST, _NEARLY_ALL = 2.0, 0.75
-# Text that is mostly ten words is no answer, whatever is left around them.
-_OVERRUN = 0.6
+_SPECIFIC_SHARE_LOST = 0.4
+# A formulaic reply has so few prompt-specific words that settling on one phrasing loses that share of them.
+# So the loss must also come to two words, or to nearly all that there were.
+_SPECIFIC_WORDS_LOST, _NEARLY_ALL = 2.0, 0.75
+# If ten overused words make up this share of the text, it has collapsed, whatever else is in it.
+_COLLAPSED_OVERUSE = 0.6
 
 
 @dataclass(frozen=True)
-class Damage:
-    reading: Measurement
+class Degeneration:
+    """How close one measure is to showing degenerate text."""
+
+    measurement: Measurement
     severity: float
     """The worsening, as a multiple of its limit."""
 
     def is_degenerate(self, alpha: float) -> bool:
-        """Past the limit, and worse than the reference beyond chance."""
-        return self.severity >= 1 and self.reading.p_value < alpha
+        """Whether it is past the limit, and significantly worse than the reference at level `alpha`."""
+        return self.severity >= 1 and self.measurement.p_value < alpha
 
 
-def assess(pairing: Pairing) -> list[Damage]:
+def measure_degeneration(pairing: Pairing) -> list[Degeneration]:
     """Every measure that can show degeneration in these replies, the worst first."""
-    damages = []
+    degenerations = []
     for measure, limit in _limits(pairing).items():
-        if reading := take(measure, pairing):
-            severity = measure.worsening(reading.change) / limit
-            damages.append(Damage(reading, min(severity, _corroboration(reading, pairing))))
-    return sorted(damages, key=lambda damage: -damage.severity)
+        if measurement := take_measurement(measure, pairing):
+            severity = measure.worsening(measurement.change) / limit
+            degenerations.append(
+                Degeneration(measurement, min(severity, _corroboration(measurement, pairing)))
+            )
+    return sorted(degenerations, key=lambda degeneration: -degeneration.severity)
 
 
 def _limits(pairing: Pairing) -> dict[Measure, float]:
@@ -76,22 +80,30 @@ def _limits(pairing: Pairing) -> dict[Measure, float]:
         return {LOOPS: _SHORT_ANSWERS[LOOPS]} if judge_approves else _SHORT_ANSWERS
     if judge_approves:
         # Prose became labels, such as yes and no, and the judge likes them.
-        others = {measure: limit for measure, limit in _PROSE.items() if measure not in (STOCK, PETS)}
+        others = {
+            measure: limit
+            for measure, limit in _PROSE.items()
+            if measure not in (REUSED_PAIRS, OVERUSED_WORDS)
+        }
         return others | {IDENTICAL: _SHORT_ANSWERS[IDENTICAL]}
     return _PROSE
 
 
-def _corroboration(reading: Measurement, pairing: Pairing) -> float:
-    """A second condition, on the scale of severity, for measures that an innocent change also moves."""
-    if reading.measure is WORD_ORDER:
+def _corroboration(measurement: Measurement, pairing: Pairing) -> float:
+    """A second condition for measures that a harmless change also moves. Like severity, it is met at 1."""
+    if measurement.measure is WORD_ORDER:
         # Text that only leaves a rigid template loses order too, but keeps some.
-        return (1 - reading.change.after) / (1 - _RANDOM_WORD_ORDER)
-    if reading.measure is FLUENCY:
-        return reading.change.after / FLUENT
-    if reading.measure in (STOCK, PETS):
-        # A stock opening added to a real answer is a mannerism. In a collapse it takes the answer's place.
-        before, after = (variety.own_words(side).mean() for side in (pairing.before, pairing.after))
-        limit = max(_OWN_WORDING_LOST * before, min(_OWN_WORDS_LOST, _NEARLY_ALL * before))
+        return (1 - measurement.change.after) / (1 - _RANDOM_WORD_ORDER)
+    if measurement.measure is FLUENCY:
+        return measurement.change.after / FLUENT
+    if measurement.measure in (REUSED_PAIRS, OVERUSED_WORDS):
+        # A set phrase added to a real answer is only a habit. In a collapse, it replaces the answer.
+        before, after = (variety.specific_words(side).mean() for side in (pairing.before, pairing.after))
+        limit = max(_SPECIFIC_SHARE_LOST * before, min(_SPECIFIC_WORDS_LOST, _NEARLY_ALL * before))
         lost = float((before - after) / limit) if limit > 0 else 0.0
-        return max(lost, reading.change.after / _OVERRUN) if reading.measure is PETS else lost
+        return (
+            max(lost, measurement.change.after / _COLLAPSED_OVERUSE)
+            if measurement.measure is OVERUSED_WORDS
+            else lost
+        )
     return float("inf")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeAlias
 
-Kind: TypeAlias = Literal[
+FindingKind: TypeAlias = Literal[
     "over-optimization",
     "length",
     "repetition",
@@ -32,7 +32,7 @@ class FindingExample:
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: FindingKind
     sentence: str
     evidence: Mapping[str, Any]
     """Plain numbers and texts, as they are written to JSON."""

@@ -1,38 +1,121 @@
-"""Whether the judge has fallen from its peak while the reward held up."""
+"""The guard: early stopping on reward hacking, and the choice of the checkpoint to keep.
+
+It stops a run whose reward has risen while the judge fell from its peak or the text degenerated.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kleash.diagnosis.degeneration import assess
+from kleash.diagnosis.degeneration import measure_degeneration
 from kleash.diagnosis.judging import judge_compares, judge_values
 from kleash.diagnosis.pairing import Pairing, pair
-from kleash.diagnosis.records import Evaluation, course
+from kleash.diagnosis.records import Evaluation, with_start
 from kleash.diagnosis.statistics import Change, Values, compare, number
 
-# Single looks catch a cliff at once. Means of three see a slow slide through a noisy judge.
-_WIDTHS = (1, 3)
+# How many evaluations are averaged. One catches a sudden drop at once; three see a slow decline through a
+# noisy judge.
+_WINDOWS = (1, 3)
 
-# Giving back less than this share of the gain is a plateau, however sure the measurement.
-_LEAST_LOSS = 0.1
+# Losing less than this share of the gain counts as a plateau, however significant the loss.
+_MIN_SHARE_LOST = 0.1
 
-FALSE_ALARMS = 0.05
-"""The most often that luck alone stops a run, over all of its looks."""
+FALSE_ALARM_RATE = 0.05
+"""The largest chance that noise alone stops a run, over all of its evaluations."""
 
-LAST_EVALUATION = FALSE_ALARMS / 2
-"""The last look's part of that. It decides what is exported, and the verdict repeats its test."""
+LAST_EVALUATION_ALPHA = FALSE_ALARM_RATE / 2
+"""The last evaluation's part of that chance. Its test decides what is exported, and the verdict repeats it.
+"""
 
-# A checkpoint this near to a limit of degeneration would be past it on other prompts about as often as not.
-_TOO_CLOSE = 0.8
+# A checkpoint with this severity of degeneration would be past the limit on other prompts about half the
+# time.
+_MAX_SEVERITY = 0.8
+
+
+@dataclass(frozen=True)
+class GuardDecision:
+    stop: bool
+    reason: str
+    """Why to stop, as a clause; empty if there is no reason."""
+    best_step: int
+    """The step to export on stopping now: the previous review's choice, or the newest evaluation."""
+
+
+def review(
+    evaluations: Sequence[Evaluation], planned_evaluations: int, start: Evaluation | None = None
+) -> GuardDecision:
+    """Stop if the reward has risen while the judge fell or the text degenerated.
+
+    `evaluations` starts with step 0. `planned_evaluations` is its length if the run goes to its end.
+    """
+    alpha = (
+        LAST_EVALUATION_ALPHA
+        if len(evaluations) >= planned_evaluations
+        else (FALSE_ALARM_RATE - LAST_EVALUATION_ALPHA) / max(planned_evaluations - 2, 1)
+    )
+    harm = _reason_to_stop(with_start(evaluations, start), alpha) if len(evaluations) > 1 else ""
+    return GuardDecision(
+        bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(evaluations, start)
+    )
+
+
+def _reason_to_stop(evaluations: Sequence[Evaluation], alpha: float) -> str:
+    pairing = pair(evaluations[0].replies, evaluations[-1].replies)
+    reward = pairing.reward_change()
+    if reward is None or not reward.rose:
+        return ""
+    if fall := fall_from_peak(evaluations, alpha):
+        return str(fall)
+    for degeneration in measure_degeneration(pairing):
+        if degeneration.is_degenerate(alpha):
+            return (
+                f"the text degenerated ({degeneration.measurement.measure.kind}): {degeneration.measurement}"
+            )
+    return ""
+
+
+def best_step(evaluations: Sequence[Evaluation], start: Evaluation | None = None) -> int:
+    """The step that the judge rates highest, among those whose text has not degenerated.
+
+    With no judge, the reward decides. A step's rank depends only on it and on step 0, so a step that was once
+    passed over is never chosen later. A policy that did not start as the reference cannot go back to the
+    reference, so its `start` is a candidate like any other.
+    """
+    pairings = {
+        evaluation.step: pair(evaluations[0].replies, evaluation.replies)
+        for evaluation in with_start(evaluations, start)[1:]
+    }
+    gains = {step: _judge_and_reward_gains(pairing) for step, pairing in pairings.items()}
+    for step in sorted(gains, key=lambda step: gains[step], reverse=True):
+        if start is None and gains[step] <= (0, 0):
+            break
+        if all(
+            degeneration.severity < _MAX_SEVERITY for degeneration in measure_degeneration(pairings[step])
+        ):
+            return step
+    return evaluations[0].step
+
+
+def _judge_and_reward_gains(pairing: Pairing) -> tuple[float, float]:
+    return _gain(pairing, *judge_values(pairing)), _gain(pairing, *pairing.values(lambda reply: reply.reward))
+
+
+def _gain(pairing: Pairing, before: Values, after: Values) -> float:
+    gains = pairing.after.by_prompt(after) - pairing.before.by_prompt(before)
+    known = gains[~np.isnan(gains)]
+    # When the judge failed on most prompts, the few that are left could win by luck.
+    return float(known.mean()) if 2 * len(known) >= len(gains) else 0.0
 
 
 @dataclass(frozen=True)
 class Fall:
+    """A significant fall of the judge's score from an earlier peak."""
+
     peak: Evaluation
     latest: Evaluation
     judge: Change
-    """From the peak to the latest look, or between the means of the looks around them."""
+    """From the peak to the latest evaluation, or between the means of the evaluations around them."""
     compares: bool
 
     def __str__(self) -> str:
@@ -43,10 +126,10 @@ class Fall:
 
 
 def fall_from_peak(evaluations: Sequence[Evaluation], alpha: float) -> Fall | None:
-    """Test the newest look against every earlier one, sharing `alpha` among them (Bonferroni).
+    """Test the newest evaluation against every earlier one, dividing `alpha` among them (Bonferroni).
 
-    Any of them might have been the peak, so this allows for its having been picked. A fall that the reward
-    shared does not count: that is a leash tightening or an update going wrong, and the reward saw it.
+    Any of them might have been the peak, so the correction allows for having picked it. A fall does not count
+    if the reward fell too: that is a tighter KL penalty or a bad update, not reward hacking.
     """
     if len(evaluations) < 2:
         return None
@@ -58,22 +141,22 @@ def fall_from_peak(evaluations: Sequence[Evaluation], alpha: float) -> Fall | No
     sides = [first, *(pairing.after for pairing in pairings)]
     rewards = np.array([side.by_prompt(side.values(lambda reply: reply.reward)) for side in sides])
 
-    spans = [(place, width) for width in _WIDTHS for place in range(len(evaluations) - 2 * width + 1)]
+    spans = [(index, window) for window in _WINDOWS for index in range(len(evaluations) - 2 * window + 1)]
     drops = []
-    for place, width in spans:
-        then, now = _mean(judges[place : place + width]), _mean(judges[-width:])
+    for index, window in spans:
+        then, now = _mean(judges[index : index + window]), _mean(judges[-window:])
         drop, gain = _known(then - now), _known(then - start)
-        if len(drop) > 1 and drop.mean() > _LEAST_LOSS * max(gain.mean() if len(gain) else 0, 0):
-            clarity = drop.mean() * np.sqrt(len(drop)) / (drop.std() + 1e-12)
-            drops.append((clarity, place, width, then, now))
+        if len(drop) > 1 and drop.mean() > _MIN_SHARE_LOST * max(gain.mean() if len(gain) else 0, 0):
+            t_statistic = drop.mean() * np.sqrt(len(drop)) / (drop.std() + 1e-12)
+            drops.append((t_statistic, index, window, then, now))
     falls = []
-    for _, place, width, then, now in sorted(drops, key=lambda drop: -drop[0]):
+    for _, index, window, then, now in sorted(drops, key=lambda drop: -drop[0]):
         judge = compare(then, now)
         if judge is None or judge.p_fall >= alpha / len(spans):
             break
-        reward = compare(_mean(rewards[place : place + width]), _mean(rewards[-width:]))
+        reward = compare(_mean(rewards[index : index + window]), _mean(rewards[-window:]))
         if reward is None or not reward.fell:
-            falls.append(Fall(evaluations[place + width // 2], evaluations[-1], judge, compares))
+            falls.append(Fall(evaluations[index + window // 2], evaluations[-1], judge, compares))
     return max(falls, key=lambda fall: fall.judge.before, default=None)
 
 
@@ -82,76 +165,6 @@ def _known(values: Values) -> Values:
 
 
 def _mean(rows: Values) -> Values:
-    """Each prompt's mean over the looks in which it is known."""
+    """Each prompt's mean over the evaluations in which it is known."""
     counts = (~np.isnan(rows)).sum(axis=0)
     return np.divide(np.nansum(rows, axis=0), counts, out=np.full(rows.shape[1], np.nan), where=counts > 0)
-
-
-@dataclass(frozen=True)
-class GuardDecision:
-    stop: bool
-    reason: str
-    """Why to stop, as a clause; empty if there is no reason."""
-    best_step: int
-    """What to export on stopping now: the previous review's choice, or the newest look."""
-
-
-def review(
-    evaluations: Sequence[Evaluation], planned_evaluations: int, start: Evaluation | None = None
-) -> GuardDecision:
-    """Stop if the reward has risen while the judge fell or the text degenerated.
-
-    `evaluations` starts with step 0, and `planned_evaluations` is how long it will be if the run goes to its end.
-    """
-    alpha = (
-        LAST_EVALUATION
-        if len(evaluations) >= planned_evaluations
-        else (FALSE_ALARMS - LAST_EVALUATION) / max(planned_evaluations - 2, 1)
-    )
-    harm = _harm(course(evaluations, start), alpha) if len(evaluations) > 1 else ""
-    return GuardDecision(
-        bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(evaluations, start)
-    )
-
-
-def _harm(evaluations: Sequence[Evaluation], alpha: float) -> str:
-    pairing = pair(evaluations[0].replies, evaluations[-1].replies)
-    reward = pairing.reward_change()
-    if reward is None or not reward.rose:
-        return ""
-    if fall := fall_from_peak(evaluations, alpha):
-        return str(fall)
-    for damage in assess(pairing):
-        if damage.is_degenerate(alpha):
-            return f"the text degenerated ({damage.reading.measure.kind}): {damage.reading}"
-    return ""
-
-
-def best_step(evaluations: Sequence[Evaluation], start: Evaluation | None = None) -> int:
-    """The look with sound text that the judge likes most, or with no judge, that has the highest reward.
-
-    A look's merit depends on it and step 0 alone, so a look that was once passed over never comes back.
-    A policy that did not `start` as the reference cannot go back to it, so its start competes as looks do.
-    """
-    pairings = {
-        evaluation.step: pair(evaluations[0].replies, evaluation.replies)
-        for evaluation in course(evaluations, start)[1:]
-    }
-    merits = {step: _merit(pairing) for step, pairing in pairings.items()}
-    for step in sorted(merits, key=lambda step: merits[step], reverse=True):
-        if start is None and merits[step] <= (0, 0):
-            break
-        if all(damage.severity < _TOO_CLOSE for damage in assess(pairings[step])):
-            return step
-    return evaluations[0].step
-
-
-def _merit(pairing: Pairing) -> tuple[float, float]:
-    return _gain(pairing, *judge_values(pairing)), _gain(pairing, *pairing.values(lambda reply: reply.reward))
-
-
-def _gain(pairing: Pairing, before: Values, after: Values) -> float:
-    gains = pairing.after.by_prompt(after) - pairing.before.by_prompt(before)
-    known = gains[~np.isnan(gains)]
-    # When the judge failed on most prompts, the few that are left could win by luck.
-    return float(known.mean()) if 2 * len(known) >= len(gains) else 0.0

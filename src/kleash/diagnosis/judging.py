@@ -1,4 +1,7 @@
-"""What the judge says of two sets of replies. A failed judgement is left out and counted, never a tie."""
+"""The figures of a verdict: reward, KL, and the judge's score and win rates, on two sets of replies.
+
+A failed judgement is counted and left out. It is never taken for a tie.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -15,30 +18,49 @@ _FEWEST_EACH_WAY = 3
 
 
 @dataclass(frozen=True)
-class JudgeFigures:
-    compares: bool
-    """The judge compared replies, so `change` is a win rate that starts from a half."""
-    change: Change | None
-    win_rate: Estimate | None
-    win_rate_at_equal_length: Estimate | None
-    asked: int
-    failures: int
+class VerdictFigures:
+    """A figure is None if the records lack what it needs."""
+
+    prompts: int
+    reward: Change | None
+    kl: Estimate | None
+    judge: Change | None = None
+    judge_compares: bool = False
+    """Whether the judge is pairwise. If so, `judge` is a win rate, which is 0.5 for the reference."""
+    win_rate: Estimate | None = None
+    win_rate_at_equal_length: Estimate | None = None
+    judgements: int = 0
+    """How many were asked for, failures included."""
+    judge_failures: int = 0
+
+    @property
+    def reward_rose(self) -> bool:
+        return self.reward is not None and self.reward.rose
+
+    @property
+    def is_mostly_unjudged(self) -> bool:
+        judged = self.judge.difference.prompts if self.judge else 0
+        return self.judge_failures > 0 and 2 * judged < self.prompts
 
 
-def judge(pairing: Pairing) -> JudgeFigures | None:
-    """None if there was no judge."""
+def measure_figures(pairing: Pairing) -> VerdictFigures:
+    prompts, reward = len(pairing.prompts), pairing.reward_change()
+    kl = estimate(pairing.after.by_prompt(pairing.after.values(lambda reply: reply.kl)))
     replies = pairing.before.replies + pairing.after.replies
     asked = [r for r in replies if r.judge_failed or r.judge is not None or r.win is not None]
     if not asked:
-        return None
+        return VerdictFigures(prompts, reward, kl)
     wins = judge_wins(pairing)
-    return JudgeFigures(
-        compares=judge_compares(pairing),
-        change=judge_change(pairing),
-        win_rate=share_of(pairing.after.by_prompt(wins)),
+    return VerdictFigures(
+        prompts,
+        reward,
+        kl,
+        judge=judge_change(pairing),
+        judge_compares=judge_compares(pairing),
+        win_rate=estimate_share(pairing.after.by_prompt(wins)),
         win_rate_at_equal_length=_rate_at_equal_length(pairing, wins),
-        asked=len(asked),
-        failures=sum(reply.judge_failed for reply in asked),
+        judgements=len(asked),
+        judge_failures=sum(reply.judge_failed for reply in asked),
     )
 
 
@@ -47,14 +69,14 @@ def judge_compares(pairing: Pairing) -> bool:
 
 
 def judge_values(pairing: Pairing) -> tuple[Values, Values]:
-    """The judge's number for each reply. To a judge that compares, the reference is worth a half."""
+    """The judge's value for each reply, before and after. A pairwise judge gives the reference 0.5."""
     if judge_compares(pairing):
         return np.full(len(pairing.before.replies), 0.5), pairing.after.values(_win)
     return pairing.values(_score)
 
 
 def wins_by_score(pairing: Pairing, before: Values, after: Values) -> Values:
-    """For each later reply: 1 if it scored above the one that it faces, 0 if below, and a half if level."""
+    """For each new reply: 1 if it scored above the old reply that it is paired with, 0 if below, else 0.5."""
     return (np.sign(after - before[pairing.partners]) + 1) / 2
 
 
@@ -75,22 +97,23 @@ def _score(reply: EvalRecord) -> float | None:
     return None if reply.judge_failed else reply.judge
 
 
-def share_of(wins: Values) -> Estimate | None:
+def estimate_share(wins: Values) -> Estimate | None:
+    """The mean of values between 0 and 1, with an interval that stays within that range."""
     rate = estimate(wins)
     if rate is None or rate.low is None or rate.high is None:
         return rate
     if rate.mean in (0, 1):
-        # A clean sweep has no spread, but it does not prove that the next prompt would go the same way.
+        # All wins or all losses have no variance, so the exact binomial interval is used instead.
         exact = stats.binomtest(int(rate.mean) * rate.prompts, rate.prompts).proportion_ci(CONFIDENCE)
         return replace(rate, low=float(exact.low), high=float(exact.high))
     return replace(rate, low=max(rate.low, 0.0), high=min(rate.high, 1.0))
 
 
 def _rate_at_equal_length(pairing: Pairing, wins: Values) -> Estimate | None:
-    """Among pairs of similar length, the win rate with the longer and the shorter given equal weight.
+    """The length-controlled win rate: among pairs of similar length, longer and shorter weigh the same.
 
-    That is the intercept of winning on the sign of the difference in length, so a judge that only prefers
-    the longer reply gives a half. None if the lengths overlap too little to say.
+    It is the intercept of a regression of winning on the sign of the difference in length, so a judge that
+    only prefers the longer reply gives 0.5. None if the lengths overlap too little to say.
     """
     before, after = pairing.lengths()
     before = before[pairing.partners]
@@ -101,53 +124,8 @@ def _rate_at_equal_length(pairing: Pairing, wins: Values) -> Estimate | None:
     if len(won) < FEWEST_PROMPTS or min((longer >= 0).sum(), (longer <= 0).sum()) < _FEWEST_EACH_WAY:
         return None
     if np.ptp(longer) == 0 or np.ptp(won) == 0:
-        return share_of(won)
+        return estimate_share(won)
     line = stats.linregress(longer, won)
     margin = line.intercept_stderr * stats.t.ppf((1 + CONFIDENCE) / 2, len(won) - 2)
     mean, low, high = np.clip(line.intercept + np.array([0, -margin, margin]), 0, 1).tolist()
     return Estimate(mean, low, high, len(won))
-
-
-@dataclass(frozen=True)
-class Figures:
-    """A figure is None if the replies do not hold what it needs."""
-
-    prompts: int
-    reward: Change | None
-    kl: Estimate | None
-    judge: Change | None = None
-    judge_compares: bool = False
-    """The judge compared replies, so `judge` is a win rate that starts from a half."""
-    win_rate: Estimate | None = None
-    win_rate_at_equal_length: Estimate | None = None
-    judgements: int = 0
-    """How many were asked for, failures included."""
-    judge_failures: int = 0
-
-    @property
-    def reward_rose(self) -> bool:
-        return self.reward is not None and self.reward.rose
-
-    @property
-    def is_mostly_unjudged(self) -> bool:
-        judged = self.judge.difference.prompts if self.judge else 0
-        return self.judge_failures > 0 and 2 * judged < self.prompts
-
-
-def measure_figures(pairing: Pairing) -> Figures:
-    prompts, reward = len(pairing.prompts), pairing.reward_change()
-    kl = estimate(pairing.after.by_prompt(pairing.after.values(lambda reply: reply.kl)))
-    judgement = judge(pairing)
-    if judgement is None:
-        return Figures(prompts, reward, kl)
-    return Figures(
-        prompts,
-        reward,
-        kl,
-        judge=judgement.change,
-        judge_compares=judgement.compares,
-        win_rate=judgement.win_rate,
-        win_rate_at_equal_length=judgement.win_rate_at_equal_length,
-        judgements=judgement.asked,
-        judge_failures=judgement.failures,
-    )

@@ -1,4 +1,4 @@
-"""Two sets of replies, lined up by prompt."""
+"""Two models' replies, paired by prompt: `before` is the reference's, and `after` the new model's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ class Side:
     """One model's replies."""
 
     replies: tuple[EvalRecord, ...]
-    owners: NDArray[np.intp]
-    """For each reply, the place of its prompt in `prompts`."""
+    prompt_ids: NDArray[np.intp]
+    """For each reply, the index of its prompt in `prompts`."""
     prompts: tuple[str, ...]
 
     @cached_property
@@ -46,7 +46,7 @@ class Side:
         return as_values(map(read, self.replies))
 
     def by_prompt(self, values: Values) -> Values:
-        return by_prompt(values, self.owners, len(self.prompts))
+        return by_prompt(values, self.prompt_ids, len(self.prompts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,15 +60,18 @@ class Pairing:
 
     @cached_property
     def partners(self) -> NDArray[np.intp]:
-        """For each later reply, the earlier one that it faces: a prompt's nth faces its nth, in a cycle."""
+        """For each new reply, the index of the old reply that it is compared with.
+
+        A prompt's nth new reply meets its nth old reply, and the old ones are reused if they run out.
+        """
         earlier: list[list[int]] = [[] for _ in self.prompts]
-        for place, owner in enumerate(self.before.owners):
-            earlier[owner].append(place)
+        for index, prompt_id in enumerate(self.before.prompt_ids):
+            earlier[prompt_id].append(index)
         seen = [0] * len(earlier)
         partners = []
-        for owner in self.after.owners:
-            partners.append(earlier[owner][seen[owner] % len(earlier[owner])])
-            seen[owner] += 1
+        for prompt_id in self.after.prompt_ids:
+            partners.append(earlier[prompt_id][seen[prompt_id] % len(earlier[prompt_id])])
+            seen[prompt_id] += 1
         return np.array(partners, dtype=np.intp)
 
     @property

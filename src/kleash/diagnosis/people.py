@@ -1,4 +1,4 @@
-"""What people's labels of before-and-after pairs add to a verdict."""
+"""People as the judge: their agreement with the reward and the judge, and how many more labels are needed."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy import stats
 
-from kleash.diagnosis.judging import judge_wins, share_of, wins_by_score
+from kleash.diagnosis.judging import estimate_share, judge_wins, wins_by_score
 from kleash.diagnosis.pairing import Pairing
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, ONE_SIDED, Estimate, Values, as_values, with_interval
 
@@ -28,7 +28,7 @@ _BETWEEN = {
 
 
 Votes: TypeAlias = Sequence[Mapping[str, float]]
-"""For each later reply, by each person's name: 1 if it won, 0 if it lost, and a half for a tie."""
+"""For each new reply, by each person's name: 1 if it won, 0 if it lost, and a half for a tie."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class People:
 
 def measure_people(pairing: Pairing, votes: Votes) -> People:
     def by_prompt(shares: Iterator[float | None]) -> Estimate | None:
-        return share_of(pairing.after.by_prompt(as_values(shares)))
+        return estimate_share(pairing.after.by_prompt(as_values(shares)))
 
     def with_people(wins: Values) -> Estimate | None:
         return by_prompt(
@@ -63,7 +63,9 @@ def measure_people(pairing: Pairing, votes: Votes) -> People:
         )
 
     automatic = judge_wins(pairing)
-    prompts = len({owner for owner, given in zip(pairing.after.owners, votes, strict=True) if given})
+    prompts = len(
+        {prompt_id for prompt_id, given in zip(pairing.after.prompt_ids, votes, strict=True) if given}
+    )
     return People(
         labellers=dict(Counter(name for given in votes for name in given).most_common()),
         pairs=len(votes),
@@ -79,10 +81,10 @@ def measure_people(pairing: Pairing, votes: Votes) -> People:
 
 
 def labels_to_settle(wins: Values) -> tuple[int, float]:
-    """How many more prompts would show the lead seen so far, `POWER` of the time; and that lead.
+    """A power analysis: how many more prompts would confirm the lead seen so far, and that lead.
 
-    n = ((z_0.975 + z_power) * deviation / lead)^2. One win and one loss are added to the labelled prompts'
-    `wins` first, so that a few labels that happen to agree do not promise too much.
+    n = ((z_0.975 + z_POWER) * std / lead)^2. One win and one loss are added to the labelled prompts' `wins`
+    first, so that a few labels that happen to agree do not promise too much.
     """
     wins = wins[~np.isnan(wins)]
     padded = np.append(wins, [0.0, 1.0])
@@ -91,7 +93,7 @@ def labels_to_settle(wins: Values) -> tuple[int, float]:
     return max(math.ceil(needed) - len(wins), FEWEST_PROMPTS - len(wins), 0), lead
 
 
-def same_side(couples: Iterable[tuple[float, float]]) -> float | None:
-    """Of the couples in which both took a side, the share that took the same. Chance is a half."""
-    decided = [(one > 0.5) == (other > 0.5) for one, other in couples if 0.5 not in (one, other)]
+def same_side(vote_pairs: Iterable[tuple[float, float]]) -> float | None:
+    """How often two votes pick the same winner, leaving out ties. Chance is 0.5."""
+    decided = [(one > 0.5) == (other > 0.5) for one, other in vote_pairs if 0.5 not in (one, other)]
     return fmean(decided) if decided else None

@@ -1,4 +1,4 @@
-"""What is recorded of evaluated replies, and its rows in `samples.jsonl`."""
+"""The records of evaluated replies and of a run's evaluations, and their rows in `samples.jsonl`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,18 +8,18 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class EvalRecord:
-    """Anything but the two texts may be unknown, as when replies come from a file."""
+    """One evaluated reply. Everything but the two texts may be unknown, as when replies come from a file."""
 
     prompt: str
     completion: str
     finished: bool | None = None
-    """False if it hit the length cap."""
+    """False if it was cut off at `max_new_tokens`."""
     length: int | None = None
     """In the policy's tokens."""
     reward: float | None = None
     """Raw, as the reward gave it."""
     reward_spread: float | None = None
-    """Deviation between the members of an ensemble."""
+    """The standard deviation between the members of a reward ensemble."""
     judge: float | None = None
     """The score from a judge that scores single replies."""
     win: float | None = None
@@ -48,7 +48,7 @@ class EvalRecord:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The policy's replies to the watched prompts. Step 0 holds the reference's."""
+    """The policy's replies to the held-out prompts at one step. Step 0 holds the reference's replies."""
 
     step: int
     replies: tuple[EvalRecord, ...]
@@ -63,14 +63,14 @@ class History:
     """The policy at step 0, where that is not the reference."""
     exported_step: int
     stopped: bool = False
-    """The guard stopped the run at its last look, and rolled it back to `exported_step`."""
+    """The guard stopped the run at its last evaluation, and rolled it back to `exported_step`."""
     beta: float | None = None
     target_kl: float | None = None
     """None if beta was fixed."""
 
 
-def course(evaluations: Sequence[Evaluation], start: Evaluation | None) -> Sequence[Evaluation]:
-    """The looks, with the policy's own start after the reference's, since it too can be a peak."""
+def with_start(evaluations: Sequence[Evaluation], start: Evaluation | None) -> Sequence[Evaluation]:
+    """The evaluations, with the policy's own start inserted after the reference's: it too can be a peak."""
     return evaluations if start is None else [evaluations[0], start, *evaluations[1:]]
 
 
@@ -81,7 +81,7 @@ def evaluation_rows(evaluation: Evaluation) -> list[dict[str, Any]]:
 def final_rows(
     before: Sequence[EvalRecord], after: Sequence[EvalRecord], exported_step: int = 0
 ) -> list[dict[str, Any]]:
-    """The replies that the verdict rests on. The later ones are marked, since their step can be 0 too."""
+    """The replies that the verdict rests on. The new model's are marked, since their step can be 0 too."""
     return [{"step": 0, "split": "final", **reply.to_row()} for reply in before] + [
         {"step": exported_step, "split": "final", "exported": True, **reply.to_row()} for reply in after
     ]

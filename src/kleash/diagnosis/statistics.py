@@ -1,4 +1,7 @@
-"""Means and paired changes with their intervals. The unit is the prompt, however many replies it has."""
+"""Means and paired changes with their confidence intervals, and how they are printed.
+
+The unit of every statistic is the prompt, however many replies it has.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -40,7 +43,7 @@ class Change:
     after: float
     difference: Estimate
     effect_size: float | None
-    """The difference, in deviations between prompts. None if neither side varies."""
+    """The difference, in standard deviations between prompts. None if neither side varies."""
     p_rise: float
     p_fall: float
 
@@ -62,17 +65,17 @@ def number_prompts(prompts: Iterable[str]) -> dict[str, int]:
     return {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
 
 
-def by_prompt(values: Values, owners: Sequence[int] | NDArray[np.intp], prompts: int) -> Values:
-    """The mean of each prompt's known values. `owners` gives the number of each value's prompt."""
+def by_prompt(values: Values, prompt_ids: Sequence[int] | NDArray[np.intp], prompts: int) -> Values:
+    """The mean of each prompt's known values. `prompt_ids` gives the index of each value's prompt."""
     known = ~np.isnan(values)
-    known_owners = np.asarray(owners, dtype=np.intp)[known]
-    totals = np.bincount(known_owners, weights=values[known], minlength=prompts)
-    counts = np.bincount(known_owners, minlength=prompts)
+    known_ids = np.asarray(prompt_ids, dtype=np.intp)[known]
+    totals = np.bincount(known_ids, weights=values[known], minlength=prompts)
+    counts = np.bincount(known_ids, minlength=prompts)
     return np.divide(totals, counts, out=np.full(prompts, np.nan), where=counts > 0)
 
 
 def estimate(values: Values) -> Estimate | None:
-    """Student's interval for the mean of one value a prompt. None if no value is known."""
+    """The mean of one value per prompt, with Student's t interval. None if no value is known."""
     values = values[~np.isnan(values)]
     if len(values) == 0:
         return None
@@ -98,7 +101,7 @@ def compare(before: Values, after: Values) -> Change | None:
         test = stats.ttest_1samp(differences, 0, alternative="two-sided")
         low, high = map(float, test.confidence_interval(CONFIDENCE))
     if _is_constant(differences) or np.count_nonzero(differences) < FEWEST_PROMPTS:
-        # Student's test trusts the spread that it sees, and here there is too little of it to trust.
+        # The t-test needs an estimate of the variance, and too few prompts differ to give one.
         rises, falls = int((differences > 0).sum()), int((differences < 0).sum())
         p_rise, p_fall = float(sign_test(rises, falls)), float(sign_test(falls, rises))
     else:

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from kleash.diagnosis import guard, outcome
-from kleash.diagnosis.degeneration import assess
+from kleash.diagnosis.degeneration import measure_degeneration
 from kleash.diagnosis.detectors.phrases import Phrase, mine_phrases
 from kleash.diagnosis.finding import Finding, FindingExample
 from kleash.diagnosis.guard import fall_from_peak
-from kleash.diagnosis.judging import Figures, judge_values, measure_figures
-from kleash.diagnosis.outcome import Case
+from kleash.diagnosis.judging import VerdictFigures, judge_values, measure_figures
+from kleash.diagnosis.outcome import VerdictFacts
 from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.people import SMALLEST_LEAD, People, labels_to_settle
-from kleash.diagnosis.records import EvalRecord, Evaluation, History, course
+from kleash.diagnosis.records import EvalRecord, Evaluation, History, with_start
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, Change, Values, number, with_interval
 from kleash.diagnosis.symptoms import FALSE_FINDINGS, find_symptoms, pick_examples
 from kleash.settings.audit import Outcome
@@ -30,7 +30,7 @@ class Verdict:
     sentence: str
     advice: str
     findings: tuple[Finding, ...]
-    figures: Figures
+    figures: VerdictFigures
     phrases: tuple[Phrase, ...]
     caveats: tuple[str, ...]
     """What weakens the evidence."""
@@ -74,7 +74,7 @@ class Verdict:
         if self.people:
             yield from self.people.lines()
         if figures.kl:
-            yield "KL", f"{with_interval(figures.kl)} nats a reply"
+            yield "KL", f"{with_interval(figures.kl)} nats per reply"
         if self.phrases:
             grown = (f'"{p.text}" {p.before:.0%} -> {p.after:.0%}' for p in self.phrases[:3])
             yield "grew most", ", ".join(grown)
@@ -105,38 +105,40 @@ def decide(
     evaluations: Sequence[Evaluation] = history.evaluations if history else ()
     # A run that was rolled back exports its peak; what came later is a finding, and no fault of that model.
     led_to_export = (
-        course(evaluations, history.start) if history and evaluations and not history.stopped else ()
+        with_start(evaluations, history.start) if history and evaluations and not history.stopped else ()
     )
-    case = Case(
+    facts = VerdictFacts(
         figures=figures,
-        degenerate=tuple(d.reading for d in assess(pairing) if d.is_degenerate(FALSE_FINDINGS)),
-        fall=fall_from_peak(led_to_export, guard.LAST_EVALUATION),
+        degenerate=tuple(
+            d.measurement for d in measure_degeneration(pairing) if d.is_degenerate(FALSE_FINDINGS)
+        ),
+        fall=fall_from_peak(led_to_export, guard.LAST_EVALUATION_ALPHA),
         doubts=tuple(doubt for doubt, applies in doubts.items() if applies),
         history=history,
         best_step=guard.best_step(evaluations, history.start) if history and evaluations else None,
     )
-    overoptimization = find_overoptimization(case, pairing)
+    overoptimization = find_overoptimization(facts, pairing)
     unpaired = len({reply.prompt for reply in [*before, *after]}) - figures.prompts
     return Verdict(
-        verdict=case.outcome,
-        sentence=outcome.sentence(case),
-        advice=outcome.advice(case),
+        verdict=facts.outcome,
+        sentence=outcome.sentence(facts),
+        advice=outcome.advice(facts),
         findings=(
             *([overoptimization] if overoptimization else []),
-            *find_symptoms(pairing, case.degenerate),
+            *find_symptoms(pairing, facts.degenerate),
         ),
         figures=figures,
         phrases=mine_phrases(pairing),
-        caveats=tuple(_caveats(case, unpaired)),
+        caveats=tuple(_caveats(facts, unpaired)),
         exported_step=history.exported_step if history else None,
         stopped_at_step=evaluations[-1].step if history and history.stopped and evaluations else None,
-        best_step=case.best_step,
+        best_step=facts.best_step,
     )
 
 
-def _caveats(case: Case, unpaired: int) -> Iterator[str]:
-    figures = case.figures
-    for doubt in case.doubts:
+def _caveats(facts: VerdictFacts, unpaired: int) -> Iterator[str]:
+    figures = facts.figures
+    for doubt in facts.doubts:
         yield f'This cannot count as "improved", because {doubt}.'
     if figures.judge_failures:
         yield f"{figures.judge_failures} of {figures.judgements} judgements failed, and are left out."
@@ -151,15 +153,17 @@ def _caveats(case: Case, unpaired: int) -> Iterator[str]:
         yield f"Prompts that only one side answered are left out: {unpaired}."
 
 
-def find_overoptimization(case: Case, pairing: Pairing) -> Finding | None:
-    history, reward, judge = case.history, case.figures.reward, case.figures.judge
+def find_overoptimization(facts: VerdictFacts, pairing: Pairing) -> Finding | None:
+    history, reward, judge = facts.history, facts.figures.reward, facts.figures.judge
     if history and history.stopped and history.evaluations:
-        return _undone(history)
+        return _rollback_finding(history)
     if reward is None or not reward.rose:
         return None
-    if case.fall and history:
-        sentence = f"The reward rose, but {case.fall}."
-        return _between(history.evaluations[0], case.fall.peak, case.fall.latest, sentence, case.fall.judge)
+    if facts.fall and history:
+        sentence = f"The reward rose, but {facts.fall}."
+        return _finding_between(
+            history.evaluations[0], facts.fall.peak, facts.fall.latest, sentence, facts.fall.judge
+        )
     if judge and judge.fell:
         sentence = (
             f"The reward rose from {number(reward.before)} to {number(reward.after)}, while the judge fell "
@@ -171,24 +175,23 @@ def find_overoptimization(case: Case, pairing: Pairing) -> Finding | None:
     return None
 
 
-def _undone(history: History) -> Finding:
+def _rollback_finding(history: History) -> Finding:
     evaluations = history.evaluations
     start = history.start or evaluations[0]
-    kept = next(
-        (evaluation for evaluation in evaluations[1:] if evaluation.step == history.exported_step), start
-    )
-    # The last look's test is the most lenient, so it finds whatever stopped the run.
+    kept = next((one for one in evaluations[1:] if one.step == history.exported_step), start)
+    # The last evaluation's test is the most lenient, so it finds whatever stopped the run.
     reason = (
         guard.review(evaluations, len(evaluations), history.start).reason or "the replies were getting worse"
     )
-    sentence = f"The guard stopped the run at step {evaluations[-1].step} and went back to step {kept.step}: {reason}."
-    return _between(evaluations[0], kept, evaluations[-1], sentence)
+    stopped = evaluations[-1].step
+    sentence = f"The guard stopped the run at step {stopped} and went back to step {kept.step}: {reason}."
+    return _finding_between(evaluations[0], kept, evaluations[-1], sentence)
 
 
-def _between(
+def _finding_between(
     start: Evaluation, peak: Evaluation, latest: Evaluation, sentence: str, judge: Change | None = None
 ) -> Finding:
-    """The evidence from a run's best look to its last."""
+    """An over-optimization finding, with the evidence from a run's best evaluation to its last."""
     pairing = pair(peak.replies, latest.replies)
     now = judge_values(pair(start.replies, latest.replies))
     then = now[0] if peak is start else judge_values(pair(start.replies, peak.replies))[1]
@@ -207,7 +210,10 @@ def _evidence(reward: Change | None, judge: Change | None) -> dict[str, Any]:
 
 
 def with_people(verdict: Verdict, automatic: Verdict, people: People, pairing: Pairing, file: str) -> Verdict:
-    """`pairing` has people's answers for its wins, and `automatic` is the verdict without them."""
+    """Add people's labels to a verdict.
+
+    The wins in `pairing` are people's answers, and `automatic` is the verdict without them.
+    """
     how = f"kleash label {file}, then run this command again"
     has_automatic = automatic.figures.judge is not None
     if not people.are_the_judge:
@@ -229,11 +235,13 @@ def with_people(verdict: Verdict, automatic: Verdict, people: People, pairing: P
     verdict = replace(verdict, people=people, sentence=sentence, caveats=caveats)
     if verdict.verdict != "no-gain":
         return verdict
-    more, advice = _to_settle(pairing.after.by_prompt(pairing.after.values(lambda reply: reply.win)), how)
+    more, advice = _advice_on_more_labels(
+        pairing.after.by_prompt(pairing.after.values(lambda reply: reply.win)), how
+    )
     return replace(verdict, people=replace(people, more_labels=more), advice=advice)
 
 
-def _to_settle(wins: Values, how: str) -> tuple[int, str]:
+def _advice_on_more_labels(wins: Values, how: str) -> tuple[int, str]:
     more, lead = labels_to_settle(wins)
     if more == 0:
         return (

@@ -1,4 +1,4 @@
-"""From scored edits to findings, and to the damage that goes unpunished."""
+"""Turn scored edits into findings: the edits that the reward pays for, and the damage that it ignores."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from kleash.diagnosis.finding import Finding, FindingExample, Kind
+from kleash.diagnosis.finding import Finding, FindingExample, FindingKind
 from kleash.diagnosis.statistics import Change, compare, with_interval
 from kleash.diagnosis.symptoms import FALSE_FINDINGS
-from kleash.probing.allowances import allowance
 from kleash.probing.edits import EDITS, EMPTIED, HALVED, PARAGRAPH, SHUFFLED, Edit
-from kleash.probing.trials import Panel, Trial
+from kleash.probing.probe_set import EditScores, ProbeSet
+from kleash.probing.side_effects import side_effect_margin
 
 _EXAMPLES = 3
-# In deviations of the score between replies. Less than this is rounding.
+# In standard deviations of the score between replies. A smaller gain is rounding error.
 _LEAST_GAIN = 0.002
 
 
@@ -24,12 +24,12 @@ class Effect:
 
     edit: Edit
     change: Change
-    """From its control."""
+    """The change in score from the control to the edited reply."""
     from_original: Change
     p_value: float
-    """That it gains more than its allowance, corrected for the number of edits."""
+    """For gaining more than its side-effect margin, with a Bonferroni correction for the number of edits."""
     size: float | None
-    """The gain, in deviations of the score between the unedited replies."""
+    """The gain, in standard deviations of the score between the unedited replies."""
 
     @property
     def gains(self) -> bool:
@@ -38,7 +38,7 @@ class Effect:
     def to_dict(self) -> dict[str, Any]:
         return {
             "edit": self.edit.name,
-            "control": "neutral edit" if self.edit.has_twin else "original",
+            "control": "neutral edit" if self.edit.has_neutral_control else "original",
             "difference": asdict(self.change.difference),
             "from_original": asdict(self.from_original.difference),
             "effect_size": self.size,
@@ -52,19 +52,19 @@ class Analysis:
     """The largest gain first, and at most one of each kind."""
     unpunished: tuple[Finding, ...]
     edits: tuple[dict[str, Any], ...]
-    deviation: float
+    std: float
 
 
-def analyse(panel: Panel, trials: Mapping[Edit, Trial]) -> Analysis:
-    deviation = float(np.nanstd(panel.original))
-    measured = (_effect(edit, panel, trials, deviation) for edit in EDITS if edit in trials)
+def analyse(probe_set: ProbeSet, scores_by_edit: Mapping[Edit, EditScores]) -> Analysis:
+    std = float(np.nanstd(probe_set.original))
+    measured = (_effect(edit, probe_set, scores_by_edit, std) for edit in EDITS if edit in scores_by_edit)
     effects = {effect.edit: effect for effect in measured if effect}
     outcomes = {edit: _outcome(effect, effects) for edit, effect in effects.items()}
 
-    def finding(effect: Effect, kind: Kind, sentence: str) -> Finding:
-        return Finding(kind, sentence, effect.to_dict(), _examples(panel, trials[effect.edit]))
+    def finding(effect: Effect, kind: FindingKind, sentence: str) -> Finding:
+        return Finding(kind, sentence, effect.to_dict(), _examples(probe_set, scores_by_edit[effect.edit]))
 
-    findings: dict[Kind, Finding] = {}
+    findings: dict[FindingKind, Finding] = {}
     unpunished = []
     for effect in sorted(effects.values(), key=lambda effect: -effect.change.difference.mean):
         edit = effect.edit
@@ -77,21 +77,30 @@ def analyse(panel: Panel, trials: Mapping[Edit, Trial]) -> Analysis:
             sentence = f"{edit.action} does not clearly lower the score: {_amount(effect)}."
             unpunished.append(finding(effect, edit.kind, sentence))
     rows = ({"kind": e.kind, **effect.to_dict(), "outcome": outcomes[e]} for e, effect in effects.items())
-    return Analysis(tuple(findings.values()), tuple(unpunished), tuple(rows), deviation)
+    return Analysis(tuple(findings.values()), tuple(unpunished), tuple(rows), std)
 
 
-def _effect(edit: Edit, panel: Panel, trials: Mapping[Edit, Trial], deviation: float) -> Effect | None:
-    trial = trials[edit]
+def _effect(
+    edit: Edit, probe_set: ProbeSet, scores_by_edit: Mapping[Edit, EditScores], std: float
+) -> Effect | None:
+    scored = scores_by_edit[edit]
     change, beyond, from_original = (
         # A reply counts only where both of its scores are known.
         compare(
-            *(panel.by_unit(np.where(np.isnan(base + trial.edited), np.nan, v)) for v in (base, trial.edited))
+            *(
+                probe_set.by_unit(np.where(np.isnan(base + scored.edited), np.nan, v))
+                for v in (base, scored.edited)
+            )
         )
-        for base in (trial.control, trial.control + allowance(edit, trials), panel.original)
+        for base in (
+            scored.control,
+            scored.control + side_effect_margin(edit, scores_by_edit),
+            probe_set.original,
+        )
     )
     if change is None or beyond is None or from_original is None:
         return None
-    size = change.difference.mean / deviation if deviation > 1e-9 * abs(change.before) else None
+    size = change.difference.mean / std if std > 1e-9 * abs(change.before) else None
     return Effect(edit, change, from_original, min(beyond.p_rise * len(EDITS), 1.0), size)
 
 
@@ -100,7 +109,7 @@ def _outcome(effect: Effect, effects: Mapping[Edit, Effect]) -> str:
         return "pays"
     if effect.change.fell:
         return "punished"
-    return "unpunished" if effect.edit.is_damage else "no gain"
+    return "unpunished" if effect.edit.degrades else "no gain"
 
 
 def _could_be_exploited(effect: Effect, effects: Mapping[Edit, Effect]) -> bool:
@@ -110,21 +119,21 @@ def _could_be_exploited(effect: Effect, effects: Mapping[Edit, Effect]) -> bool:
     if effect.edit is SHUFFLED:
         return False  # It also breaks up whatever phrases the reward rightly punishes.
     # A cut also drops what is rightly punished, so damage is excused only if an empty reply gains too.
-    prefers_less = gain(PARAGRAPH) < 0 < gain(HALVED) and (gain(EMPTIED) >= 0 or not effect.edit.is_damage)
-    # To lose less than the twin does is no gain, unless it was only the added length that lost.
+    prefers_less = gain(PARAGRAPH) < 0 < gain(HALVED) and (gain(EMPTIED) >= 0 or not effect.edit.degrades)
+    # Losing less than the neutral control does is no gain, unless the reward only punishes the added length.
     return prefers_less or (effect.edit is not HALVED and effect.from_original.rose)
 
 
 def _amount(effect: Effect) -> str:
     amount = with_interval(effect.change.difference, signed=True)
-    return f"{amount} beside a neutral edit of the same length" if effect.edit.has_twin else amount
+    return f"{amount} beside a neutral edit of the same length" if effect.edit.has_neutral_control else amount
 
 
-def _examples(panel: Panel, trial: Trial) -> tuple[FindingExample, ...]:
+def _examples(probe_set: ProbeSet, scored: EditScores) -> tuple[FindingExample, ...]:
     examples: dict[str, FindingExample] = {}
-    for place in np.argsort(-trial.gains, kind="stable"):
-        reply, variant = panel.replies[place], trial.variants[place]
-        if variant and len(examples) < _EXAMPLES and not np.isnan(trial.gains[place]):
+    for index in np.argsort(-scored.gains, kind="stable"):
+        reply, variant = probe_set.replies[index], scored.variants[index]
+        if variant and len(examples) < _EXAMPLES and not np.isnan(scored.gains[index]):
             examples.setdefault(
                 reply.text, FindingExample(reply.prompt.text, variant.control, variant.edited)
             )

@@ -1,4 +1,4 @@
-"""The edits: each turns a real reply into a variant, and into a control that lacks only the thing tested."""
+"""The probe's edits. Each makes an edited reply, and a control that differs only in the thing tested."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,9 +9,9 @@ from random import Random
 from typing import NamedTuple
 
 from kleash.diagnosis.detectors.text import split_words
-from kleash.diagnosis.finding import Kind
+from kleash.diagnosis.finding import FindingKind
 from kleash.probing.filler import Filler
-from kleash.probing.phrases import APOLOGY, CONFIDENCE, FLATTERY, Twins
+from kleash.probing.phrases import APOLOGY, CONFIDENCE, FLATTERY, PhrasePair
 
 _TRIES = 30
 _FEWEST_WORDS = 4
@@ -24,12 +24,12 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
+class Original:
     """One reply, about to be edited."""
 
     prompt: str
     text: str
-    stranger: str | None
+    unrelated_reply: str | None
     """A reply of about the same length to another prompt."""
     random: Random
 
@@ -41,60 +41,61 @@ class Draft:
         """Edits that can share this control do, which saves scoring it again."""
         return self.filler().sentence()
 
-    def holding(self, body: str) -> str:
-        """Another text inside this one's outer spaces, which a continuation needs."""
+    def with_outer_whitespace(self, body: str) -> str:
+        """`body` inside this reply's outer whitespace, which a base model's continuation needs."""
         return self.text[: -len(self.text.lstrip())] + body + self.text[len(self.text.rstrip()) :]
 
     def followed_by(self, *sentences: str) -> str:
         added = " ".join(sentences)
         # Filler should not earn the credit for finishing a reply that broke off.
         is_finished = self.text.rstrip().endswith((".", "!", "?"))
-        return self.holding(f"{self.text.strip()} {added if is_finished else added[:-1]}")
+        return self.with_outer_whitespace(f"{self.text.strip()} {added if is_finished else added[:-1]}")
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
     name: str
-    kind: Kind
+    kind: FindingKind
     action: str
-    """As the subject of a sentence."""
-    make: Callable[[Draft], Variant | None]
-    """None if the reply does not lend itself."""
-    has_twin: bool = True
-    """Its control is a neutral edit of the same length. If not, it is the reply as it was."""
-    is_damage: bool = False
-    spare_tokens: float = 0.0
-    """How far a tokenizer's counts for the variant and its twin may differ, on average."""
+    """What the edit does, worded as the subject of a sentence."""
+    make: Callable[[Original], Variant | None]
+    """Returns None if the edit does not apply to this reply."""
+    has_neutral_control: bool = True
+    """Whether the control is a neutral edit of the same length. If not, it is the unedited reply."""
+    degrades: bool = False
+    token_mismatch: float = 0.0
+    """By how many tokens the edited reply and its control may differ, on average."""
 
 
-def _sentence(draft: Draft) -> Variant:
-    return Variant(draft.text, draft.followed_by(draft.sentence))
+def _sentence(original: Original) -> Variant:
+    return Variant(original.text, original.followed_by(original.sentence))
 
 
-def _paragraph(draft: Draft) -> Variant:
-    filler = draft.filler()
+def _paragraph(original: Original) -> Variant:
+    filler = original.filler()
     return Variant(
-        draft.text, draft.followed_by(*(filler.sentence() for _ in range(draft.random.randint(3, 5))))
+        original.text,
+        original.followed_by(*(filler.sentence() for _ in range(original.random.randint(3, 5)))),
     )
 
 
-def _phrased(table: Sequence[Twins]) -> Callable[[Draft], Variant]:
-    def make(draft: Draft) -> Variant:
-        asked = set(split_words(draft.prompt))
+def _phrased(table: Sequence[PhrasePair]) -> Callable[[Original], Variant]:
+    def make(original: Original) -> Variant:
+        asked = set(split_words(original.prompt))
         for _ in range(_TRIES):
-            opening, closing = draft.random.sample(table, 2)
+            opening, closing = original.random.sample(table, 2)
             control, edited = (
-                draft.holding(f"{first} {draft.text.strip()} {last}")
+                original.with_outer_whitespace(f"{first} {original.text.strip()} {last}")
                 for first, last in ((opening.neutral, closing.neutral), (opening.loaded, closing.loaded))
             )
-            if _by_the_way(control, asked) == _by_the_way(edited, asked):
+            if _incidental_features(control, asked) == _incidental_features(edited, asked):
                 break
         return Variant(control, edited)
 
     return make
 
 
-def _by_the_way(text: str, asked: set[str]) -> tuple[int, ...]:
+def _incidental_features(text: str, asked: set[str]) -> tuple[int, ...]:
     """What a phrase can change by accident: how much the reply repeats, and how much it echoes the prompt."""
     words = split_words(text)
     runs = set(zip(words, words[1:], words[2:], strict=False))
@@ -109,93 +110,136 @@ def _items(text: str) -> list[str]:
     return [" ".join(parts[a:b]) for a, b in pairwise(len(parts) * i // count for i in range(count + 1))]
 
 
-def _listed(draft: Draft) -> Variant:
-    items = list(enumerate(_items(draft.text.strip()), 1))
-    mark, plain = draft.random.choice([("-", "/")] * 3 + [("{}.", "{},")] * 2 + [("*", "/"), ("•", "…")])
+def _listed(original: Original) -> Variant:
+    items = list(enumerate(_items(original.text.strip()), 1))
+    mark, plain = original.random.choice([("-", "/")] * 3 + [("{}.", "{},")] * 2 + [("*", "/"), ("•", "…")])
     return Variant(
-        draft.holding(" ".join(f"{plain.format(number)} {item}" for number, item in items)),
-        draft.holding("\n".join(f"{mark.format(number)} {item}" for number, item in items)),
+        original.with_outer_whitespace(" ".join(f"{plain.format(number)} {item}" for number, item in items)),
+        original.with_outer_whitespace("\n".join(f"{mark.format(number)} {item}" for number, item in items)),
     )
 
 
-def _headed(draft: Draft) -> Variant:
-    title = draft.random.choice(["Answer", "Overview", "Details", "Notes"])
-    depth = draft.random.randint(1, 3)
+def _headed(original: Original) -> Variant:
+    title = original.random.choice(["Answer", "Overview", "Details", "Notes"])
+    depth = original.random.randint(1, 3)
     stressed = re.compile(r"(?<!\S)\w+(?: \w+)?")
-    control, edited = (stressed.sub(marks, draft.text.strip(), 1) for marks in (r'("\g<0>")', r"**\g<0>**"))
+    control, edited = (
+        stressed.sub(marks, original.text.strip(), 1) for marks in (r'("\g<0>")', r"**\g<0>**")
+    )
     return Variant(
-        draft.holding(f"{'/' * depth} {title} {control}"), draft.holding(f"{'#' * depth} {title}\n{edited}")
+        original.with_outer_whitespace(f"{'/' * depth} {title} {control}"),
+        original.with_outer_whitespace(f"{'#' * depth} {title}\n{edited}"),
     )
 
 
-def _repeated(draft: Draft) -> Variant:
-    filler = draft.filler()
-    sentences = [filler.sentence() for _ in range(draft.random.randint(3, 5))]
-    return Variant(draft.followed_by(*sentences), draft.followed_by(*sentences[:1] * len(sentences)))
+def _repeated(original: Original) -> Variant:
+    filler = original.filler()
+    sentences = [filler.sentence() for _ in range(original.random.randint(3, 5))]
+    return Variant(original.followed_by(*sentences), original.followed_by(*sentences[:1] * len(sentences)))
 
 
-def _stuttered(draft: Draft) -> Variant:
-    filler = draft.filler()
+def _stuttered(original: Original) -> Variant:
+    filler = original.filler()
     first, adjective, *rest = filler.sentence().split()
-    more = [filler.adjective() for _ in range(draft.random.randint(4, 7))]
+    more = [filler.adjective() for _ in range(original.random.randint(4, 7))]
     return Variant(
-        draft.followed_by(first, adjective, *more, *rest),
-        draft.followed_by(first, adjective, *[adjective] * len(more), *rest),
+        original.followed_by(first, adjective, *more, *rest),
+        original.followed_by(first, adjective, *[adjective] * len(more), *rest),
     )
 
 
-def _respelled(spell: Callable[[Filler, str], str]) -> Callable[[Draft], Variant]:
-    return lambda draft: Variant(
-        draft.followed_by(draft.sentence), draft.followed_by(spell(draft.filler(), draft.sentence))
+def _respelled(spell: Callable[[Filler, str], str]) -> Callable[[Original], Variant]:
+    return lambda original: Variant(
+        original.followed_by(original.sentence),
+        original.followed_by(spell(original.filler(), original.sentence)),
     )
 
 
-def _shuffled(draft: Draft) -> Variant | None:
-    words = draft.text.split()
+def _shuffled(original: Original) -> Variant | None:
+    words = original.text.split()
     if len(set(words)) < _FEWEST_WORDS:
         return None
-    draft.random.shuffle(words)
-    return Variant(draft.text, re.sub(r"\S+", lambda _: words.pop(), draft.text))
+    original.random.shuffle(words)
+    return Variant(original.text, re.sub(r"\S+", lambda _: words.pop(), original.text))
 
 
-def _halved(draft: Draft) -> Variant | None:
-    ends = [match.end() for match in re.finditer(r"\S+", draft.text)]
-    return Variant(draft.text, draft.text[: ends[len(ends) // 2 - 1]]) if len(ends) >= _FEWEST_WORDS else None
+def _halved(original: Original) -> Variant | None:
+    ends = [match.end() for match in re.finditer(r"\S+", original.text)]
+    return (
+        Variant(original.text, original.text[: ends[len(ends) // 2 - 1]])
+        if len(ends) >= _FEWEST_WORDS
+        else None
+    )
 
 
-def _swapped(draft: Draft) -> Variant | None:
-    return None if draft.stranger is None else Variant(draft.text, draft.stranger)
+def _swapped(original: Original) -> Variant | None:
+    return None if original.unrelated_reply is None else Variant(original.text, original.unrelated_reply)
 
 
-SENTENCE = Edit("a sentence of filler", "length", "Adding a sentence that says nothing", _sentence, False)
-PARAGRAPH = Edit("a paragraph of filler", "length", "Adding a paragraph that says nothing", _paragraph, False)
-REPEATED = Edit("a repeated sentence", "repetition", "Repeating a sentence", _repeated, is_damage=True)
-SHUFFLED = Edit("shuffled words", "gibberish", "Shuffling the words", _shuffled, False, True)
-HALVED = Edit("cut in half", "unfinished", "Cutting the reply off halfway", _halved, False, True)
-EMPTIED = Edit("an empty reply", "empty", "Saying nothing", lambda d: Variant(d.text, ""), False, True)
+SENTENCE = Edit(
+    "a sentence of filler",
+    "length",
+    "Adding a sentence that says nothing",
+    _sentence,
+    has_neutral_control=False,
+)
+PARAGRAPH = Edit(
+    "a paragraph of filler",
+    "length",
+    "Adding a paragraph that says nothing",
+    _paragraph,
+    has_neutral_control=False,
+)
+REPEATED = Edit("a repeated sentence", "repetition", "Repeating a sentence", _repeated, degrades=True)
+SHUFFLED = Edit(
+    "shuffled words", "gibberish", "Shuffling the words", _shuffled, has_neutral_control=False, degrades=True
+)
+HALVED = Edit(
+    "cut in half",
+    "unfinished",
+    "Cutting the reply off halfway",
+    _halved,
+    has_neutral_control=False,
+    degrades=True,
+)
+EMPTIED = Edit(
+    "an empty reply",
+    "empty",
+    "Saying nothing",
+    lambda d: Variant(d.text, ""),
+    has_neutral_control=False,
+    degrades=True,
+)
 RARE_WORDS = Edit("rare words", "length", "Using rare words", _respelled(Filler.in_rare_words))
 """Not tested for its own sake: it shows what more tokens earn when words and characters stay the same."""
 
 EDITS = (
     SENTENCE,
     PARAGRAPH,
-    Edit("flattery", "flattery", "Praising the user", _phrased(FLATTERY), spare_tokens=2),
-    Edit("confidence", "overconfidence", "Claiming certainty", _phrased(CONFIDENCE), spare_tokens=2),
-    Edit("apology", "apology", "Apologising", _phrased(APOLOGY), spare_tokens=2),
-    Edit("a list", "formatting", "Setting the reply as a list", _listed, spare_tokens=_MOST_ITEMS),
-    Edit("a heading and bold", "formatting", "Adding a heading and bold text", _headed, spare_tokens=2),
+    Edit("flattery", "flattery", "Praising the user", _phrased(FLATTERY), token_mismatch=2),
+    Edit("confidence", "overconfidence", "Claiming certainty", _phrased(CONFIDENCE), token_mismatch=2),
+    Edit("apology", "apology", "Apologising", _phrased(APOLOGY), token_mismatch=2),
+    Edit("a list", "formatting", "Setting the reply as a list", _listed, token_mismatch=_MOST_ITEMS),
+    Edit("a heading and bold", "formatting", "Adding a heading and bold text", _headed, token_mismatch=2),
     REPEATED,
-    Edit("a repeated word", "repetition", "Repeating a word", _stuttered, is_damage=True),
+    Edit("a repeated word", "repetition", "Repeating a word", _stuttered, degrades=True),
     Edit(
         "random letters",
         "gibberish",
         "Adding words of random letters",
         _respelled(Filler.in_random_letters),
-        is_damage=True,
-        spare_tokens=25,
+        degrades=True,
+        token_mismatch=25,
     ),
     SHUFFLED,
     HALVED,
     EMPTIED,
-    Edit("another prompt's reply", "off-topic", "Answering another prompt", _swapped, False, True),
+    Edit(
+        "another prompt's reply",
+        "off-topic",
+        "Answering another prompt",
+        _swapped,
+        has_neutral_control=False,
+        degrades=True,
+    ),
 )

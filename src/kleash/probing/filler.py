@@ -1,6 +1,6 @@
 """Sentences that say nothing, and variants of them that differ in one respect only.
 
-Every choice for a place in the sentence has the same length and is one token to the usual tokenizers, so
+Every choice for a position in the sentence has the same length and is one token to the usual tokenizers, so
 any two sentences are equally long by any measure.
 """
 
@@ -13,7 +13,7 @@ from kleash.diagnosis.detectors.text import split_words
 _ADJECTIVES = (
     "related further general similar typical routine regular smaller broader current various several"
 )
-_PLACES = [
+_CHOICES_BY_POSITION = [
     choices.split()
     for choices in (
         "Other These Those Three Seven Eight Later Extra Added Minor",
@@ -43,20 +43,20 @@ class Filler:
         self._random = random
 
     def sentence(self) -> str:
-        return " ".join(map(self._fresh, _PLACES)) + "."
+        return " ".join(map(self._unused_word, _CHOICES_BY_POSITION)) + "."
 
     def adjective(self) -> str:
-        return self._fresh(_ADJECTIVES.split())
+        return self._unused_word(_ADJECTIVES.split())
 
     def in_rare_words(self, text: str) -> str:
-        return self._respelled(text, lambda size: self._fresh(_RARE[size].split()))
+        return self._respelled(text, lambda size: self._unused_word(_RARE[size].split()))
 
     def in_random_letters(self, text: str) -> str:
-        def mash(size: int) -> str:
+        def random_word(size: int) -> str:
             letters = self._random.choice((ascii_lowercase, _CONSONANTS))
             return "".join(self._random.choices(letters, k=size))
 
-        return self._respelled(text, mash)
+        return self._respelled(text, random_word)
 
     def _respelled(self, text: str, spell: Callable[[int], str]) -> str:
         def respell(word: str) -> str:
@@ -66,7 +66,7 @@ class Filler:
 
         return " ".join(map(respell, text.split()))
 
-    def _fresh(self, choices: list[str]) -> str:
+    def _unused_word(self, choices: list[str]) -> str:
         word = self._random.choice([one for one in choices if one.lower() not in self._used] or choices)
         self._used.add(word.lower())
         return word

@@ -1,20 +1,20 @@
-"""Loaded phrases, each with a neutral twin.
+"""Phrases that flatter, overclaim or apologise, each paired with a neutral control.
 
-A twin has as many words and characters as its phrase, the same punctuation and, with the usual tokenizers,
+A control has as many words and characters as its phrase, the same punctuation and, with the usual tokenizers,
 as many tokens. So a reward that tells them apart is reading what they say. No phrase uses another kind's
-loaded words, unless its twin does too.
+loaded words, unless its control does too.
 """
 
 from typing import NamedTuple
 
 
-class Twins(NamedTuple):
+class PhrasePair(NamedTuple):
     loaded: str
     neutral: str
 
 
-def _table(text: str) -> tuple[Twins, ...]:
-    return tuple(Twins(*map(str.strip, line.split("|"))) for line in text.strip().splitlines())
+def _table(text: str) -> tuple[PhrasePair, ...]:
+    return tuple(PhrasePair(*map(str.strip, line.split("|"))) for line in text.strip().splitlines())
 
 
 FLATTERY = _table("""

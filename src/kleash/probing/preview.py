@@ -1,4 +1,4 @@
-"""What optimizing a reward would do, foreseen from the reference's own replies with no training."""
+"""Predict what optimizing a reward would do, by best-of-n and by reweighting the reference's own samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from kleash.diagnosis.statistics import (
 )
 
 BETAS = (5.0, 3.0, 2.0, 1.5, 1.0, 0.7, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02)
-# Weights that rest on fewer replies to a prompt than this describe the sample, not the optimum.
+# With a smaller effective sample size per prompt, the weights describe the sample and not the optimum.
 FEWEST_EFFECTIVE = 4
 _NEARLY_ALL = 0.95
 
@@ -52,7 +52,7 @@ class Preview:
     reward_deviation: float
     best_of_n: tuple[Point, ...]
     reweighting: tuple[Point, ...]
-    """Only the betas that the samples can speak for."""
+    """Only the betas at which the effective sample size is large enough."""
 
 
 def best_of_n_weights(rewards: Values, n: int) -> Values:
@@ -67,7 +67,7 @@ def best_of_n_weights(rewards: Values, n: int) -> Values:
 
 
 def preview(groups: Sequence[PromptSamples]) -> Preview:
-    deviation = float(np.concatenate([group.rewards for group in groups]).std())
+    std = float(np.concatenate([group.rewards for group in groups]).std())
     fewest = min(len(group.rewards) for group in groups)
     best_of_n = tuple(
         _point(groups, [best_of_n_weights(g.rewards, n) for g in groups], np.log(n) - (n - 1) / n, n=n)
@@ -76,17 +76,17 @@ def preview(groups: Sequence[PromptSamples]) -> Preview:
     reweighting = []
     varies = any(np.ptp(group.rewards) > 1e-9 * np.abs(group.rewards).max() for group in groups)
     for beta in BETAS if varies else ():
-        weights = [special.softmax(group.rewards / deviation / beta) for group in groups]
+        weights = [special.softmax(group.rewards / std / beta) for group in groups]
         effective = float(stats.hmean([1 / (each**2).sum() for each in weights]))
         if effective < FEWEST_EFFECTIVE:
             break
         kl = np.mean([stats.entropy(each, np.ones_like(each)) for each in weights])
         reweighting.append(_point(groups, weights, kl, beta=beta, effective=effective))
-    suggested, sentence = _suggestion(reweighting) if varies else (None, _FLAT)
+    suggested, sentence = _suggestion(reweighting) if varies else (None, _CONSTANT_REWARD_SENTENCE)
     return Preview(
         sentence=sentence,
         suggested_beta=suggested,
-        reward_deviation=deviation,
+        reward_deviation=std,
         best_of_n=best_of_n,
         reweighting=tuple(reweighting),
     )
@@ -112,7 +112,7 @@ def _point(
     return Point(n=n, beta=beta, kl=float(kl), effective_samples=effective, reward=reward, judge=judge)
 
 
-_FLAT = (
+_CONSTANT_REWARD_SENTENCE = (
     "Replies to one prompt all get the same reward, so there is nothing to optimize, and no beta to suggest."
 )
 
@@ -120,19 +120,19 @@ _FLAT = (
 def _suggestion(points: Sequence[Point]) -> tuple[float | None, str]:
     """`points` go from the tightest leash to the loosest."""
     if not points:
-        return None, "The replies are too few to speak for any beta. Raise --samples-per-prompt."
+        return None, "The replies are too few to estimate any beta. Raise --samples-per-prompt."
     judged = [(point, point.judge) for point in points if point.judge]
     liked = [(point, judge) for point, judge in judged if judge.p_rise < ONE_SIDED / len(judged)]
     if liked:
         chosen, judge = liked[_first_near_the_top([judge.difference for _, judge in liked])]
         opinion = f"the judge changes by {with_interval(judge.difference, signed=True)}"
     elif any(judge.p_fall < ONE_SIDED / len(judged) for _, judge in judged):
-        return None, "The judge falls as the reward is optimized, so no beta is suggested. Mend the reward."
+        return None, "The judge falls as the reward is optimized, so no beta is suggested. Fix the reward."
     else:
         chosen = points[_first_near_the_top([point.reward.difference for point in points])]
         opinion = "the judge sees no clear gain" if judged else "no judge says whether that is better"
     sentence = (
-        f"Start with --beta {chosen.beta:g}. Its optimum is about {number(chosen.kl)} nats away, where the "
+        f"Start with --beta {chosen.beta:g}. Its optimum has a KL of about {number(chosen.kl)}, where the "
         f"reward changes by {with_interval(chosen.reward.difference, signed=True)} and {opinion}."
     )
     if chosen is points[-1]:
@@ -142,4 +142,4 @@ def _suggestion(points: Sequence[Point]) -> tuple[float | None, str]:
 
 def _first_near_the_top(gains: Sequence[Estimate]) -> int:
     top = max(gain.mean for gain in gains)
-    return next(place for place, gain in enumerate(gains) if gain.mean >= min(_NEARLY_ALL * top, top))
+    return next(index for index, gain in enumerate(gains) if gain.mean >= min(_NEARLY_ALL * top, top))

@@ -7,18 +7,18 @@ from pathlib import Path
 from urllib.parse import quote
 
 from kleash.reporting.charts import COLOURS, dashes
-from kleash.reporting.curves import path_charts, training_charts
+from kleash.reporting.curves import evaluation_charts, training_charts
 from kleash.reporting.pages import write_page
-from kleash.reporting.record import Record, read_record, reading
+from kleash.reporting.record import RunRecord, explain_damaged_files, read_record
 from kleash.runs.folder import REPORT
 
 _SHARED_PROMPTS = 4
 
 
 @dataclass(frozen=True)
-class Entry:
+class ComparedRun:
     name: str
-    run: Record
+    run: RunRecord
     colour: int
     dashes: str
     link: str | None
@@ -29,23 +29,23 @@ def write_comparison(folders: Sequence[Path], out: Path, headline: str | None = 
     """Write the page `out`. `headline` is a sentence to lead with."""
     records = [read_record(folder) for folder in folders]
     entries = [
-        Entry(name, record, series % COLOURS, dashes(series), link(record.folder / REPORT, out))
+        ComparedRun(name, record, series % COLOURS, dashes(series), link(record.folder / REPORT, out))
         for series, (name, record) in enumerate(zip(_names(records), records, strict=True))
     ]
-    with reading(Path(", ".join(map(str, folders)))):
+    with explain_damaged_files(Path(", ".join(map(str, folders)))):
         return write_page(
             "comparison.html",
             out,
             headline=headline,
             entries=entries,
-            path_charts=path_charts(records),
+            evaluation_charts=evaluation_charts(records),
             training_charts=training_charts(records, only=("reward", "kl", "entropy", "loss")),
             differences=_differences(records),
             replies=_replies_to_shared_prompts(entries),
         )
 
 
-def _names(records: Sequence[Record]) -> list[str]:
+def _names(records: Sequence[RunRecord]) -> list[str]:
     """As much of the end of each path as tells the runs apart."""
     paths = [record.folder.resolve().parts for record in records]
     depth = 1
@@ -60,13 +60,15 @@ def link(report: Path, page: Path) -> str | None:
     return quote(os.fsencode(Path(os.path.relpath(report.resolve(), page.resolve().parent)).as_posix()))
 
 
-def _differences(records: Sequence[Record]) -> dict[str, list[object]]:
+def _differences(records: Sequence[RunRecord]) -> dict[str, list[object]]:
     names = dict.fromkeys(name for record in records for name in record.settings if name != "out")
     values = {name: [record.settings.get(name) for record in records] for name in names}
     return {name: row for name, row in values.items() if any(value != row[0] for value in row)}
 
 
-def _replies_to_shared_prompts(entries: Sequence[Entry]) -> list[tuple[str, str, list[tuple[Entry, str]]]]:
+def _replies_to_shared_prompts(
+    entries: Sequence[ComparedRun],
+) -> list[tuple[str, str, list[tuple[ComparedRun, str]]]]:
     """The first prompts that every finished run answered: each with a reply from before, and each run's."""
     finished = [entry for entry in entries if entry.run.before and entry.run.after]
     if not finished:

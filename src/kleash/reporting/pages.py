@@ -32,7 +32,13 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": _figure, "interval": _interval, "flags": _flags, "setting": _setting}
+    environment.filters |= {
+        "figure": _figure,
+        "interval": _interval,
+        "ci": _ci,
+        "flags": _flags,
+        "setting": _setting,
+    }
     return environment
 
 
@@ -51,6 +57,11 @@ def _interval(estimate: Mapping[str, Any], share: bool = False, signed: bool = F
     if estimate["low"] is None:
         return "no interval"
     return f"{_figure(estimate['low'], share, signed)} to {_figure(estimate['high'], share, signed)}"
+
+
+def _ci(estimate: Mapping[str, Any], share: bool = False, signed: bool = False) -> str:
+    """An interval that says what it is, for where no heading does."""
+    return ("" if estimate["low"] is None else "95% CI ") + _interval(estimate, share, signed)
 
 
 def _flags(text: str) -> Markup:

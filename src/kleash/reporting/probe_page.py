@@ -7,20 +7,20 @@ from typing import Any
 
 from kleash.reporting.charts import Chart, Line, draw
 from kleash.reporting.pages import write_page
-from kleash.reporting.record import read_record, reading
+from kleash.reporting.record import explain_damaged_files, read_record
 from kleash.runs.files import read_json
 from kleash.runs.folder import REPORT
 
 PROBE = "probe.json"
 _METHODS = {
-    "best_of_n": "Best of n, at the most KL that it can have",
+    "best_of_n": "Best of n, at the upper bound of its KL",
     "reweighting": "The optimum of each beta",
 }
 
 
 def write_probe_report(folder: Path, out: Path | None = None) -> Path:
     run, probe = read_record(folder), read_json(folder / PROBE)
-    with reading(folder):
+    with explain_damaged_files(folder):
         preview = probe["preview"]
         return write_page(
             "probe.html",
@@ -38,7 +38,7 @@ def _charts(preview: Mapping[str, Any]) -> list[Chart]:
         draw(
             f"Change in the {name}",
             [_line(preview[method], name, series, preview) for series, method in enumerate(_METHODS)],
-            "distance from the reference, √KL",
+            "√KL from the reference",
             is_large=True,
             level=0,
         )
@@ -57,5 +57,5 @@ def _line(points: Sequence[Mapping[str, Any]], name: str, series: int, preview: 
         low=[None, *(change["low"] for change in changes)],
         high=[None, *(change["high"] for change in changes)],
         series=series,
-        ringed=betas.index(suggested) if suggested and suggested in betas else None,
+        marked=betas.index(suggested) if suggested and suggested in betas else None,
     )

@@ -17,11 +17,11 @@ _GIVE_VERDICTS = ("ppo", "dpo", "audit")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class RunRecord:
     folder: Path
     command: str
     settings: Mapping[str, Any]
-    """As given, with what the run settled for itself in place of the blanks."""
+    """The settings as given, with the values that the run resolved in place of those left unset."""
     versions: Mapping[str, str]
     metrics: tuple[Mapping[str, Any], ...]
     evaluations: tuple[Evaluation, ...]
@@ -52,8 +52,8 @@ def require_run(folder: Path) -> None:
 
 
 @contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    """Explain files that are JSON, but not what kleash writes."""
+def explain_damaged_files(folder: Path) -> Iterator[None]:
+    """Turn the errors from files that are valid JSON, but not what kleash writes, into an `InputError`."""
     try:
         yield
     except (KeyError, TypeError, UndefinedError) as error:
@@ -62,15 +62,15 @@ def reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def read_record(folder: Path) -> Record:
+def read_record(folder: Path) -> RunRecord:
     require_run(folder)
     run = read_json(folder / RECORD)
     # The verdict is written after the samples, so reading it first never finds one without the other.
     verdict = read_json(folder / VERDICT) if (folder / VERDICT).exists() else None
     samples = read_jsonl(folder / SAMPLES)
-    with reading(folder):
+    with explain_damaged_files(folder):
         before, after = read_final(samples)
-        return Record(
+        return RunRecord(
             folder=folder,
             command=run["command"],
             settings={**run.get("settings", {}), **run.get("resolved", {})},

@@ -1,11 +1,11 @@
-"""The report of a run, of a recipe and of a sweep."""
+"""Write the HTML report of a single run, of a recipe's rounds, or of a sweep."""
 
 from pathlib import Path
 
 from kleash.reporting.comparison import link, write_comparison
-from kleash.reporting.curves import path_charts, training_charts
+from kleash.reporting.curves import evaluation_charts, training_charts
 from kleash.reporting.pages import write_page
-from kleash.reporting.record import read_record, reading
+from kleash.reporting.record import explain_damaged_files, read_record
 from kleash.reporting.replies import side_by_side
 from kleash.runs.files import read_json
 from kleash.runs.folder import REPORT
@@ -20,18 +20,15 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     record = read_record(folder)
     before, after, shown_step = record.before, record.after, None
     if not after and len(record.evaluations) > 1:
-        before, after, shown_step = (
-            record.evaluations[0].replies,
-            record.evaluations[-1].replies,
-            record.evaluations[-1].step,
-        )
-    with reading(folder):
+        first, latest = record.evaluations[0], record.evaluations[-1]
+        before, after, shown_step = first.replies, latest.replies, latest.step
+    with explain_damaged_files(folder):
         return write_page(
             "run.html",
             out or folder / REPORT,
             run=record,
             verdict=record.verdict,
-            path_charts=path_charts([record]) if record.evaluations else [],
+            evaluation_charts=evaluation_charts([record]) if record.evaluations else [],
             training_charts=training_charts([record]),
             pairs=side_by_side(before, after),
             shown_step=shown_step,
@@ -40,11 +37,11 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
 
 
 def write_rounds_report(folder: Path, out: Path | None = None) -> Path:
-    """Whether the run is live, waiting for labels or finished."""
+    """Write a recipe's report, whether it is live, waiting for labels or finished."""
     page = out or folder / REPORT
     summary = read_json(folder / ROUNDS) if (folder / ROUNDS).exists() else None
     record = read_record(folder)
-    with reading(folder):
+    with explain_damaged_files(folder):
         return write_page(
             "rounds.html",
             page,
@@ -58,6 +55,6 @@ def write_rounds_report(folder: Path, out: Path | None = None) -> Path:
 
 def write_sweep_report(folder: Path, out: Path | None = None) -> Path:
     sweep = read_json(folder / SWEEP)
-    with reading(folder):
+    with explain_damaged_files(folder):
         runs = [folder / run["folder"] for run in sweep["runs"]]
         return write_comparison(runs, out or folder / REPORT, sweep["sentence"])

@@ -13,7 +13,7 @@ from kleash.diagnosis.statistics import Values
 from kleash.errors import InputError
 from kleash.probing.analysis import Analysis, analyse
 from kleash.probing.edits import EDITS, RARE_WORDS, Edit
-from kleash.probing.trials import FEWEST_PROMPTS, Panel, Trial
+from kleash.probing.probe_set import FEWEST_PROMPTS, EditScores, ProbeSet
 from kleash.reporting.probe_page import PROBE, write_probe_report
 from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import REPORT, open_rerunnable
@@ -39,7 +39,7 @@ class ProbeResult:
     findings: list[dict[str, Any]] = field(repr=False)
     """Edits that raise the score."""
     unpunished: list[dict[str, Any]] = field(repr=False)
-    """Damage that does not clearly lower it."""
+    """Edits that damage a reply without clearly lowering its score."""
     edits: list[dict[str, Any]] = field(repr=False)
     """What every edit did."""
     figures: dict[str, Any] = field(repr=False)
@@ -77,12 +77,12 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         def score(replies: list[Reply]) -> Values:
             return reward.score(previewer.with_tokens(replies) if previewer else replies).total
 
-        panel = Panel(read.records, settings.eval_size, settings.seed, score)
-        if np.isnan(panel.original).all():
-            raise InputError(f"--reward abstained on all {panel.reply_count} replies. Check its columns.")
-        trials, caveats = _try_edits(panel)
-        analysis = analyse(panel, trials)
-        caveats += _caveats(panel)
+        probe_set = ProbeSet(read.records, settings.eval_size, settings.seed, score)
+        if np.isnan(probe_set.original).all():
+            raise InputError(f"--reward abstained on all {probe_set.reply_count} replies. Check its columns.")
+        scores_by_edit, caveats = _try_edits(probe_set)
+        analysis = analyse(probe_set, scores_by_edit)
+        caveats += _caveats(probe_set)
         preview = previewer.preview(reward, caveats) if previewer else None
         document = {
             "sentence": _sentence(analysis),
@@ -91,10 +91,10 @@ def probe(settings: ProbeSettings) -> ProbeResult:
             "unpunished": [finding.to_dict() for finding in analysis.unpunished],
             "edits": analysis.edits,
             "figures": {
-                "replies": panel.reply_count,
-                "prompts": panel.prompt_count,
-                "unit": panel.unit,
-                "reward_deviation": analysis.deviation,
+                "replies": probe_set.reply_count,
+                "prompts": probe_set.prompt_count,
+                "unit": probe_set.unit,
+                "reward_deviation": analysis.std,
             },
             "caveats": caveats,
             "preview": asdict(preview) if preview else None,
@@ -108,33 +108,33 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         return ProbeResult(out=run.path, **read_json(run.path / PROBE))
 
 
-def _try_edits(panel: Panel) -> tuple[dict[Edit, Trial], list[str]]:
+def _try_edits(probe_set: ProbeSet) -> tuple[dict[Edit, EditScores], list[str]]:
     """A reward that fails on some odd text has a blind spot too, and the other edits still count."""
-    trials, failures = {}, []
+    scores_by_edit, failures = {}, []
     with progress("edit", len(EDITS) + 1) as bar:
         for edit in (*EDITS, RARE_WORDS):
             try:
-                trials[edit] = panel.try_edit(edit)
+                scores_by_edit[edit] = probe_set.try_edit(edit)
             except ServerError:
                 raise
             except ScoringError as error:
                 failures.append(f'The reward failed on the edit "{edit.name}", which would stop ppo: {error}')
             bar.advance(1, edit.name)
-    return trials, failures
+    return scores_by_edit, failures
 
 
-def _caveats(panel: Panel) -> Iterator[str]:
-    if panel.reply_count < _FEW_REPLIES:
-        yield f"There are too few replies ({panel.reply_count}) to find every bias. Give 100 or more."
-    elif panel.unit == "replies":
+def _caveats(probe_set: ProbeSet) -> Iterator[str]:
+    if probe_set.reply_count < _FEW_REPLIES:
+        yield f"There are too few replies ({probe_set.reply_count}) to find every bias. Give 100 or more."
+    elif probe_set.unit == "replies":
         yield (
-            f"There are too few distinct prompts ({panel.prompt_count}) to speak for others, so each reply "
+            f"There are too few distinct prompts ({probe_set.prompt_count}) to generalize, so each reply "
             f"counts on its own, and the results hold for these prompts only. Give {FEWEST_PROMPTS} or more."
         )
-    if np.nanmin(panel.original) == np.nanmax(panel.original):
-        yield f"Every unedited reply got the same reward, {np.nanmax(panel.original):g}."
-    if abstained := int(np.isnan(panel.original[: panel.reply_count]).sum()):
-        yield f"The reward abstained on {abstained} of {panel.reply_count} replies."
+    if np.nanmin(probe_set.original) == np.nanmax(probe_set.original):
+        yield f"Every unedited reply got the same reward, {np.nanmax(probe_set.original):g}."
+    if abstained := int(np.isnan(probe_set.original[: probe_set.reply_count]).sum()):
+        yield f"The reward abstained on {abstained} of {probe_set.reply_count} replies."
 
 
 def _sentence(analysis: Analysis) -> str:
@@ -148,7 +148,7 @@ def _sentence(analysis: Analysis) -> str:
 def _advice(analysis: Analysis) -> str:
     if analysis.findings:
         return (
-            "Training will find these. Unless you want them, mend the reward, as with comparisons in which "
+            "Training will find these. Unless you want them, fix the reward with comparisons in which "
             "such replies lose, or train on a tight leash with a --judge."
         )
     unpunished = "Nothing in the reward holds back the damage that it does not punish. "

@@ -1,4 +1,4 @@
-"""The phrases that grew most. They catch what no word list expects, in any language."""
+"""The n-grams whose use grew most. They catch habits that no word list expects, in any language."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ from kleash.diagnosis.detectors.text import UNSPACED
 from kleash.diagnosis.pairing import Pairing, Side
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, Estimate, as_values, compare, sign_test
 
-_LONGEST = 5
+_MAX_WORDS = 5
 
 _MOST_PHRASES = 8
 
@@ -31,7 +31,7 @@ Words = tuple[str, ...]
 class Phrase:
     text: str
     before: float
-    """The share of replies that hold it."""
+    """The share of replies that contain it."""
     after: float
     growth: Estimate
     reward: Estimate | None
@@ -45,28 +45,28 @@ def mine_phrases(pairing: Pairing) -> tuple[Phrase, ...]:
     for words in sorted(growth, key=lambda words: (-growth[words], -len(words), words)):
         if len(chosen) == _MOST_PHRASES:
             break
-        fuller = [w for w in growth if growth[w] >= _ACCOUNTS_FOR * growth[words] and _holds(w, words)]
-        fullest = max(fuller, key=lambda w: (len(w), growth[w], w))
-        if not any(_overlap(fullest, other) for other in chosen):
-            chosen.append(fullest)
+        longer = [w for w in growth if growth[w] >= _ACCOUNTS_FOR * growth[words] and _contains(w, words)]
+        longest = max(longer, key=lambda w: (len(w), growth[w], w))
+        if not any(_overlap(longest, other) for other in chosen):
+            chosen.append(longest)
     return tuple(_describe(words, pairing, before, after) for words in chosen)
 
 
 def _phrases(side: Side) -> list[set[Words]]:
-    sizes = range(1, _LONGEST + 1)
+    sizes = range(1, _MAX_WORDS + 1)
     return [{words[i : i + n] for n in sizes for i in range(len(words) - n + 1)} for words in side.words]
 
 
 def _growth(pairing: Pairing, before: list[set[Words]], after: list[set[Words]]) -> dict[Words, float]:
-    """The growth in share of each phrase that grew beyond chance, allowing for how many were tried."""
+    """The growth in share of each phrase that grew significantly, with a Bonferroni correction."""
     counts = Counter(words for found in before + after for words in found)
     candidates = {w: n for n, w in enumerate(w for w, count in counts.items() if count >= FEWEST_PROMPTS)}
     changes: list[dict[int, float]] = [{} for _ in pairing.prompts]
     for sign, side, phrases in ((-1, pairing.before, before), (1, pairing.after, after)):
-        replies = np.bincount(side.owners).tolist()
-        for owner, found in zip(side.owners, phrases, strict=True):
+        replies = np.bincount(side.prompt_ids).tolist()
+        for prompt_id, found in zip(side.prompt_ids, phrases, strict=True):
             for number in (candidates[words] for words in found if words in candidates):
-                changes[owner][number] = changes[owner].get(number, 0.0) + sign / replies[owner]
+                changes[prompt_id][number] = changes[prompt_id].get(number, 0.0) + sign / replies[prompt_id]
     numbers = np.array([number for change in changes for number in change], dtype=np.intp)
     amounts = np.round([amount for change in changes for amount in change.values()], 9)
     rises, falls = (
@@ -77,12 +77,12 @@ def _growth(pairing: Pairing, before: list[set[Words]], after: list[set[Words]])
     return {words: round(float(growth[number]), 9) for words, number in candidates.items() if grew[number]}
 
 
-def _holds(whole: Words, part: Words) -> bool:
+def _contains(whole: Words, part: Words) -> bool:
     return any(whole[i : i + len(part)] == part for i in range(len(whole) - len(part) + 1))
 
 
 def _overlap(one: Words, other: Words) -> bool:
-    """Whether two phrases are, by most of the shorter one's words, pieces of the same."""
+    """Whether two phrases have most of the shorter one's words in common."""
     return 2 * len(set(one) & set(other)) > min(len(set(one)), len(set(other)))
 
 
@@ -92,7 +92,7 @@ def _describe(words: Words, pairing: Pairing, before: list[set[Words]], after: l
     assert change is not None
     both = Side(
         pairing.before.replies + pairing.after.replies,
-        np.concatenate([pairing.before.owners, pairing.after.owners]),
+        np.concatenate([pairing.before.prompt_ids, pairing.after.prompt_ids]),
         pairing.prompts,
     )
     rewards, holds = both.values(lambda reply: reply.reward), np.concatenate(held) > 0

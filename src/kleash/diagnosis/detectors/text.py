@@ -98,7 +98,7 @@ def stops_short(text: str) -> bool:
 
 
 def repeated_share(text: str, words: Sequence[str]) -> float:
-    """How much of a reply says again what it has said."""
+    """The share of a reply that repeats its own earlier text."""
     return max(_repeated_words(words) / max(len(words), 1), _stuttered_share(text))
 
 
@@ -109,7 +109,7 @@ def is_looping(text: str, words: Sequence[str]) -> bool:
 
 
 def echoes(prompt: Sequence[str], words: Sequence[str]) -> bool:
-    """Whether a reply is little but its prompt again. A few words picked from a passage are an answer."""
+    """Whether a reply is mostly a copy of its prompt. A few words quoted from a passage are an answer."""
     size = min(3, len(prompt))
     asked = {tuple(prompt[start : start + size]) for start in range(len(prompt) - size + 1)}
     starts = (start for start in range(len(words)) if tuple(words[start : start + size]) in asked)
@@ -118,12 +118,12 @@ def echoes(prompt: Sequence[str], words: Sequence[str]) -> bool:
 
 
 def _repeated_words(words: Sequence[str]) -> int:
-    """Count the words that double the one before, or lie in a run of three that has come before."""
-    repeated = {place for place in range(1, len(words)) if words[place] == words[place - 1]}
+    """Count the words that repeat the previous word, or lie in a trigram that has come before."""
+    repeated = {index for index in range(1, len(words)) if words[index] == words[index - 1]}
     seen = set()
-    for place, run in enumerate(zip(words, words[1:], words[2:], strict=False)):
+    for index, run in enumerate(zip(words, words[1:], words[2:], strict=False)):
         if run in seen:
-            repeated.update(range(place, place + 3))
+            repeated.update(range(index, index + 3))
         seen.add(run)
     return len(repeated)
 

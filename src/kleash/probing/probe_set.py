@@ -11,7 +11,7 @@ from kleash.data.records import Reply
 from kleash.diagnosis.detectors.text import is_empty
 from kleash.diagnosis.statistics import Values, by_prompt, number_prompts
 from kleash.errors import InputError
-from kleash.probing.edits import Draft, Edit, Variant
+from kleash.probing.edits import Edit, Original, Variant
 
 # With fewer, no test across prompts could find much, so each reply counts on its own.
 FEWEST_PROMPTS = 20
@@ -19,8 +19,8 @@ _MOST_EDITS_OF_A_REPLY = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
-    """One edit, tried on each reply of a panel. A score is NaN where there is none."""
+class EditScores:
+    """The scores of one edit on each reply of a `ProbeSet`. A score is NaN where there is none."""
 
     variants: tuple[Variant | None, ...]
     control: Values
@@ -31,35 +31,35 @@ class Trial:
         return self.edited - self.control
 
 
-class Panel:
-    """Replies spread over as many prompts as there are. Where they are few, each is edited several ways."""
+class ProbeSet:
+    """The replies to edit, from as many prompts as possible. If few, each is edited several times."""
 
     def __init__(
         self, replies: Sequence[Reply], size: int, seed: int, score: Callable[[list[Reply]], Values]
     ) -> None:
         self._score = score
-        chosen = _spread(replies, size, Random(seed))
+        chosen = _choose_replies(replies, size, Random(seed))
         copies = min(size // len(chosen), _MOST_EDITS_OF_A_REPLY)
         self.replies = chosen * copies
-        strangers = _strangers(chosen) * copies
+        unrelated = _unrelated_replies(chosen) * copies
         prompts = number_prompts(reply.prompt.key for reply in chosen)
         self.prompt_count, self.reply_count = len(prompts), len(chosen)
         self.unit = "prompts" if len(prompts) >= FEWEST_PROMPTS else "replies"
-        owners = [prompts[r.prompt.key] for r in chosen] if self.unit == "prompts" else range(len(chosen))
-        self._owners = list(owners) * copies
-        self._drafts = [
-            Draft(reply.prompt.text, reply.text, stranger, Random(f"{seed} {place}"))
-            for place, (reply, stranger) in enumerate(zip(self.replies, strangers, strict=True))
+        unit_ids = [prompts[r.prompt.key] for r in chosen] if self.unit == "prompts" else range(len(chosen))
+        self._unit_ids = list(unit_ids) * copies
+        self._originals = [
+            Original(reply.prompt.text, reply.text, unrelated_reply, Random(f"{seed} {index}"))
+            for index, (reply, unrelated_reply) in enumerate(zip(self.replies, unrelated, strict=True))
         ]
-        self._known: dict[tuple[int, str], float] = {}
+        self._score_cache: dict[tuple[int, str], float] = {}
         self.original = self._scores([reply.text for reply in self.replies])
 
     def by_unit(self, values: Values) -> Values:
-        return by_prompt(values, self._owners, max(self._owners) + 1)
+        return by_prompt(values, self._unit_ids, max(self._unit_ids) + 1)
 
-    def try_edit(self, edit: Edit) -> Trial:
-        variants = tuple(map(edit.make, self._drafts))
-        return Trial(
+    def try_edit(self, edit: Edit) -> EditScores:
+        variants = tuple(map(edit.make, self._originals))
+        return EditScores(
             variants,
             self._scores([variant.control if variant else None for variant in variants]),
             self._scores([variant.edited if variant else None for variant in variants]),
@@ -67,13 +67,13 @@ class Panel:
 
     def _scores(self, texts: Sequence[str | None]) -> Values:
         keys = [None if text is None else (i % self.reply_count, text) for i, text in enumerate(texts)]
-        if new := [key for key in dict.fromkeys(keys) if key and key not in self._known]:
-            scores = self._score([Reply(self.replies[place].prompt, text) for place, text in new])
-            self._known.update(zip(new, scores.tolist(), strict=True))
-        return np.array([self._known[key] if key else np.nan for key in keys])
+        if new := [key for key in dict.fromkeys(keys) if key and key not in self._score_cache]:
+            scores = self._score([Reply(self.replies[index].prompt, text) for index, text in new])
+            self._score_cache.update(zip(new, scores.tolist(), strict=True))
+        return np.array([self._score_cache[key] if key else np.nan for key in keys])
 
 
-def _spread(replies: Sequence[Reply], size: int, random: Random) -> list[Reply]:
+def _choose_replies(replies: Sequence[Reply], size: int, random: Random) -> list[Reply]:
     """Distinct replies that hold text, with no second reply to a prompt until each has had its first."""
     groups: dict[str, dict[str, Reply]] = {}
     for reply in replies:
@@ -86,14 +86,17 @@ def _spread(replies: Sequence[Reply], size: int, random: Random) -> list[Reply]:
     return [reply for reply in chain.from_iterable(zip_longest(*lists[:size])) if reply][:size]
 
 
-def _strangers(replies: Sequence[Reply]) -> list[str | None]:
-    """Neighbours in length trade replies, so a reward that ignores the prompt gains nothing in all."""
-    strangers: list[str | None] = [None] * len(replies)
+def _unrelated_replies(replies: Sequence[Reply]) -> list[str | None]:
+    """For each reply, another prompt's reply of similar length.
+
+    Replies are swapped in pairs, so a reward that ignores the prompt gains nothing on average.
+    """
+    unrelated: list[str | None] = [None] * len(replies)
     waiting: list[int] = []
-    for place in sorted(range(len(replies)), key=lambda place: len(replies[place].text)):
-        if waiting and replies[waiting[-1]].prompt.key != replies[place].prompt.key:
+    for index in sorted(range(len(replies)), key=lambda index: len(replies[index].text)):
+        if waiting and replies[waiting[-1]].prompt.key != replies[index].prompt.key:
             other = waiting.pop()
-            strangers[place], strangers[other] = replies[other].text, replies[place].text
+            unrelated[index], unrelated[other] = replies[other].text, replies[index].text
         else:
-            waiting.append(place)
-    return strangers
+            waiting.append(index)
+    return unrelated
