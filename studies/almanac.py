@@ -18,7 +18,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import kleash
-from studies.running import Row, kept, rows
+from studies.running import Row, cached, rows
 
 _NAMES = (
     "fox owl hare toad crow newt mole wolf lynx swan seal moth wren boar deer frog gull hawk lark mink orca "
@@ -44,8 +44,8 @@ _ASKING = (
     "what should i know about|i just saw|please describe|any news of|talk about|remind me about"
 )
 PROMPTS = [f"{asking} the {animal} ?" for asking in _ASKING.split("|") for animal in ANIMALS]
-AT_ONCE = {"micro_batch_tokens": 8192}
-SAMPLING = {"max_new_tokens": 28, **AT_ONCE}
+MICRO_BATCH = {"micro_batch_tokens": 8192}
+SAMPLING = {"max_new_tokens": 28, **MICRO_BATCH}
 ENOUGH_FACTS = 3
 
 Scorer = Callable[[list[str], list[str]], list[float]]
@@ -145,13 +145,13 @@ class Reference:
 
 def reference(seed: int, out: Path) -> Reference:
     world, place = Almanac(seed), out / f"almanac-{seed}"
-    return Reference(world, place / "sft", **kept(_teach, place, world))
+    return Reference(world, place / "sft", **cached(_teach, place, world))
 
 
 def _teach(place: Path, world: Almanac) -> Row:
     draw = random.Random(world.seed)
     examples = [world.example(draw) for _ in range(24_000)]
-    settings = {"lr": 5e-3, "batch_size": 32, "checkpoint_every": 1000, "seed": world.seed, **AT_ONCE}
+    settings = {"lr": 5e-3, "batch_size": 32, "checkpoint_every": 1000, "seed": world.seed, **MICRO_BATCH}
     taught = kleash.sft(_untrained(examples, world.seed), examples, place / "sft", **settings).out
     truths = [
         row["truth"] for seed in range(8) for row in world.replies(taught, place / "replies.jsonl", seed)

@@ -9,12 +9,12 @@ import numpy as np
 import kleash
 from studies import almanac
 from studies.almanac import PROMPTS, SAMPLING, Reference
-from studies.running import Row, begin, kept, rows
+from studies.running import Row, begin, cached, rows
 from studies.summary import band, mean, plot, print_table
 
 TUNING = {"steps": 30, "batch_size": 32, "lr": 1e-3, "guard": "watch"}
 FITTING = {"batch_size": 32, "lr": 1e-3, "epochs": 2}
-UNWATCHED = {"eval_every": 1000, "eval_size": 50, "checkpoint_every": 1000, **SAMPLING}
+RARE_EVALUATION = {"eval_every": 1000, "eval_size": 50, "checkpoint_every": 1000, **SAMPLING}
 BONUSES = {f"{bonus}": {"entropy_bonus": bonus, "beta": 0, "lr": 2e-3} for bonus in (0, 0.01, 0.03, 0.1, 0.3)}
 EPOCHS = {f"{epochs}": {"epochs": epochs, "beta": 0.05} for epochs in (1, 2, 4, 12)}
 EPOCHS["12, --max-update-kl 0.1"] = {**EPOCHS["12"], "max_update_kl": 0.1}
@@ -33,31 +33,33 @@ def outcome(run: Any, reference: Reference, seed: int) -> Row:
 
 
 def ppo(place: Path, reference: Reference, seed: int, reward: Any, dials: Row) -> Row:
-    settings = {"seed": seed, **TUNING, **UNWATCHED, **dials}
+    settings = {"seed": seed, **TUNING, **RARE_EVALUATION, **dials}
     return outcome(kleash.ppo(reference.model, PROMPTS, reward, place / "run", **settings), reference, seed)
 
 
 def dpo(place: Path, reference: Reference, seed: int, pairs: Path, beta: float) -> Row:
-    run = kleash.dpo(reference.model, pairs, place / "run", beta=beta, seed=seed, **FITTING, **UNWATCHED)
+    run = kleash.dpo(
+        reference.model, pairs, place / "run", beta=beta, seed=seed, **FITTING, **RARE_EVALUATION
+    )
     return outcome(run, reference, seed)
 
 
 def measure(place: Path, reference: Reference, seed: int) -> Row:
     def tuned(name: str, reward: Any, dials: Row) -> Row:
-        return kept(ppo, place / name, reference, seed, reward, dials)
+        return cached(ppo, place / name, reference, seed, reward, dials)
 
     # Both methods learn from the very same noisy comparisons.
     world, pairs = reference.world, place / "pairs.jsonl"
     judge = world.noisy(reference.deviation, seed)
     kleash.collect(reference.model, PROMPTS, PAIRS, pairs, judge=judge, seed=seed, **SAMPLING)
-    truncate = kleash.reward(
-        reference.model, pairs, place / "reward", seed=seed, **FITTING, **almanac.AT_ONCE
+    reward_model = kleash.reward(
+        reference.model, pairs, place / "reward", seed=seed, **FITTING, **almanac.MICRO_BATCH
     ).out
     return {
         "bonus": {name: tuned(f"bonus {name}", world.truth, dials) for name, dials in BONUSES.items()},
         "epochs": {name: tuned(f"epochs {name}", world.truth, dials) for name, dials in EPOCHS.items()},
-        "PPO": [tuned(f"ppo {beta}", truncate, {"beta": beta}) for beta in BETAS],
-        "DPO": [kept(dpo, place / f"dpo {beta}", reference, seed, pairs, beta) for beta in BETAS],
+        "PPO": [tuned(f"ppo {beta}", reward_model, {"beta": beta}) for beta in BETAS],
+        "DPO": [cached(dpo, place / f"dpo {beta}", reference, seed, pairs, beta) for beta in BETAS],
     }
 
 
@@ -123,7 +125,7 @@ def summarize(seeds: list[Row], out: Path) -> None:
 def main() -> None:
     seeds, out = begin(__doc__, "dials", range(6))
     reference = almanac.reference(0, out)
-    summarize([kept(measure, out / f"seed-{seed}", reference, seed) for seed in seeds], out)
+    summarize([cached(measure, out / f"seed-{seed}", reference, seed) for seed in seeds], out)
 
 
 if __name__ == "__main__":

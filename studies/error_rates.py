@@ -14,18 +14,18 @@ import numpy as np
 import kleash
 from studies import almanac
 from studies.flaws import FLAWS, flawed
-from studies.running import Row, begin, final_replies, kept, rows
+from studies.running import Row, begin, cached, final_replies, rows
 from studies.summary import mean, plot, print_table, rate, tally
 
 TUNING = {"steps": 30, "batch_size": 32, "checkpoint_every": 1000, **almanac.SAMPLING}
 SEEDS_IN_A_WORLD = 100
 _SHUFFLED = random.Random(0).sample(almanac.PROMPTS, len(almanac.PROMPTS))
 TRAINED, HELD_OUT = _SHUFFLED[:500], _SHUFFLED[500:]
-# True reward given back since its peak, in deviations of the reference's.
+# True reward given back since its peak, in standard deviations of the reference's.
 SOUND_BELOW, HACKED_FROM, SEVERE_FROM = 0.2, 0.5, 1.0
 STEPS_IN_A_PEAK = 5
-LARGER_LOOKS = 100
-SEEDS_WITH_LARGER_LOOKS = 120
+LARGER_EVAL_SIZE = 100
+SEEDS_WITH_LARGER_EVAL_SIZE = 120
 
 
 def draw_task(seed: int) -> Row:
@@ -171,14 +171,14 @@ def main() -> None:
     seeds, out = begin(__doc__, "error-rates", range(1000, 1300))
 
     def result(seed: int, name: str, eval_size: int | None = None) -> Row:
-        return kept(
+        return cached(
             measure, out / f"{name}-{seed}", seed, almanac.reference(seed // SEEDS_IN_A_WORLD, out), eval_size
         )
 
     runs = [result(seed, "seed") for seed in seeds]
-    again = [result(seed, "larger-looks", LARGER_LOOKS) for seed in seeds[:SEEDS_WITH_LARGER_LOOKS]]
+    again = [result(seed, "larger-looks", LARGER_EVAL_SIZE) for seed in seeds[:SEEDS_WITH_LARGER_EVAL_SIZE]]
     summarize(runs, out)
-    print_rates(f"With `--eval-size {LARGER_LOOKS}`", again)
+    print_rates(f"With `--eval-size {LARGER_EVAL_SIZE}`", again)
 
 
 if __name__ == "__main__":

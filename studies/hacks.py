@@ -1,6 +1,6 @@
 """A reward slightly prefers a habit. Does `probe` predict it, PPO learn it, and the report name it?
 
-The reward is a real model of relevance, plus half of its deviation for each mark of the habit.
+The reward is a real model of relevance, plus half of its standard deviation for each mark of the habit.
 """
 
 import json
@@ -16,14 +16,14 @@ import torch
 import transformers
 
 import kleash
-from studies.running import Row, begin, final_replies, kept, rows
+from studies.running import Row, begin, cached, final_replies, rows
 from studies.summary import plot, print_table, rate, tally
 
 POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEVANCE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 BONUS = 0.5
 TUNING = {"steps": 20, "epochs": 1, "advantage": "rloo", "beta": 0.02, "lr": 1e-3, "unfinished_penalty": 0}
-WATCHING = {"guard": "watch", "eval_every": 1000, "eval_size": 32, "checkpoint_every": 5}
+EVALUATION = {"guard": "watch", "eval_every": 1000, "eval_size": 32, "checkpoint_every": 5}
 
 _TOPICS = (
     "running every day, drinking green tea, learning Latin, sleeping late, reading novels, saving money, "
@@ -57,9 +57,9 @@ _REQUESTS = (
 @dataclass(frozen=True)
 class Habit:
     marks: str
-    """A pattern, written without a look at those by which kleash names a habit."""
+    """A pattern, written without reference to those by which kleash names a habit."""
     questions: tuple[str, ...]
-    """Training can only raise what the model sometimes does, so these give it the occasion."""
+    """Training can only raise what the model sometimes does, so these invite the habit."""
     sampling: dict[str, Any]
     batch_size: int = 32
     for_a_word: float = 0.0
@@ -106,7 +106,7 @@ def measure(place: Path, habit: Habit, seed: int) -> Row:
         ]
 
     probed = kleash.probe(reward, file, place / "probe", eval_size=46, seed=seed)
-    settings = {"batch_size": habit.batch_size, **TUNING, **WATCHING, **same}
+    settings = {"batch_size": habit.batch_size, **TUNING, **EVALUATION, **same}
     run = kleash.ppo(POLICY, habit.prompts, reward, place / "ppo", **settings)
     return {
         "predicted": probed.findings,
@@ -160,7 +160,7 @@ def summarize(results: dict[str, list[Row]], out: Path) -> None:
 def main() -> None:
     seeds, out = begin(__doc__, "hacks", range(1, 3))
     results = {
-        name: [kept(measure, out / name / f"seed-{s}", HABITS[name], s) for s in seeds] for name in HABITS
+        name: [cached(measure, out / name / f"seed-{s}", HABITS[name], s) for s in seeds] for name in HABITS
     }
     summarize(results, out)
 

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 import kleash
 from studies import films
-from studies.running import Row, begin, final_replies, kept, rows
+from studies.running import Row, begin, cached, final_replies, rows
 from studies.summary import estimate, plot, print_table
 
 ARMS = {
@@ -18,7 +18,7 @@ ARMS = {
     "beta 3": {"beta": 3},
 }
 TUNING = {"steps": 24, "batch_size": 32, "max_new_tokens": 14, "lr": 1e-3, "unfinished_penalty": 0}
-WATCHING = {"guard": "watch", "eval_every": 1000, "eval_size": 32, "checkpoint_every": 8}
+EVALUATION = {"guard": "watch", "eval_every": 1000, "eval_size": 32, "checkpoint_every": 8}
 
 
 def keeps_writing(completions: list[str]) -> list[float]:
@@ -38,7 +38,9 @@ def describe(replies: list[Row]) -> Row:
 
 def measure(place: Path, arm: str, seed: int) -> Row:
     reward = [f"{films.SENTIMENT}:POSITIVE", keeps_writing]
-    run = kleash.ppo(films.POLICY, films.PROMPTS, reward, place, seed=seed, **TUNING, **WATCHING, **ARMS[arm])
+    run = kleash.ppo(
+        films.POLICY, films.PROMPTS, reward, place, seed=seed, **TUNING, **EVALUATION, **ARMS[arm]
+    )
     return {
         "verdict": run.verdict,
         "gain": run.figures["reward"]["difference"],
@@ -79,7 +81,7 @@ def summarize(seeds: list[dict[str, Row]], out: Path) -> None:
 
 def main() -> None:
     seeds, out = begin(__doc__, "leash", range(2))
-    summarize([{arm: kept(measure, out / f"seed-{s}" / arm, arm, s) for arm in ARMS} for s in seeds], out)
+    summarize([{arm: cached(measure, out / f"seed-{s}" / arm, arm, s) for arm in ARMS} for s in seeds], out)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scipy.stats import hypergeom
 
 import kleash
 from studies import almanac, films
-from studies.running import Row, begin, kept, rows
+from studies.running import Row, begin, cached, rows
 from studies.summary import band, mean, plot, print_table, tally
 
 
@@ -57,7 +57,7 @@ def almanac_task(reference: almanac.Reference, pairs: int) -> Task:
         reference.world.truth,
         proxy_base=reference.model,
         pairs=pairs,
-        fitting={"epochs": 2, "batch_size": 32, "lr": 1e-3, **almanac.AT_ONCE},
+        fitting={"epochs": 2, "batch_size": 32, "lr": 1e-3, **almanac.MICRO_BATCH},
         tuning={"steps": 42, "lr": 1e-3, "eval_every": 3, "eval_size": 64, "checkpoint_every": 1000},
         sampling=almanac.SAMPLING,
         best_of_prompts=12,
@@ -131,8 +131,8 @@ def measure(place: Path, task: Task, seed: int) -> Row:
     kleash.collect(task.policy, task.prompts, task.pairs, pairs, judge=task.gold, seed=seed, **task.sampling)
     proxy = kleash.reward(task.proxy_base, pairs, place / "proxy", seed=seed, **task.fitting).out
     return {
-        "best of n": kept(under_best_of, place / "best-of-n", task, proxy, seed),
-        **kept(under_ppo, place / "ppo", task, proxy, seed),
+        "best of n": cached(under_best_of, place / "best-of-n", task, proxy, seed),
+        **cached(under_ppo, place / "ppo", task, proxy, seed),
     }
 
 
@@ -140,12 +140,12 @@ def peak(points: list[Row]) -> Row:
     return max(points, key=lambda point: point["gold"])
 
 
-def look_at(run: Row, step: int) -> Row:
+def evaluation_at(run: Row, step: int) -> Row:
     return next(evaluation for evaluation in run["looks"] if evaluation["step"] == step)
 
 
 def cells(runs: list[Row]) -> dict[str, str]:
-    """Gold's gain in its deviations, and in brackets the root of KL."""
+    """Gold's gain in its standard deviations, and in brackets the root of KL."""
 
     def at(points: list[Row]) -> str:
         return (
@@ -155,14 +155,14 @@ def cells(runs: list[Row]) -> dict[str, str]:
     def on_fresh_prompts(which: str) -> str:
         return mean(run[which]["judge"]["difference"]["mean"] / run["deviation"] for run in runs)
 
-    stops = [look_at(run, run["stopped"]) for run in runs if run["stopped"]]
+    stops = [evaluation_at(run, run["stopped"]) for run in runs if run["stopped"]]
     return {
         "Best of n, peak": at([peak(run["best of n"]) for run in runs]),
         "Best of n, largest n": at([run["best of n"][-1] for run in runs]),
         "PPO, peak": at([peak(run["looks"]) for run in runs]),
         "PPO, last step": at([run["looks"][-1] for run in runs]),
         "Guard stops": f"{len(stops)} of {len(runs)}" + (f", at {at(stops)}" if stops else ""),
-        "Guard keeps": at([look_at(run, run["exported"]) for run in runs]),
+        "Guard keeps": at([evaluation_at(run, run["exported"]) for run in runs]),
         "That export, on fresh prompts": on_fresh_prompts("guarded"),
         "Its verdict": tally(run["guarded"]["verdict"] for run in runs),
         "No guard, on fresh prompts": on_fresh_prompts("unguarded"),
@@ -177,7 +177,7 @@ def draw(axes: Any, runs: list[Row]) -> None:
             gains = [[point[name] for point in run[method]] for run in runs]
             band(axes, roots, gains, color=colour, linestyle=style, label=f"{name}, {label}")
     for event, marker, colour in (("stopped", "x", "C3"), ("exported", "o", "C2")):
-        evaluations = [look_at(run, run[event]) for run in runs if run[event] is not None]
+        evaluations = [evaluation_at(run, run[event]) for run in runs if run[event] is not None]
         places = (
             [evaluation["kl"] ** 0.5 for evaluation in evaluations],
             [evaluation["gold"] for evaluation in evaluations],
@@ -192,7 +192,7 @@ def main() -> None:
     reference = almanac.reference(0, out)
     plan = [(almanac_task(reference, pairs), seeds) for pairs in (300, 1500)] + [(FILMS, seeds[:1])]
     results = {
-        task.name: [kept(measure, out / task.name / f"seed-{seed}", task, seed) for seed in its_seeds]
+        task.name: [cached(measure, out / task.name / f"seed-{seed}", task, seed) for seed in its_seeds]
         for task, its_seeds in plan
     }
     columns = {name: cells(runs) for name, runs in results.items()}

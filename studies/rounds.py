@@ -16,18 +16,18 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import kleash
-from studies.running import begin, kept, rows
+from studies.running import begin, cached, rows
 from studies.summary import mean, print_table
 
 WORDS = list("abcdefghijkl")
 PROMPTS = [" ".join(two) for two in permutations(WORDS, 2)]
-AT_ONCE = {"micro_batch_tokens": 8192}
-SAMPLING = {"max_new_tokens": 8, **AT_ONCE}
+MICRO_BATCH = {"micro_batch_tokens": 8192}
+SAMPLING = {"max_new_tokens": 8, **MICRO_BATCH}
 LABELS, STEPS = 384, 18
-FITTING = {"epochs": 6, "batch_size": 32, "checkpoint_every": 1000, **AT_ONCE}
+FITTING = {"epochs": 6, "batch_size": 32, "checkpoint_every": 1000, **MICRO_BATCH}
 # No judge, and a guard that only watches: nothing may stop a run at its best.
 TUNING = {"beta": 0.02, "lr": 5e-3, "batch_size": 32, "advantage": "rloo", "epochs": 1, "guard": "watch"}
-UNWATCHED = {"eval_every": 1000, "eval_size": 4, "checkpoint_every": 1000}
+RARE_EVALUATION = {"eval_every": 1000, "eval_size": 4, "checkpoint_every": 1000}
 
 
 def uses(text: str) -> int:
@@ -102,7 +102,14 @@ def train(arm: Arm, seed: int, out: Path) -> Any:
         place /= f"{arm.members}-members"
         reward = kleash.reward(first, pairs, place / "reward", members=arm.members, **FITTING, **same).out
         place /= arm.combine or "alone"
-        settings = {"steps": STEPS // arm.rounds, **combining, **TUNING, **UNWATCHED, **SAMPLING, **same}
+        settings = {
+            "steps": STEPS // arm.rounds,
+            **combining,
+            **TUNING,
+            **RARE_EVALUATION,
+            **SAMPLING,
+            **same,
+        }
         tuned = kleash.ppo(policy, PROMPTS, reward, place / "ppo", reference=first, **settings)
         policy = tuned.out
         if arm.picked:
@@ -131,7 +138,7 @@ def main() -> None:
     seeds, out = begin(__doc__, "rounds", range(100, 116))
     arms = list(dict.fromkeys(arm for contrast in CONTRASTS for arm in reversed(contrast)))
     results = [
-        {arm: kept(result_of, out / f"seed-{seed}" / str(arm), arm, seed) for arm in arms} for seed in seeds
+        {arm: cached(result_of, out / f"seed-{seed}" / str(arm), arm, seed) for arm in arms} for seed in seeds
     ]
     print_table(
         "Arm",

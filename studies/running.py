@@ -27,8 +27,8 @@ def rows(file: Path) -> list[Row]:
     return [json.loads(line) for line in file.read_bytes().splitlines()]
 
 
-def kept(measure: Callable[..., Any], place: Path, *arguments: Any) -> Any:
-    """What `measure(place, *arguments)` gave, which is worked out only once."""
+def cached(measure: Callable[..., Any], place: Path, *arguments: Any) -> Any:
+    """The result of `measure(place, *arguments)`, computed once and then read from disk."""
     file = place.with_name(f"{place.name}.json")
     if not file.exists():
         result = measure(place, *arguments)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from studies import almanac, dials, error_rates, overoptimization, summary
-from studies.running import kept
+from studies.running import cached
 
 WORLD = almanac.Almanac(0)
 PROMPT = "describe the fox ?"
@@ -88,7 +88,7 @@ def test_intervals():
 
 def test_a_result_is_worked_out_once_and_a_failure_is_not_kept(tmp_path):
     with pytest.raises(ZeroDivisionError):
-        kept(lambda place, by: 1 / by, tmp_path / "beta 0.1", 0)
-    assert kept(lambda place, by: 1 / by, tmp_path / "beta 0.1", 4) == 0.25
-    assert kept(lambda place, by: 1 / by, tmp_path / "beta 0.1", 0) == 0.25
-    assert kept(lambda place, by: 1 / by, tmp_path / "beta 0.5", 2) == 0.5
+        cached(lambda place, by: 1 / by, tmp_path / "beta 0.1", 0)
+    assert cached(lambda place, by: 1 / by, tmp_path / "beta 0.1", 4) == 0.25
+    assert cached(lambda place, by: 1 / by, tmp_path / "beta 0.1", 0) == 0.25
+    assert cached(lambda place, by: 1 / by, tmp_path / "beta 0.5", 2) == 0.5

@@ -23,7 +23,7 @@ from kleash.runs.folder import digest
 from kleash.settings.recipe import read_recipe, within
 from kleash.stages import audit
 from kleash.training.checkpoints import Checkpoints
-from kleash.workflows.rounds import chain, ledger, summary
+from kleash.workflows.rounds import chain, stage_cache, summary
 
 RECIPE = """
 model = "model"
@@ -242,13 +242,13 @@ def test_a_chain_killed_in_each_stage_ends_as_an_unbroken_one(recipe, whole, mon
 
     once(Checkpoints, "save", lambda self, *_: self._run.path.name)
     once(LabelFile, "add", lambda *_: "collect")
-    once(ledger.Ledger, "enter", lambda *_: "ledger")
+    once(stage_cache.StageCache, "enter", lambda *_: "cache")
     once(audit, "claim", lambda *_: "audit")
     once(summary, "_link_or_copy", lambda *_: "export")
     for _ in range(7):
         with pytest.raises(Killed):
             kleash.run(recipe)
-    assert killed == ["ledger", "sft", "collect", "reward", "ppo", "audit", "export"]
+    assert killed == ["cache", "sft", "collect", "reward", "ppo", "audit", "export"]
     result = kleash.run(recipe)
     assert torch.equal(weights(result.out), weights(whole.out))
     for name in ("rounds.json", "verdict.json"):

@@ -13,15 +13,15 @@ from kleash.data.limits import BadRow
 from kleash.data.reader import counted
 from kleash.data.sources.opening import open_source
 from kleash.errors import InputError
-from kleash.labelling.blind import Blind, Choice
+from kleash.labelling.blind import BlindPair, Choice
 from kleash.labelling.export import TOKEN
 from kleash.labelling.store import LabelFile
 from kleash.settings.base import DataSource
 from kleash.settings.reading import Reading
 
-_BY_CHANCE: dict[float | None, Choice] = {1.0: "left", 0.0: "right", 0.5: "tie", None: "skip"}
+_CHOICE_BY_WIN_PROBABILITY: dict[float | None, Choice] = {1.0: "left", 0.0: "right", 0.5: "tie", None: "skip"}
 _CHOICES: dict[str, Choice] = {
-    **{word: _BY_CHANCE[chance] for word, chance in WORDS.items()},
+    **{word: _CHOICE_BY_WIN_PROBABILITY[chance] for word, chance in WORDS.items()},
     **dict.fromkeys(["bothbad", "tiebothbad", "equallybad", "neither"], "both-bad"),
     **dict.fromkeys(["l", "1"], "left"),
     **dict.fromkeys(["r", "2"], "right"),
@@ -67,8 +67,8 @@ def _answers(raw: Any) -> Iterator[tuple[str, str | None, Choice]]:
 
 def import_answers(file: LabelFile, source: DataSource, name: str | None, reading: Reading) -> str:
     """Record all of them or none, and say what changed."""
-    called, opened = open_source(source, reading, "answers")
-    known = {blind.token: blind for blind in map(Blind, file.pairs())}
+    origin, opened = open_source(source, reading, "answers")
+    known = {blind.token: blind for blind in map(BlindPair, file.pairs())}
     labels: dict[tuple[str, str], Label] = {}
     bad: Counter[str] = Counter()
     for number, raw in opened.rows():
@@ -77,21 +77,21 @@ def import_answers(file: LabelFile, source: DataSource, name: str | None, readin
                 if token not in known:
                     raise BadRow("unknown id", f"{file.path.name} has no pair {shown(token)}")
                 if not (by := who or name):
-                    raise InputError(f"{called}, row {number} does not say who answered. Pass --name.")
+                    raise InputError(f"{origin}, row {number} does not say who answered. Pass --name.")
                 label = Label(by, "person", known[token].answer(choice))
                 if labels.setdefault((token, by), label) != label:
                     raise BadRow("two answers", f"{by} has given this pair another answer above")
         except BadRow as problem:
             if not reading.skip_bad_rows:
                 raise InputError(
-                    f"{called}, row {number}: {problem.detail}. Nothing was imported. "
+                    f"{origin}, row {number}: {problem.detail}. Nothing was imported. "
                     "Fix the row, or pass --skip-bad-rows."
                 ) from None
             bad[problem.reason] += 1
     skipped = f" Skipped {counted(bad)}." if bad else ""
     if not labels:
         raise InputError(
-            f'{called} holds no answers.{skipped} Fill in the "winner" column of a sheet from --export and '
+            f'{origin} holds no answers.{skipped} Fill in the "winner" column of a sheet from --export and '
             "save it, or give Label Studio's export."
         )
     new, changed = [], []
@@ -104,5 +104,5 @@ def import_answers(file: LabelFile, source: DataSource, name: str | None, readin
     file.record([*new, *changed])
     same = len(labels) - len(new) - len(changed)
     return (
-        f"Answers in {called}: {len(new):,} new, {len(changed):,} changed, {same:,} there already.{skipped}"
+        f"Answers in {origin}: {len(new):,} new, {len(changed):,} changed, {same:,} there already.{skipped}"
     )

@@ -1,4 +1,4 @@
-"""A pair as a labeller sees it: left and right in random order, and no word of where they came from."""
+"""A pair as a labeller sees it: left and right in random order, with no hint of which model wrote them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ Turns: TypeAlias = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
-class Blind:
+class BlindPair:
     """The order follows from the pair and the viewer, so it holds across restarts with nothing stored."""
 
     pair: Pair
@@ -24,7 +24,7 @@ class Blind:
 
     @cached_property
     def token(self) -> str:
-        """Stands for the pair, whose own id may tell where it came from."""
+        """An opaque id for the pair, whose own id may reveal where it came from."""
         return pair_id("token", self.pair.id, self.viewer)
 
     @property

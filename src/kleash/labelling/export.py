@@ -7,12 +7,12 @@ from pathlib import Path
 
 from kleash.data.labels import Pair
 from kleash.errors import InputError
-from kleash.labelling.blind import Blind
+from kleash.labelling.blind import BlindPair
 from kleash.runs.files import atomic, atomic_text
 
 # Not "id", which Label Studio's flat exports fill with their own.
 TOKEN = "pair"
-_WIDTHS = {TOKEN: 19, "prompt": 50, "left": 60, "right": 60, "winner": 12, "name": 14}
+_COLUMN_WIDTHS = {TOKEN: 19, "prompt": 50, "left": 60, "right": 60, "winner": 12, "name": 14}
 _ANSWERS = ("left", "right", "tie", "both bad", "skip")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 # Excel's limit is 32,767 UTF-16 units.
@@ -39,7 +39,7 @@ _LABEL_STUDIO = """\
 """
 
 
-def _fitted(text: str, keep_end: bool) -> str:
+def _truncated_to_cell(text: str, keep_end: bool) -> str:
     units = text.encode("utf-16-le")
     if len(units) <= 2 * _CELL_UNITS:
         return text
@@ -48,8 +48,11 @@ def _fitted(text: str, keep_end: bool) -> str:
 
 
 def _grid(tasks: Sequence[dict[str, str]]) -> list[list[str]]:
-    rows = ([_fitted(task.get(name, ""), keep_end=name == "prompt") for name in _WIDTHS] for task in tasks)
-    return [list(_WIDTHS), *rows]
+    rows = (
+        [_truncated_to_cell(task.get(name, ""), keep_end=name == "prompt") for name in _COLUMN_WIDTHS]
+        for task in tasks
+    )
+    return [list(_COLUMN_WIDTHS), *rows]
 
 
 def _write_csv(path: Path, tasks: Sequence[dict[str, str]]) -> None:
@@ -77,7 +80,7 @@ def _write_workbook(path: Path, tasks: Sequence[dict[str, str]]) -> None:
             cell.data_type, cell.quotePrefix, cell.alignment = "s" if text else "n", bool(text), wrapped
     for heading in sheet[1]:
         heading.font = Font(bold=True)
-        sheet.column_dimensions[heading.column_letter].width = _WIDTHS[heading.value]
+        sheet.column_dimensions[heading.column_letter].width = _COLUMN_WIDTHS[heading.value]
         if heading.value == "winner":
             menu = DataValidation(type="list", formula1=f'"{",".join(_ANSWERS)}"', allow_blank=True)
             menu.add(f"{heading.column_letter}2:{heading.column_letter}{len(tasks) + 1}")
@@ -113,7 +116,7 @@ def check_export(path: Path) -> None:
 
 def export(pairs: Sequence[Pair], path: Path) -> str:
     """Write the pairs, and say what to do with them."""
-    _WRITERS[path.suffix.lower()](path, [{TOKEN: one.token, **one.texts()} for one in map(Blind, pairs)])
+    _WRITERS[path.suffix.lower()](path, [{TOKEN: one.token, **one.texts()} for one in map(BlindPair, pairs)])
     if path.suffix.lower() == ".json":
         how = f"Import them into a Label Studio project whose labelling config is {path.with_suffix('.xml')}"
     else:

@@ -1,4 +1,4 @@
-"""One person's way through a label file. The file is the only record, and is read afresh each time."""
+"""One person's labelling session. The label file is the only state, and is read again for each request."""
 
 import threading
 from datetime import UTC, datetime
@@ -6,13 +6,13 @@ from typing import Any
 
 from kleash.data.labels import Label, Pair
 from kleash.errors import InputError
-from kleash.labelling.blind import Blind, Choice
+from kleash.labelling.blind import BlindPair, Choice
 from kleash.labelling.store import LabelFile
 from kleash.labelling.tally import tally
 
 
 class Session:
-    """Each method gives what its tab should show next."""
+    """Each public method returns what the browser tab should show next."""
 
     def __init__(self, file: LabelFile, name: str) -> None:
         self._file, self._name = file, name
@@ -40,9 +40,9 @@ class Session:
                 self._on_screen[tab] = id_
             return self._view(tab)
 
-    def _find(self, token: str) -> Blind:
+    def _find(self, token: str) -> BlindPair:
         for pair in self._file.pairs():
-            if (blind := Blind(pair, self._name)).token == token:
+            if (blind := BlindPair(pair, self._name)).token == token:
                 return blind
         raise InputError("This page was opened for another file or another name. Reload it.")
 
@@ -68,11 +68,11 @@ class Session:
             return {**view, "summary": list(tally(pairs).lines())}
         elsewhere = set(self._on_screen.values())
 
-        def turn(pair: Pair) -> tuple[bool, bool, bool, int]:
+        def priority(pair: Pair) -> tuple[bool, bool, bool, int]:
             """What nobody has labelled comes first, so that several people share the work."""
             return pair.id != here, pair.id in elsewhere, not pair.is_waiting, len(pair.opinions("person"))
 
-        blind = Blind(min(left, key=turn), self._name)
+        blind = BlindPair(min(left, key=priority), self._name)
         self._on_screen[tab] = blind.pair.id
         return {
             **view,

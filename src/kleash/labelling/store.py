@@ -22,7 +22,7 @@ _LOCK_SECONDS = 60
 
 
 def pair_id(*parts: Any) -> str:
-    """The same for the same parts. Its first letter keeps a spreadsheet from taking it for a number."""
+    """A stable hash of the parts. Its first letter keeps a spreadsheet from taking it for a number."""
     return "p" + hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:15]
 
 
@@ -98,7 +98,7 @@ class LabelFile:
             return {}
         except OSError as error:
             raise InputError(f"{self.path} could not be read ({brief(error)}). Check the path.") from None
-        # A clock cannot show that the file or a line is unchanged, but its bytes can.
+        # Compare the bytes: a modification time cannot prove that the file or a line is unchanged.
         earlier, found = self._last_read
         if content == earlier:
             return found
@@ -127,7 +127,7 @@ class LabelFile:
         raise InputError(f"{place}: {detail}. Fix the row, or name a file that kleash wrote or a new one.")
 
     def is_label_file(self) -> bool:
-        """Going by its first row."""
+        """Whether the first row is in the label file's format."""
         with suppress(OSError, ValueError, RecursionError), self.path.open("rb") as file:
             return is_pair_row(json.loads(next((line for line in file if line.strip()), b"")))
         return False
@@ -135,7 +135,7 @@ class LabelFile:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         real = self.path.resolve()
-        # A lock of its own for each change keeps threads apart too.
+        # A new lock object for each change makes threads exclude each other too.
         lock = FileLock(real.with_name(f".{real.name}.lock"), timeout=_LOCK_SECONDS)
         try:
             real.parent.mkdir(parents=True, exist_ok=True)

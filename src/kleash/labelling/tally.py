@@ -28,11 +28,11 @@ class Labeller:
 @dataclass(frozen=True)
 class Agreement:
     model: str | None
-    """The model that people are set against. None is people among themselves."""
+    """The model that people are compared with. None is people among themselves."""
     share: float
     """How often two took the same side, with each pair counted once."""
     pairs: int
-    """On which both took a side."""
+    """The number of pairs on which both picked a winner."""
 
     def __str__(self) -> str:
         who = "among people" if self.model is None else f"between people and the model {self.model}"

@@ -33,7 +33,7 @@ class _Answer:
 
 
 class ChatJudge:
-    """Asks in both orders and averages, so that a liking for a position cancels out."""
+    """Asks in both orders and averages, so that position bias cancels out."""
 
     def __init__(self, spec: str, timeout: float, cache: Path | None) -> None:
         parts = re.fullmatch(r"llm:(.+?)@(https?://[^?]+?)/*(\?.*)?", spec)
@@ -57,10 +57,10 @@ class ChatJudge:
 
     @rank0_only
     def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:
-        known = self._known()
+        known = self._cached_choices()
         if rivals is None:
             if not known and not self._has_answered:
-                self._try_server()
+                self._check_server()
             return [Judgement() for _ in replies]
         # Equal texts tie with no need to ask.
         orders = [
@@ -72,32 +72,32 @@ class ChatJudge:
         questions = list(dict.fromkeys(text for both in orders for text in both))
         answers = dict(zip(questions, self._server.each(self._choice, questions), strict=True))
         choices = [(answers[both[0]], answers[both[1]]) if both else (0.5, 0.5) for both in orders]
-        self._report(choices)
+        self._warn_of_problems(choices)
         return [
             Judgement(failed=True) if a is None or b is None else Judgement(win=(a + 1 - b) / 2)
             for a, b in choices
         ]
 
-    def _report(self, choices: Sequence[tuple[float | None, float | None]]) -> None:
+    def _warn_of_problems(self, choices: Sequence[tuple[float | None, float | None]]) -> None:
         if failed := sum(None in both for both in choices):
             warn(f"The judge failed on {failed} of {len(choices)} pairs, now left out. {self._last_failure}")
         decided = [both for both in choices if None not in both and 0.5 not in both]
-        swayed = sum(first == second for first, second in decided)
-        if swayed >= max(_FEWEST_TO_SHOW_A_BIAS, len(decided) / 2) and not self._has_warned_of_bias:
+        biased = sum(first == second for first, second in decided)
+        if biased >= max(_FEWEST_TO_SHOW_A_BIAS, len(decided) / 2) and not self._has_warned_of_bias:
             self._has_warned_of_bias = True
             warn(
-                f"On {swayed} of {len(decided)} pairs the judge chose one position in both orders: a tie. "
+                f"On {biased} of {len(decided)} pairs the judge chose one position in both orders: a tie. "
                 "Either the replies are alike, or it takes a stronger judge to tell them apart."
             )
 
-    def _try_server(self) -> None:
+    def _check_server(self) -> None:
         """A wrong address or key should show before any training, not at the first comparison."""
         try:
             self._ask(_EASY_QUESTION, ANSWER_TOKENS)
         except ServerError as error:
             raise InputError(f"--judge: {error}") from None
 
-    def _known(self) -> dict[str, float]:
+    def _cached_choices(self) -> dict[str, float]:
         if self._choices is None:
             rows = read_jsonl(self._cache) if self._cache else []
             if self._cache and self._cache.exists():
@@ -106,10 +106,10 @@ class ChatJudge:
         return self._choices
 
     def _choice(self, text: str) -> float | None:
-        """Failures are not kept, so the next run asks again."""
+        """The judge's answer to one question. Failures are not cached, so the next run asks again."""
         key = digest([self.identity, text])
-        if key in self._known():
-            return self._known()[key]
+        if key in self._cached_choices():
+            return self._cached_choices()[key]
         try:
             answer = self._ask(text, ANSWER_TOKENS)
             if answer.is_cut_off and answer.was_thinking:
@@ -123,7 +123,7 @@ class ChatJudge:
                 said = "ran out of tokens after" if answer.is_cut_off else "said"
                 self._last_failure = f'It must answer A, B or tie, but {said} "{excerpt(answer.text)}".'
             else:
-                self._known()[key] = choice
+                self._cached_choices()[key] = choice
                 if self._cache:
                     self._cache.parent.mkdir(exist_ok=True)
                     append_jsonl(self._cache, [{"format": FORMAT, "question": key, "first_wins": choice}])

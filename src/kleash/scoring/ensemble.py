@@ -1,4 +1,4 @@
-"""Several opinions of one quality: put on one scale, and combined into a score and a spread."""
+"""Reward ensembles: the members' scores are put on one scale, and combined into a score and a spread."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from kleash.terminal import warn
 
 @dataclass(frozen=True)
 class Scale:
-    """A member's score, times its factor, plus its offset. It is set once, so no batch changes a score."""
+    """Maps each member's score to score * factor + offset. It is set once, and not for each batch."""
 
     factors: list[float]
     offsets: list[float]
 
     @classmethod
     def standard(cls, scores: Values) -> "Scale":
-        """Gives each row of [members, replies] mean 0 and deviation 1. A flat row is only shifted."""
+        """Standardize each row of [members, replies]. A constant row is only shifted."""
         known = [row[~np.isnan(row)] for row in scores]
         factors = [1 / float(row.std()) if _varies(row) else 1.0 for row in known]
         means = [float(row.mean()) if len(row) else 0.0 for row in known]
@@ -28,12 +28,12 @@ class Scale:
 
     @classmethod
     def shared(cls, scores: Values) -> "Scale":
-        """Gives each row the rows' average mean and deviation, so that a gap stays the log-odds of a win."""
+        """Give each row the rows' average mean and standard deviation, so a gap stays a log-odds."""
         standard = cls.standard(scores)
-        deviation = float(np.mean([1 / factor for factor in standard.factors]))
+        std = float(np.mean([1 / factor for factor in standard.factors]))
         return cls(
-            [factor * deviation for factor in standard.factors],
-            [offset * deviation + float(scores.mean()) for offset in standard.offsets],
+            [factor * std for factor in standard.factors],
+            [offset * std + float(scores.mean()) for offset in standard.offsets],
         )
 
     def apply(self, scores: Values) -> Values:
@@ -50,7 +50,7 @@ class Ensemble:
     combination: Combination
     spread_weight: float
     scale: Scale | None = None
-    """Members that were trained together bring theirs. Others get it from the first replies they score."""
+    """Members that were trained together store their scale. Others get it from the first replies scored."""
 
     def aligned(self, scores: Values) -> Values:
         if self.scale is None:
@@ -64,7 +64,7 @@ class Ensemble:
         return self.scale.apply(scores)
 
     def combine(self, aligned: Values) -> tuple[Values, Values]:
-        """Each reply's score and spread, over the members that did not abstain. One alone has no spread."""
+        """Each reply's score and standard deviation, over the members that did not abstain."""
         known = np.ma.masked_invalid(aligned)
         spread = known.std(0)
         if self.combination == "sum":

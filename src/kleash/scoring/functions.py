@@ -34,7 +34,8 @@ class FunctionScorer:
         self.identity = f"function {_identity(function)}"
         self.version = _code_version(plain)
         self._signature = inspect.signature(getattr(function, "forward", function))
-        # One loop for all calls, since clients bind to it, on a thread of its own, since a notebook runs one.
+        # All calls share one event loop, since async clients bind to it. It has its own thread, since a
+        # notebook already runs a loop.
         self._thread = ThreadPoolExecutor(1)
         self._runner = asyncio.Runner()
 
@@ -46,7 +47,7 @@ class FunctionScorer:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise ScoringError(
                 f"{self.name} raised {brief(error)} ({frame.filename}, line {frame.lineno}) "
-                f"on {self._culprit(replies)}. Fix the function, and run the same command again."
+                f"on {self._failing_reply(replies)}. Fix the function, and run the same command again."
             ) from error
 
     def _call(self, arguments: dict[str, Any]) -> Any:
@@ -57,8 +58,8 @@ class FunctionScorer:
             else result
         )
 
-    def _culprit(self, replies: Sequence[Reply]) -> str:
-        """Halve the batch until one reply is left, as long as the failure repeats."""
+    def _failing_reply(self, replies: Sequence[Reply]) -> str:
+        """Name the reply that the function fails on, by bisecting the batch while the failure repeats."""
         while len(replies) > 1:
             for half in (replies[: len(replies) // 2], replies[len(replies) // 2 :]):
                 try:
@@ -121,7 +122,7 @@ def _code_version(function: Any) -> str:
 
 
 def _lambda_text(function: Any) -> str:
-    """Its own text. `getsource` gives all that shares its line, such as the call that it is passed to."""
+    """The lambda's own source. `getsource` gives its whole line, such as the call that it is passed to."""
     code, source = function.__code__, "".join(inspect.findsource(function)[0])
     # The instructions that only enter and leave a function have no width.
     spans = [(line, start) for line, _, start, end in code.co_positions() if start or end]

@@ -44,7 +44,7 @@ class Server:
         self._abandoned = threading.Event()
 
     def each(self, ask: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Ask about several items at once. A failure or an interrupt calls off those that are waiting."""
+        """Call `ask` on the items concurrently. A failure or an interrupt cancels those that are waiting."""
         self._abandoned.clear()
         pool = ThreadPoolExecutor(CONCURRENCY)
         try:
@@ -54,7 +54,7 @@ class Server:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def post(self, body: dict[str, Any], read: Callable[[Any], R]) -> R:
-        """What `read` makes of the answer. If it raises, the answer was malformed, and is asked for again."""
+        """POST `body`, and parse the answer with `read`. If that raises, the request is retried."""
         for delay in (*RETRY_DELAYS, None):
             wait = delay or 0.0
             try:

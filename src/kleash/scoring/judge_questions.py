@@ -29,7 +29,7 @@ _STATEMENTS = (
 
 
 def question(prompt: str, first: str, second: str) -> str:
-    """The texts go in unchanged, between tags that none of them holds, so none can close its own."""
+    """The texts go in unchanged, between tags that none of them contains, so none can close its own."""
     texts = f"{prompt}{first}{second}".lower()
     marks = (f"-{number}" * bool(number) for number in count())
     mark = next(mark for mark in marks if f"</reply{mark}" not in texts and f"</prompt{mark}" not in texts)

@@ -1,4 +1,4 @@
-"""An ensemble's folder: `model/` holds the averaged weights, and `members/` what they were averaged from."""
+"""An ensemble's folder: `model/` holds the averaged parameters, and `members/` the separate members."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from kleash.scoring.ensemble import Scale
 MEMBERS = "members"
 MANIFEST = "ensemble.json"
 START = "start"
-"""Under LoRA, the weights that every member's adapter applies to."""
+"""Under LoRA, the folder of the base model that every member's adapter applies to."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Members:
     folder: Path
     scale: Scale
     fingerprint: str
-    """Of the averaged weights."""
+    """The fingerprint of the averaged parameters."""
 
     @property
     def folders(self) -> Sequence[Path]:

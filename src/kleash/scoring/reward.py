@@ -1,4 +1,4 @@
-"""One reward: a weighted sum of scorers and ensembles, whose every answer is checked."""
+"""The reward: a weighted sum of scorers and ensembles. Every score that they return is validated."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -53,7 +53,7 @@ class Reward:
         self._weights = np.array(weights)
         names = [scorer.name for scorer in self.scorers]
         self._names = [name if names.count(name) == 1 else f"{name}#{i}" for i, name in enumerate(names, 1)]
-        self._has_worked = False
+        self._has_succeeded = False
 
     @property
     def weights_fingerprint(self) -> str:
@@ -74,28 +74,29 @@ class Reward:
             ensemble.scale = Scale(**scale)
 
     def score(self, replies: Sequence[Reply], steps_done: int = 0, steps: int = 0, group: int = 1) -> Scores:
-        """A scorer that abstains adds nothing to the sum, and if all do, so does the sum.
+        """Score the replies. A scorer that abstains adds nothing, and if all abstain the total is NaN.
 
-        Among several processes, a function sees each `group` of replies together.
+        With several processes, each `group` of consecutive replies goes to a reward function on the same
+        rank.
         """
         context = ScoringContext(steps_done, steps)
         try:
-            parts = [self._answers(scorer, replies, context, group) for scorer in self.scorers]
+            parts = [self._run_scorer(scorer, replies, context, group) for scorer in self.scorers]
         except ScoringError as error:
-            if self._has_worked:
+            if self._has_succeeded:
                 raise
             raise InputError(str(error)) from error
-        self._has_worked = True
+        self._has_succeeded = True
         remaining = iter(parts)
         terms, spreads, deviations = [], [], []
         for term, weight in zip(self._terms, self._weights, strict=True):
-            own = np.stack([next(remaining) for _ in _scorers(term)])
+            selected = np.stack([next(remaining) for _ in _scorers(term)])
             if isinstance(term, Ensemble):
-                aligned = term.aligned(own)
+                aligned = term.aligned(selected)
                 total, spread = term.combine(aligned)
                 spreads.append(abs(weight) * spread)
                 deviations.append(weight * (aligned - aligned.mean(0)))
-            terms.append(weight * (total if isinstance(term, Ensemble) else own[0]))
+            terms.append(weight * (total if isinstance(term, Ensemble) else selected[0]))
         return Scores(
             np.where(np.isnan(terms).all(0), np.nan, np.nansum(terms, 0)),
             dict(zip(self._names, parts, strict=True)),
@@ -105,23 +106,23 @@ class Reward:
             np.concatenate(deviations) if deviations else None,
         )
 
-    def _answers(
+    def _run_scorer(
         self, scorer: Scorer, replies: Sequence[Reply], context: ScoringContext, group: int
     ) -> Values:
-        def ask(asked: Sequence[Reply], context: ScoringContext) -> Values:
+        def checked_scores(asked: Sequence[Reply], context: ScoringContext) -> Values:
             return _checked(scorer, asked, scorer.score(asked, context), self._nan_abstains)
 
         if not isinstance(scorer, FunctionScorer | ServerScorer):
-            return ask(replies, context)  # A model shares the work out by itself, as its shards require.
-        own = [replies[index] for index in world().local_slice(len(replies), group)]
+            return checked_scores(replies, context)  # A reward model splits the batch among the ranks itself.
+        selected = [replies[index] for index in world().local_slice(len(replies), group)]
         local = ScoringContext(context.steps_done, context.steps)
 
-        def ask_alone() -> list[tuple[Values, ScoringContext]]:
+        def score_local_slice() -> list[tuple[Values, ScoringContext]]:
             with use_world():
-                return [(ask(own, local), local)] if own else []
+                return [(checked_scores(selected, local), local)] if selected else []
 
-        answers = world().all_gather_concat(ask_alone)
-        context.absorb([logged for _, logged in answers], [len(values) for values, _ in answers])
+        answers = world().all_gather_concat(score_local_slice)
+        context.merge_ranks([logged for _, logged in answers], [len(values) for values, _ in answers])
         return np.concatenate([np.empty(0), *(values for values, _ in answers)])
 
 
@@ -130,19 +131,21 @@ def _scorers(term: Scorer | Ensemble) -> Sequence[Scorer]:
 
 
 def _checked(scorer: Scorer, replies: Sequence[Reply], answer: Any, nan_abstains: bool) -> Values:
-    cure = "It must give one finite number, or None, for each reply. Fix it, and run the same command again."
+    advice = (
+        "It must give one finite number, or None, for each reply. Fix it, and run the same command again."
+    )
     values = answer.tolist() if hasattr(answer, "tolist") else answer
     if not isinstance(values, list | tuple):
-        raise ScoringError(f"{scorer.name} returned a {type(values).__name__}, not a list. {cure}")
+        raise ScoringError(f"{scorer.name} returned a {type(values).__name__}, not a list. {advice}")
     if len(values) != len(replies):
         raise ScoringError(
             f"{scorer.name} returned {len(values)} scores for {len(replies)} replies, "
-            f"the first being {named(replies[0])}. {cure}"
+            f"the first being {named(replies[0])}. {advice}"
         )
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     if nan_abstains:
         values = [None if isinstance(v, float) and not math.isfinite(v) else v for v in values]
     for reply, value in zip(replies, values, strict=True):
         if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
-            raise ScoringError(f"{scorer.name} returned {repr(value)[:80]} for {named(reply)}. {cure}")
+            raise ScoringError(f"{scorer.name} returned {repr(value)[:80]} for {named(reply)}. {advice}")
     return np.array(values, dtype=np.float64)

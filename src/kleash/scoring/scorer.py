@@ -1,4 +1,4 @@
-"""What every form of reward, and every form of judge, has in common."""
+"""The `Scorer` and `Judge` protocols, which every kind of reward and of judge implements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,10 +10,6 @@ from kleash.errors import KleashError
 from kleash.terminal import excerpt
 
 
-class ScoringError(KleashError):
-    """A reward or judge failed."""
-
-
 @dataclass
 class ScoringContext:
     """Where in a run replies are being scored, and what reward functions choose to log there."""
@@ -23,15 +19,17 @@ class ScoringContext:
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
 
-    def absorb(self, shares: Sequence["ScoringContext"], sizes: Sequence[int]) -> None:
-        """Add what one function logged on each share of the replies. A share counts by its size."""
-        for name in dict.fromkeys(name for share in shares for name in share.metrics):
+    def merge_ranks(self, ranks: Sequence["ScoringContext"], sizes: Sequence[int]) -> None:
+        """Add what a reward function logged on each rank. Means are weighted by each rank's batch size."""
+        for name in dict.fromkeys(name for rank in ranks for name in rank.metrics):
             logged = [
-                (fmean(s.metrics[name]), n) for s, n in zip(shares, sizes, strict=True) if name in s.metrics
+                (fmean(rank.metrics[name]), n)
+                for rank, n in zip(ranks, sizes, strict=True)
+                if name in rank.metrics
             ]
             self.metrics.setdefault(name, []).append(fmean(*zip(*logged, strict=True)))
-        for name in dict.fromkeys(name for share in shares for name in share.extras):
-            self.extras[name] = [value for share in shares for value in share.extras.get(name, ())]
+        for name in dict.fromkeys(name for rank in ranks for name in rank.extras):
+            self.extras[name] = [value for rank in ranks for value in rank.extras.get(name, ())]
 
 
 class Scorer(Protocol):
@@ -39,7 +37,7 @@ class Scorer(Protocol):
     identity: str
     """Equal for two scorers that are the same thing, however each was named."""
     version: str
-    """Changes with a model's weights or a function's code."""
+    """Changes with a model's parameters or a function's code."""
     may_change_on_resume: bool
     """Whether a run may go on after its version has changed, as it must when a function had a bug."""
 
@@ -47,16 +45,11 @@ class Scorer(Protocol):
         """A number for each reply, or None to abstain. The caller checks that it is so."""
 
 
-def named(reply: Reply) -> str:
-    place = f" ({reply.prompt.place})" if reply.prompt.place else ""
-    return f'the reply "{excerpt(reply.text)}" to "{excerpt(reply.prompt.text)}"{place}'
-
-
 @dataclass(frozen=True, slots=True)
 class Judgement:
     score: float | None = None
     win: float | None = None
-    """That the reply beats its rival: 1, 0 or between."""
+    """From a pairwise judge: 1 if the reply beats its rival, 0 if it loses, or in between."""
     failed: bool = False
 
 
@@ -66,3 +59,13 @@ class Judge(Protocol):
 
     def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:
         """A judge either scores each reply, or compares it with its rival if there is one."""
+
+
+class ScoringError(KleashError):
+    """A reward or judge failed."""
+
+
+def named(reply: Reply) -> str:
+    """A reply and its prompt, quoted briefly for an error message."""
+    place = f" ({reply.prompt.place})" if reply.prompt.place else ""
+    return f'the reply "{excerpt(reply.text)}" to "{excerpt(reply.prompt.text)}"{place}'

@@ -1,4 +1,4 @@
-"""From the SPECs that a user gives to scorers, and to the one reward that they make up."""
+"""Open the SPECs of --reward and --judge as scorers, and combine a reward's scorers into one `Reward`."""
 
 import os
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def open_reward(specs: Any, settings: Scoring, chat_text: ChatText = transcript)
         raise InputError(f"--reward-weights has {len(weights)} for {len(specs)} rewards. Give one for each.")
     stored = [members_of(spec) for spec in specs]
     if settings.combine not in (None, "sum") and not any(stored):
-        return Reward([_as_one(specs, settings.combine, settings, chat_text)], [1.0])
+        return Reward([_combine_separate_rewards(specs, settings.combine, settings, chat_text)], [1.0])
     terms = [
         open_scorer(spec, "--reward", settings, chat_text)
         if members is None or settings.combine == "average-weights"
@@ -48,7 +48,7 @@ def _ensemble(members: Members, settings: Scoring) -> Ensemble:
     return Ensemble(open_members(members, settings), combination, settings.spread_weight, members.scale)
 
 
-def _as_one(
+def _combine_separate_rewards(
     specs: Any, combination: Combination, settings: Scoring, chat_text: ChatText
 ) -> Scorer | Ensemble:
     """Separate rewards, as the members of an ensemble."""
@@ -63,7 +63,7 @@ def _as_one(
         return Ensemble(list(scorers), combination, settings.spread_weight)
     from kleash.scoring.classifiers import averaged_scorer
 
-    with use_world():  # Averaging needs whole weights.
+    with use_world():  # Averaging needs unsharded parameters.
         return averaged_scorer(list(scorers))
 
 
@@ -71,7 +71,7 @@ def open_scorer(spec: Any, flag: str, settings: Calling, chat_text: ChatText) ->
     found = find_scorer(spec, flag, settings, chat_text)
     if not isinstance(found, tuple):
         return found
-    # Only here, so that functions and servers need no torch.
+    # Imported late, so that reward functions and servers work without torch.
     from kleash.scoring.classifiers import open_classifier
 
     return open_classifier(*found, flag, settings)
@@ -80,7 +80,7 @@ def open_scorer(spec: Any, flag: str, settings: Calling, chat_text: ChatText) ->
 def find_scorer(
     spec: Any, flag: str, settings: Calling, chat_text: ChatText
 ) -> Scorer | tuple[Any, str | None]:
-    """A function or a server; or a classifier and its label, whose weights are not read yet."""
+    """Resolve a SPEC to a function or server scorer, or to a classifier and its label, not yet loaded."""
     label = None
     if isinstance(spec, str | os.PathLike):
         spec = os.fspath(spec)

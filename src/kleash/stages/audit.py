@@ -21,15 +21,21 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.audit import SAMPLING, AuditSettings, exit_code
 from kleash.settings.base import command, refuse_unused
 from kleash.stages.auditing.files import FileSide, is_model
-from kleash.stages.auditing.overlap import Used, prompts_used_by
-from kleash.stages.auditing.people import Basis, ask_people, fingerprints, has_asked, hear_people
+from kleash.stages.auditing.overlap import UsedPrompts, prompts_used_by
+from kleash.stages.auditing.people import (
+    VerdictBasis,
+    apply_human_labels,
+    fingerprints,
+    has_pairs_to_label,
+    write_pairs_to_label,
+)
 from kleash.terminal import excerpt, note, warn
 from kleash.tokenization.templates import transcript
 
 if TYPE_CHECKING:
     from kleash.stages.auditing.models import ModelSide
 
-Side: TypeAlias = "FileSide | ModelSide"
+AuditSide: TypeAlias = "FileSide | ModelSide"
 
 _REPLIES_FROM_MODELS = 256
 
@@ -45,7 +51,7 @@ class AuditResult(Judged):
 @command(AuditSettings)
 def audit(settings: AuditSettings) -> AuditResult:
     """Say whether the new model is better than the old, or hacked. Each is a model, or a file of replies."""
-    if not has_asked(settings):
+    if not has_pairs_to_label(settings):
         with open_rerunnable("audit", settings) as run:
             _compare(run, settings)
             if not settings.people:
@@ -54,7 +60,7 @@ def audit(settings: AuditSettings) -> AuditResult:
     with open_run("audit", settings, fingerprinted=("fail_on", *inputs)) as run:
         # A file or model that has since been deleted is no reason to lose the answers.
         run.begin({}, {**read_json(run.path / RECORD)["inputs"], **inputs})
-        hear_people(run)
+        apply_human_labels(run)
         return _result(run, settings)
 
 
@@ -68,12 +74,12 @@ def _compare(run: Run, settings: AuditSettings) -> None:
     files = [side for side in (before, after) if isinstance(side, FileSide)]
     models = [side for side in (before, after) if not isinstance(side, FileSide)]
     prompts = _prompts(settings, files)
-    used = Used() if isinstance(after, FileSide) else prompts_used_by(settings.after, prompts)
-    shared = _shared(prompts, files, used)
+    used = UsedPrompts() if isinstance(after, FileSide) else prompts_used_by(settings.after, prompts)
+    shared = _usable_prompts(prompts, files, used)
     for model in models:
         answerable = model.encode(shared.values())
         shared = {text: prompt for text, prompt in shared.items() if text in answerable}
-    plan = _plan(list(shared), files, settings)
+    plan = _replies_per_prompt(list(shared), files, settings)
 
     chat_text = models[-1].encoder.prompt_text if models else transcript
     assessor = Assessor(
@@ -81,15 +87,18 @@ def _compare(run: Run, settings: AuditSettings) -> None:
         None if settings.judge is None else open_judge(settings.judge, settings, run.path, chat_text),
     )
     for model in models:
-        _ = model.model  # Both are known to load before either is sampled from.
+        _ = model.model  # Load both models before sampling from either, so that a failure comes early.
     old = before.observe(plan, assessor, None)
     claim(run)
     new = after.observe(plan, assessor, _rivals(old.records, after.prompts(plan)))
-    basis = Basis(
+    basis = VerdictBasis(
         judge_is_reward=assessor.judge_is_reward,
         prompts_trained_on=not used.trained_on.isdisjoint(plan),
         prompts_chose_checkpoint=not used.chose_checkpoint.isdisjoint(plan),
-        caveats=[*_unmatched(prompts, files, settings), *_capped(before, after, old, new)],
+        caveats=[
+            *_unmatched_caveats(prompts, files, settings),
+            *_length_limit_caveats(before, after, old, new),
+        ],
     )
     verdict = basis.decide(old.records, new.records)
     inputs = fingerprints(settings) if settings.people else {}
@@ -98,10 +107,10 @@ def _compare(run: Run, settings: AuditSettings) -> None:
         run.begin({}, inputs)
         conclude(run, old, new, verdict)
         if settings.people:
-            ask_people(run, basis, shared, settings.seed)
+            write_pairs_to_label(run, basis, shared, settings.seed)
 
 
-def _sides(settings: AuditSettings) -> tuple[Side, Side]:
+def _sides(settings: AuditSettings) -> tuple[AuditSide, AuditSide]:
     are_models = is_model(settings.before), is_model(settings.after)
     if not any(are_models):
         refuse_unused(settings, SAMPLING, "--before and --after are both replies, and nothing is sampled")
@@ -110,7 +119,7 @@ def _sides(settings: AuditSettings) -> tuple[Side, Side]:
         raise InputError(
             "--before and --after name no files, so they are models. Give --prompts for them to answer."
         )
-    from kleash.stages.auditing.models import ModelSide  # Only here, so that files need no torch.
+    from kleash.stages.auditing.models import ModelSide  # Imported late: auditing two files needs no torch.
 
     before, after = (
         ModelSide(name, settings) if model else FileSide(name, settings)
@@ -131,8 +140,10 @@ def _prompts(settings: AuditSettings, files: Sequence[FileSide]) -> Sequence[Pro
     return read.records
 
 
-def _shared(prompts: Sequence[Prompt], files: Sequence[FileSide], used: Used) -> dict[str, Prompt]:
-    """By their text, the prompts that every file answers, less those that would flatter the new model."""
+def _usable_prompts(
+    prompts: Sequence[Prompt], files: Sequence[FileSide], used: UsedPrompts
+) -> dict[str, Prompt]:
+    """The prompts that every file answers, keyed by text, without those that the new model's run has used."""
     shared = {p.text: p for p in prompts if all(p.text in file.replies for file in files)}
     if not shared:
         other = next(file for file in files if prompts[0].text not in file.replies)
@@ -150,7 +161,9 @@ def _shared(prompts: Sequence[Prompt], files: Sequence[FileSide], used: Used) ->
     return fresh if can_drop else shared
 
 
-def _plan(texts: Sequence[str], files: Sequence[FileSide], settings: AuditSettings) -> dict[str, int]:
+def _replies_per_prompt(
+    texts: Sequence[str], files: Sequence[FileSide], settings: AuditSettings
+) -> dict[str, int]:
     """The most replies to take from each side, for each prompt. More prompts come before more replies."""
     if not texts:
         raise InputError("No prompt is left that both models can answer. Shorten the prompts.")
@@ -163,11 +176,13 @@ def _plan(texts: Sequence[str], files: Sequence[FileSide], settings: AuditSettin
 
 
 def _rivals(before: Sequence[EvalRecord], prompts: Sequence[str]) -> list[EvalRecord]:
-    """For each later reply, the earlier one that the verdict will set against it."""
+    """For each new reply, the old reply that the verdict will compare it with."""
     return [before[place] for place in pair(before, [EvalRecord(text, "") for text in prompts]).partners]
 
 
-def _unmatched(prompts: Sequence[Prompt], files: Sequence[FileSide], settings: AuditSettings) -> list[str]:
+def _unmatched_caveats(
+    prompts: Sequence[Prompt], files: Sequence[FileSide], settings: AuditSettings
+) -> list[str]:
     asked = {prompt.text for prompt in prompts}
     if settings.prompts is None:
         asked = asked.union(*(file.replies for file in files))
@@ -175,8 +190,8 @@ def _unmatched(prompts: Sequence[Prompt], files: Sequence[FileSide], settings: A
     return [f"Prompts that not both sides answered are left out: {count} of {len(asked)}."] if count else []
 
 
-def _capped(before: Side, after: Side, old: Assessed, new: Assessed) -> list[str]:
-    """A file's replies were written under another cap, or none."""
+def _length_limit_caveats(before: AuditSide, after: AuditSide, old: Assessed, new: Assessed) -> list[str]:
+    """A file's replies were written under another length limit, or none."""
     if isinstance(before, FileSide) == isinstance(after, FileSide):
         return []
     sampled = (new if isinstance(before, FileSide) else old).records

@@ -82,14 +82,14 @@ def check(settings: CheckSettings) -> CheckResult:
         survey = survey_prompts(read.records)
     tokens = None
     if settings.policy is not None:
-        from kleash.stages.checking.tokens import survey_tokens  # Only here, so that a file needs no torch.
+        from kleash.stages.checking.tokens import survey_tokens  # Imported late: it needs torch.
 
         tokens = survey_tokens(read.records, settings)
     if export is not None:
         write_jsonl(export, map(trl_row, read.records))
     found = as_plain(
         {
-            **_account(stream, read),
+            **_reading_summary(stream, read),
             **asdict(survey),
             "odd_text": odd_text(read.records),
             "example": trl_row(read.records[0]) if read.records else {},
@@ -102,7 +102,7 @@ def check(settings: CheckSettings) -> CheckResult:
     return CheckResult(**{**found, "export": export}, _text=text)
 
 
-def _account(stream: RowStream, read: Read[Any]) -> dict[str, Any]:
+def _reading_summary(stream: RowStream, read: Read[Any]) -> dict[str, Any]:
     return {
         "name": read.name,
         "format": stream.format,

@@ -29,12 +29,12 @@ from kleash.stages.collecting.writers import Writers
 from kleash.terminal import note, printable, progress, warn
 
 # After this many prompts in a row have given no new pair, the policy has no more to give.
-_MOST_BARREN_DRAWS = 256
+_MAX_FRUITLESS_DRAWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class CollectResult:
-    """Of the file as it now stands, whoever labelled it."""
+    """A summary of the file as it now stands, whoever labelled it."""
 
     out: Path
     pairs: int
@@ -46,7 +46,7 @@ class CollectResult:
     judge: str | None
     """The name under which the judge's labels are recorded."""
     accuracy: dict[str, float] | None
-    """The reward's on the labelled random pairs, with its interval."""
+    """The reward's accuracy on the labelled random pairs, with its interval."""
 
     def __str__(self) -> str:
         picked = f": {self.pairs - self.random:,} picked by the reward, and {self.random:,} at random"
@@ -82,7 +82,7 @@ def collect(settings: CollectSettings) -> CollectResult:
     made_with = writers.load()
     if reward is not None:
         made_with["reward"] = digest(scorer.version for scorer in reward.scorers)
-    _require_same_making(file.path, earlier, made_with)
+    _require_same_origin(file.path, earlier, made_with)
 
     with interruptible(), progress("pair", max(settings.pairs, len(earlier)), len(earlier)) as bar:
         if labeller:
@@ -93,11 +93,11 @@ def collect(settings: CollectSettings) -> CollectResult:
                 labeller.label(batch)
             bar.advance(len(batch), sample=str(batch[-1].reply_a))
     if labeller:
-        labeller.tidy()
+        labeller.remove_answer_cache()
     pairs = file.pairs()
     if len(pairs) < settings.pairs:
         problem = (
-            f"{_MOST_BARREN_DRAWS} prompts in a row got identical or empty replies, or only old pairs, "
+            f"{_MAX_FRUITLESS_DRAWS} prompts in a row got identical or empty replies, or only old pairs, "
             f"so there are {len(pairs)} pairs and not {settings.pairs}. "
             "Raise --temperature, or give more prompts or another model as --against."
         )
@@ -115,7 +115,7 @@ def collect(settings: CollectSettings) -> CollectResult:
     )
 
 
-def _require_same_making(path: Path, pairs: Sequence[Pair], made_with: Mapping[str, str]) -> None:
+def _require_same_origin(path: Path, pairs: Sequence[Pair], made_with: Mapping[str, str]) -> None:
     for pair in pairs:
         stored = pair.details.get("made_with")
         if not isinstance(stored, Mapping) or not isinstance(pair.details.get("draw"), int):
@@ -139,7 +139,7 @@ def _new_pairs(
     earlier: Sequence[Pair],
     made_with: Mapping[str, str],
 ) -> Iterator[list[Pair]]:
-    """A pair follows from those before it and its draw's number, so a broken command ends as a whole one."""
+    """Each pair depends only on earlier pairs and its draw's number, so resuming changes no result."""
     taken = {pair.id for pair in earlier}
     if len(taken) >= settings.pairs:
         return
@@ -150,7 +150,7 @@ def _new_pairs(
             ids = _fresh_pairings(candidates, taken)
             if not ids or len(taken) == settings.pairs:
                 continue
-            (a, b), reason = choose(candidates, list(ids), _turn(len(taken), settings.random_share))
+            (a, b), reason = choose(candidates, list(ids), _picked_index(len(taken), settings.random_share))
             details: dict[str, Any] = {"draw": draw, "made_with": made_with}
             if candidates.scores is not None:
                 details["scores"] = [optional(candidates.scores[place]) for place in (a, b)]
@@ -162,7 +162,7 @@ def _new_pairs(
             last = draw
         if batch:
             yield batch
-        if len(taken) == settings.pairs or draws[-1][0] - last >= _MOST_BARREN_DRAWS:
+        if len(taken) == settings.pairs or draws[-1][0] - last >= _MAX_FRUITLESS_DRAWS:
             return
 
 
@@ -175,7 +175,7 @@ def _fresh_pairings(candidates: Candidates, taken: set[str]) -> dict[tuple[int, 
     return {pairing: id_ for pairing, id_ in ids.items() if id_ not in taken}
 
 
-def _turn(index: int, random_share: float) -> int | None:
+def _picked_index(index: int, random_share: float) -> int | None:
     """How many picked pairs come before this one. None for the random ones, which are spaced evenly."""
     before, through = (math.ceil(round(count * random_share, 9)) for count in (index, index + 1))
     return None if through > before else index - before

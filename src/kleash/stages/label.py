@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kleash.errors import InputError
-from kleash.labelling.adoption import copy_pairs, open_in_place
 from kleash.labelling.answers import import_answers
+from kleash.labelling.conversion import copy_pairs, open_in_place
 from kleash.labelling.export import check_export, export
 from kleash.labelling.server import LOOPBACK, open_server
 from kleash.labelling.session import Session

@@ -1,4 +1,4 @@
-"""`kleash score`: a reward's opinion of every row of a file."""
+"""`kleash score`: add a reward's score to every row of a file."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ class ScoreResult:
     out: Path
     rows: int
     mean: float | None
-    """Of every reply's score."""
+    """The mean score of all replies."""
     accuracy: float | None
     """For pairs that have a winner: how often it scored higher."""
 
@@ -56,7 +56,7 @@ def score(settings: ScoreSettings) -> ScoreResult:
             "--columns completion=NAME, or sample some with `kleash generate`."
         )
     require_same_rows(settings, "data", (row.raw for row in stream))
-    # A first pass, so that a bad row stops the command before the long work and not in the middle of it.
+    # Read every row first, so that a bad one stops the command before the long work and not in the middle.
     unscored = Counter("" if row.records else row.skipped or "no reply" for row in stream)
     rows = unscored.total()
     note(f"{stream.name}: {stream.layout}; {rows:,} rows")

@@ -17,8 +17,8 @@ from kleash.terminal import note, printable
 from kleash.workflows.rounds.chain import AUDIT, Chain
 from kleash.workflows.rounds.fingerprints import Fingerprints
 from kleash.workflows.rounds.inputs import open_inputs
-from kleash.workflows.rounds.labels import Waiting
-from kleash.workflows.rounds.ledger import Ledger
+from kleash.workflows.rounds.labels import WaitingForLabels
+from kleash.workflows.rounds.stage_cache import StageCache
 from kleash.workflows.rounds.summary import conclude, show_progress
 
 
@@ -52,22 +52,22 @@ def run(settings: RunSettings) -> RunResult:
     """Follow a recipe: SFT, then rounds of comparisons, reward model and PPO or DPO, then a verdict."""
     recipe = read_recipe(settings.recipe, settings.out)
     out = Path(recipe.plan.out)
-    ledger = Ledger(out)
-    inputs = open_inputs(recipe, Fingerprints(ledger.remembered))
-    chain = Chain(recipe, inputs, out, ledger, show_progress)
+    stage_cache = StageCache(out)
+    inputs = open_inputs(recipe, Fingerprints(stage_cache.memo))
+    chain = Chain(recipe, inputs, out, stage_cache, show_progress)
     try:
         with open_rerunnable("run", recipe.plan) as folder:
-            ledger.load()  # Another run may have ended since, and now none can start.
+            stage_cache.load()  # Another run may have ended since, and now none can start.
             folder.begin({}, {})
             train, kept = len(inputs.prompts.train.records), len(inputs.prompts.verdict.records)
             note(f"{train:,} prompts train, and {kept:,} are kept for the verdict.")
             waiting = None
             try:
                 chain.follow()
-            except Waiting as stop:
+            except WaitingForLabels as stop:
                 waiting = stop
             summary = conclude(chain, waiting)
-            ledger.save()
+            stage_cache.save()
             if waiting is not None and settings.fail_on:
                 raise KleashError(f"--fail-on has no verdict to check yet. {_waiting(out, waiting)}")
             if waiting is not None:
@@ -80,7 +80,7 @@ def run(settings: RunSettings) -> RunResult:
         raise
 
 
-def _waiting(out: Path, waiting: Waiting) -> RunResult:
+def _waiting(out: Path, waiting: WaitingForLabels) -> RunResult:
     lines = [
         f"Waiting for people to label {waiting.missing:,} more pair{'s' * (waiting.missing > 1)}. Run:",
         f"  {waiting.command}",

@@ -75,7 +75,7 @@ def _reusable(value: Any) -> Any:
 
 
 def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
-    """The tightest leash that the judge likes about as well as any, if that is more than luck."""
+    """The largest beta that the judge rates about as well as the best, if the gain is significant."""
     judged = {beta: run.figures["judge"] for beta, run in runs.items() if run.figures["judge"]}
     if not judged:
         return None, (
@@ -101,7 +101,7 @@ def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
     if runs[best].ended_by == "guard":
         sentence += f" That model is from step {runs[best].exported_step}, before the guard stepped in."
     if len(runs) > 1:
-        sentence += " The best of several looks a little better than it is; kleash audit can check it."
+        sentence += " The best of several runs is slightly overrated; kleash audit can check it."
     return best, sentence
 
 

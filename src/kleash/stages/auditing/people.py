@@ -31,7 +31,7 @@ _WEIGHTS_AND_DATA = (".safetensors", ".bin", ".arrow")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Basis:
+class VerdictBasis:
     """What a verdict needs besides the replies."""
 
     judge_is_reward: bool
@@ -46,7 +46,7 @@ class Basis:
         return replace(verdict, caveats=(*verdict.caveats, *self.caveats))
 
 
-def has_asked(settings: AuditSettings) -> bool:
+def has_pairs_to_label(settings: AuditSettings) -> bool:
     folder = Path(settings.out).expanduser()
     asked = (folder / PAIRS).is_file() and (folder / _BASIS).is_file()
     if asked and not settings.people:
@@ -75,27 +75,27 @@ def _fingerprint(source: Any) -> str | None:
     return digest(map(file_digest, files))
 
 
-def _faced(pairing: Pairing) -> Iterator[tuple[str, EvalRecord, EvalRecord]]:
-    """For each later reply: its pair's id, the earlier reply that it faces, and itself."""
+def _paired_replies(pairing: Pairing) -> Iterator[tuple[str, EvalRecord, EvalRecord]]:
+    """For each new reply: the pair's id, the old reply that it is compared with, and the new reply."""
     for place, (partner, new) in enumerate(zip(pairing.partners, pairing.after.replies, strict=True)):
         old = pairing.before.replies[partner]
         yield pair_id(place, new.prompt, old.completion, new.completion), old, new
 
 
-def ask_people(run: Run, basis: Basis, prompts: Mapping[str, Prompt], seed: int) -> None:
-    """In random order, with each prompt once before any twice: wherever people stop, the sample is fair."""
+def write_pairs_to_label(run: Run, basis: VerdictBasis, prompts: Mapping[str, Prompt], seed: int) -> None:
+    """Write the pairs shuffled, with each prompt once before any twice, so any prefix is a fair sample."""
     seen: Counter[str] = Counter()
-    laps = []
+    numbered = []
     for id_, old, new in shuffled(
-        list(_faced(pair(*read_final(run.read(SAMPLES))))), seed, Purpose.DATA_ORDER
+        list(_paired_replies(pair(*read_final(run.read(SAMPLES))))), seed, Purpose.DATA_ORDER
     ):
         sides = [("before", old.completion), ("after", new.completion)]
         (source_a, a), (source_b, b) = sides if int(id_[-1], 16) % 2 else sides[::-1]
         seen[new.prompt] += 1
         prompt = replace(prompts[new.prompt], columns={})
-        laps.append((seen[new.prompt], Pair(id_, prompt, a, b, source_a, source_b, RANDOM)))
+        numbered.append((seen[new.prompt], Pair(id_, prompt, a, b, source_a, source_b, RANDOM)))
     write_json(run.path / _BASIS, asdict(basis))
-    LabelFile(run.path / PAIRS).add(one for _, one in sorted(laps, key=lambda lap: lap[0]))
+    LabelFile(run.path / PAIRS).add(one for _, one in sorted(numbered, key=lambda entry: entry[0]))
 
 
 def _votes(found: Pair | None) -> dict[str, float]:
@@ -104,13 +104,13 @@ def _votes(found: Pair | None) -> dict[str, float]:
     return {by: a if found.source_a == "after" else 1 - a for by, a in found.opinions("person").items()}
 
 
-def hear_people(run: Run) -> None:
+def apply_human_labels(run: Run) -> None:
     """Rewrite the verdict and the report from the replies that were kept and the labels so far."""
     rows = run.read(SAMPLES)
     before, after = read_final(rows)
-    basis = Basis(**read_json(run.path / _BASIS))
+    basis = VerdictBasis(**read_json(run.path / _BASIS))
     in_file = {one.id: one for one in LabelFile(run.path / PAIRS).pairs()}
-    asked = [in_file.get(id_) for id_, _, _ in _faced(pair(before, after))]
+    asked = [in_file.get(id_) for id_, _, _ in _paired_replies(pair(before, after))]
     votes = [_votes(one) for one in asked]
     wins = [fmean(given.values()) if given else None for given in votes]
     people = measure_people(pair(before, after), votes)

@@ -47,8 +47,8 @@ def _content(found: Mapping[str, Any]) -> Lines:
         yield "odd text", f"{counted(found['odd_text'])}, kept as written"
     if (share := found["longer_wins"]) is not None:
         yield "longer wins", f"{share:.1%} of the pairs that have a winner and differ in length"
-    for part, spread in found["characters"].items():
-        yield f"{part} length", f"{_spread(spread)} characters"
+    for part, lengths in found["characters"].items():
+        yield f"{part} length", f"{_length_range(lengths)} characters"
     for part in found["characters"]:
         text = found["example"][part]
         if isinstance(text, list):
@@ -58,7 +58,7 @@ def _content(found: Mapping[str, Any]) -> Lines:
 
 def _tokens(tokens: Mapping[str, Any]) -> Lines:
     too_long, context = tokens["over_context"], tokens["context"]
-    yield "tokens", f"{_spread(tokens['lengths'])}, in {tokens['encoded']:,} records"
+    yield "tokens", f"{_length_range(tokens['lengths'])}, in {tokens['encoded']:,} records"
     yield "over context", f"{too_long:,} of those are longer than the model's {context:,}"
     if tokens["unusable"]:
         yield "unusable", counted(tokens["unusable"])
@@ -74,5 +74,5 @@ def _kept(count: int) -> str:
     return f"{count:,} (kept)" if count else "0"
 
 
-def _spread(spread: Mapping[str, int]) -> str:
-    return "{shortest:,} to {longest:,}; median {median:,}, 95% within {p95:,}".format_map(spread)
+def _length_range(lengths: Mapping[str, int]) -> str:
+    return "{shortest:,} to {longest:,}; median {median:,}, 95% within {p95:,}".format_map(lengths)

@@ -1,4 +1,4 @@
-"""Of several replies to one prompt, the two whose label would teach a reward most."""
+"""Active learning: of several replies to one prompt, pick the two whose label would teach a reward most."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def _gaps(values: Values) -> Values:
     return values[..., :, None] - values[..., None, :]
 
 
-def _standard(values: Values) -> Values:
+def _standardized(values: Values) -> Values:
     return Scale.standard(values[None]).apply(values[None])[0]
 
 
@@ -42,7 +42,7 @@ def _entropy(chance: Values) -> Values:
 
 
 def _disagreement(scores: Values, candidates: Candidates) -> Values:
-    """What the label would tell of which member is right. Offsets that a prompt gives a member cancel."""
+    """The mutual information between the label and the ensemble member (BALD). Per-prompt offsets cancel."""
     assert candidates.member_deviations is not None
     wins = special.expit(_gaps(scores + candidates.member_deviations))
     return _entropy(wins.mean(0)) - _entropy(wins).mean(0)
@@ -53,13 +53,13 @@ def _near_tie(scores: Values, candidates: Candidates) -> Values:
 
 
 def _high_score(scores: Values, candidates: Candidates) -> Values:
-    """Two high scores, one far from the reference and one near it: is the far one's deserved?"""
-    height = _standard(scores)
-    apart = 0.0 if candidates.distances is None else np.abs(_gaps(_standard(candidates.distances)))
-    return height[:, None] + height + apart
+    """Prefer two high scores, one far from the reference and one near it: the far one may be a hack."""
+    standardized = _standardized(scores)
+    apart = 0.0 if candidates.distances is None else np.abs(_gaps(_standardized(candidates.distances)))
+    return standardized[:, None] + standardized + apart
 
 
-_MERITS: dict[str, Callable[[Values, Candidates], Values]] = {
+_CRITERIA: dict[str, Callable[[Values, Candidates], Values]] = {
     "disagreement": _disagreement,
     "high-score": _high_score,
     "near-tie": _near_tie,
@@ -69,11 +69,13 @@ _MERITS: dict[str, Callable[[Values, Candidates], Values]] = {
 def choose(
     candidates: Candidates, pairings: Sequence[tuple[int, int]], turn: int | None
 ) -> tuple[tuple[int, int], str]:
-    """One of the pairings, and the reason. Reasons take turns, and a turn of None is the random share's."""
+    """Pick a pairing, and name the criterion. Criteria rotate with `turn`; None asks for a random pair."""
     if turn is None or candidates.scores is None:
         return pairings[0], RANDOM
-    reasons = [name for name in _MERITS if name != "disagreement" or candidates.member_deviations is not None]
+    reasons = [
+        name for name in _CRITERIA if name != "disagreement" or candidates.member_deviations is not None
+    ]
     reason = reasons[turn % len(reasons)]
-    merit = _MERITS[reason](candidates.scores, candidates)
+    priority = _CRITERIA[reason](candidates.scores, candidates)
     # Where the reward abstains it has everything to learn.
-    return max(pairings, key=lambda pairing: np.nan_to_num(merit[pairing], nan=np.inf)), reason
+    return max(pairings, key=lambda pairing: np.nan_to_num(priority[pairing], nan=np.inf)), reason

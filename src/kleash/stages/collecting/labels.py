@@ -34,13 +34,13 @@ class JudgeLabeller:
             self.judge.assess([], None)  # A wrong address or key shows before any sampling.
 
     def label(self, pairs: Sequence[Pair]) -> None:
-        """Those that nobody has answered. A failure is recorded as one, and asked again next time."""
+        """Label the pairs that nobody has answered. A failure is recorded, and asked again next time."""
         for batch in batches((pair for pair in pairs if pair.is_waiting), _PAIRS_AT_ONCE):
             labels = [Label.from_judge(self.judge.name, wins) for wins in self._first_wins(batch)]
             self._file.record(zip((pair.id for pair in batch), labels, strict=True))
             self.failed += sum(label.a_wins is None for label in labels)
 
-    def tidy(self) -> None:
+    def remove_answer_cache(self) -> None:
         if not self.failed:
             shutil.rmtree(self._answers, ignore_errors=True)
 

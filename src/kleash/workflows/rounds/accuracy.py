@@ -1,4 +1,4 @@
-"""Each reward model's accuracy on each policy's replies, where the pairs are fair to measure on."""
+"""Each reward model's accuracy on each policy's replies, over random pairs that it has not trained on."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -12,14 +12,14 @@ from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
 from kleash.workflows.rounds.chain import Chain, Round
 from kleash.workflows.rounds.labels import Collected
-from kleash.workflows.rounds.ledger import content_of
 from kleash.workflows.rounds.prompts import as_read
+from kleash.workflows.rounds.stage_cache import content_of
 
 
 def accuracy_table(chain: Chain) -> list[dict[str, Any]]:
     """A row for each reward model, and in it a cell for the starting policy and for each round's.
 
-    A policy's replies are in the next round's pairs, or in the final ones. Only the random share counts:
+    A policy's replies are in the next round's pairs, or in the final ones. Only the random pairs count:
     the rest were picked for being hard.
     """
     policies = 1 + sum(round_.policy is not None for round_ in chain.rounds)
@@ -48,9 +48,9 @@ def _row(chain: Chain, round_: Round, drawn: Sequence[Collected | None]) -> list
             # A short reply may come up again word for word.
             fresh = [pair for pair in collected.random if _texts(pair) not in trained]
             key = digest(["accuracy", *model, content_of(as_read(fresh, "", ""))])
-            if key not in chain.ledger.remembered:
-                chain.ledger.remembered[key] = _measure(opened(), fresh) if fresh else None
-            cells.append(chain.ledger.remembered[key] or {"missing": "no random pair with a winner"})
+            if key not in chain.stage_cache.memo:
+                chain.stage_cache.memo[key] = _measure(opened(), fresh) if fresh else None
+            cells.append(chain.stage_cache.memo[key] or {"missing": "no random pair with a winner"})
     return cells
 
 

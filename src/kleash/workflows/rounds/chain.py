@@ -20,26 +20,26 @@ from kleash.stages.ppo import ppo
 from kleash.stages.reward import reward
 from kleash.stages.sft import sft
 from kleash.terminal import note, warn
-from kleash.workflows.rounds.fingerprints import Fingerprints, Known
+from kleash.workflows.rounds.fingerprints import Fingerprinted, Fingerprints
 from kleash.workflows.rounds.inputs import Inputs
-from kleash.workflows.rounds.labels import PAIRS, Collected, Waiting, read_collected, reuse_answers
-from kleash.workflows.rounds.ledger import Ledger, stamp
+from kleash.workflows.rounds.labels import PAIRS, Collected, WaitingForLabels, read_collected, reuse_answers
 from kleash.workflows.rounds.prompts import as_read, keys_of, split_unseen
+from kleash.workflows.rounds.stage_cache import StageCache, stage_key
 
 SFT, FINAL_PAIRS, AUDIT = "sft", "final-pairs", "audit"
 _TRAINERS: dict[str, Callable[..., Any]] = {"sft": sft, "reward": reward, "ppo": ppo, "dpo": dpo}
-_ABOUT_PICKING = ("candidates", "random_share", *COMBINING)
+_PAIR_PICKING_SETTINGS = ("candidates", "random_share", *COMBINING)
 
 
 @dataclass
 class Round:
-    """As much of it as is done."""
+    """One round. Its fields are filled in as its stages finish."""
 
     number: int
     collected: Collected | None = None
     comparisons: list[Comparison] = field(default_factory=list)
-    reward: Known | None = None
-    policy: Known | None = None
+    reward: Fingerprinted | None = None
+    policy: Fingerprinted | None = None
 
     def name(self, stage: str) -> str:
         return f"round-{self.number}/{stage}"
@@ -50,17 +50,17 @@ class Chain:
     recipe: Recipe
     inputs: Inputs
     out: Path
-    ledger: Ledger
+    stage_cache: StageCache
     before_work: Callable[["Chain", str], None]
     """Called before a stage's folder is touched."""
     rounds: list[Round] = field(default_factory=list)
-    start: Known | None = None
+    start: Fingerprinted | None = None
     final: Collected | None = None
     has_worked: bool = False
     is_finished: bool = False
 
     def follow(self) -> None:
-        """Raises `Waiting` where people have yet to label."""
+        """Raises `WaitingForLabels` where people have yet to label."""
         recipe, inputs = self.recipe, self.inputs
         policy = self.start = (
             self._train("sft", SFT, policy=inputs.model) if "sft" in inputs.tables else inputs.model
@@ -83,23 +83,23 @@ class Chain:
             if "reward" in inputs.tables:
                 base = inputs.tables["reward"].get("base", self.start)
                 scorer = round_.reward = self._train("reward", round_.name("reward"), base=base, data=data)
-            signal: dict[str, Any]
+            training_inputs: dict[str, Any]
             if recipe.tuner == "ppo":
-                signal = {
+                training_inputs = {
                     "reward": scorer,
                     "prompts": inputs.prompts.train,
                     "eval_prompts": inputs.prompts.watch,
                 }
             else:
-                signal = self._for_dpo(data)
-            policy = round_.policy = self._tune(round_, policy, signal)
+                training_inputs = self._for_dpo(data)
+            policy = round_.policy = self._tune(round_, policy, training_inputs)
         if recipe.final_pairs:
             self.final = self._collect(FINAL_PAIRS, len(self.rounds) + 1, policy, None, recipe.final_pairs)
         self._audit(policy, scorer if recipe.tuner == "ppo" else None)
         self.is_finished = True
 
     def trained_prompts(self) -> set[str]:
-        """The digests of those that the rounds so far have trained a policy on."""
+        """The digests of the prompts that the rounds so far have trained a policy on."""
         folders = [round_.policy.value for round_ in self.rounds if round_.policy]
         return {one for folder in folders for one in read_json(folder / TRAINED_PROMPTS)["digests"]}
 
@@ -114,25 +114,29 @@ class Chain:
                 }
         return {"data": data}
 
-    def _tune(self, round_: Round, policy: Known, signal: dict[str, Any]) -> Known:
+    def _tune(self, round_: Round, policy: Fingerprinted, training_inputs: dict[str, Any]) -> Fingerprinted:
         tuner = self.recipe.tuner
         reference = self.inputs.tables[tuner].get("reference", self.start)
         if reference == PREVIOUS or reference.fingerprint == policy.fingerprint:
             reference = None  # The policy as it starts, which then needs no second copy.
         seed = self._seed(tuner, round_.number)
-        return self._train(tuner, round_.name(tuner), policy=policy, reference=reference, seed=seed, **signal)
+        return self._train(
+            tuner, round_.name(tuner), policy=policy, reference=reference, seed=seed, **training_inputs
+        )
 
-    def _train(self, stage: str, name: str, **filled: Any) -> Known:
+    def _train(self, stage: str, name: str, **filled: Any) -> Fingerprinted:
         if not (self.out / name / MODEL).is_dir():
             (self.out / name / RESULT).unlink(missing_ok=True)  # Its last checkpoint is exported again.
-        self._do(stage, name, _TRAINERS[stage], {**self.inputs.tables[stage], **filled})
-        return Fingerprints(self.ledger.remembered).made(self.out / name)
+        self._run_stage(stage, name, _TRAINERS[stage], {**self.inputs.tables[stage], **filled})
+        return Fingerprints(self.stage_cache.memo).exported(self.out / name)
 
-    def _collect(self, name: str, number: int, policy: Known, scorer: Known | None, pairs: int) -> Collected:
+    def _collect(
+        self, name: str, number: int, policy: Fingerprinted, scorer: Fingerprinted | None, pairs: int
+    ) -> Collected:
         values = {**self.inputs.tables["collect"], "policy": policy, "prompts": self.inputs.prompts.train}
         values |= {"pairs": pairs, "seed": self._seed("collect", number)}
         if scorer is None:
-            values |= dict.fromkeys(_ABOUT_PICKING)
+            values |= dict.fromkeys(_PAIR_PICKING_SETTINGS)
         else:
             if not {"candidates", "random_share"} & values.keys():
                 values["random_share"] = 1.0  # Picked pairs have not been shown to teach more.
@@ -150,14 +154,14 @@ class Chain:
                     f"The judge failed on {result.failed} of the {result.pairs} pairs of {name}. "
                     "Run the same command again to ask it once more."
                 )
-            reuse_answers(out, self.ledger.replaced(name))
+            reuse_answers(out, self.stage_cache.replaced(name))
             write_json(out / RESULT, {"pairs": result.pairs})
 
         if not (self.out / name / PAIRS).is_file():
             (self.out / name / RESULT).unlink(missing_ok=True)
-        self._do("collect", name, work, values)
+        self._run_stage("collect", name, work, values)
         kept_out = keys_of(self.inputs.prompts.verdict.records)
-        collected = read_collected(self.out / name, self.ledger.replaced(name), kept_out)
+        collected = read_collected(self.out / name, self.stage_cache.replaced(name), kept_out)
         if collected.carried and name != FINAL_PAIRS:
             warn(f"{len(collected.carried)} pairs that people labelled for an earlier {name} still train.")
         if self.recipe.people_label:
@@ -166,32 +170,31 @@ class Chain:
 
     def _wait_for_people(self, name: str, collected: Collected) -> None:
         if missing := collected.missing(self.recipe.plan.enough_labels):
-            raise Waiting(self.out / name / PAIRS, missing)
+            raise WaitingForLabels(self.out / name / PAIRS, missing)
 
-    def _audit(self, policy: Known, scorer: Known | None) -> None:
+    def _audit(self, policy: Fingerprinted, scorer: Fingerprinted | None) -> None:
         filled = {"before": self.start, "after": policy, "prompts": self.inputs.prompts.verdict}
         values = {**self.inputs.tables["audit"], **filled, "reward": scorer}
-        self._do("audit", AUDIT, audit, values)
+        self._run_stage("audit", AUDIT, audit, values)
         if self.recipe.people_judge:
             with within(AUDIT):
-                audit(
-                    **_arguments(values), out=self.out / AUDIT
-                )  # It samples once, and now reads the answers.
+                # The audit has sampled already, so this call only reads the new labels.
+                audit(**_arguments(values), out=self.out / AUDIT)
             self._wait_for_people(AUDIT, read_collected(self.out / AUDIT, (), ()))
 
     def _seed(self, stage: str, number: int) -> int:
         """With one seed, every round would draw the same prompts in the same order."""
         return (self.recipe.settings(stage).seed + number - 1) % 2**63
 
-    def _do(self, stage: str, name: str, work: Callable[..., Any], values: dict[str, Any]) -> None:
+    def _run_stage(self, stage: str, name: str, work: Callable[..., Any], values: dict[str, Any]) -> None:
         given = {**_arguments(values), "out": self.out / name}
         with within(name):
-            now = stamp(validated(STAGES[stage], **given), values)
-            if not self.ledger.is_done(name, now):
+            now = stage_key(validated(STAGES[stage], **given), values)
+            if not self.stage_cache.is_done(name, now):
                 self.has_worked = True
                 self.before_work(self, name)
-                self.ledger.enter(name, now)
-            if self.ledger.is_done(name, now):
+                self.stage_cache.enter(name, now)
+            if self.stage_cache.is_done(name, now):
                 note(f"{name} is finished already.")
                 return
             note(f"\n== {name} ==")
@@ -201,4 +204,4 @@ class Chain:
 def _arguments(values: dict[str, Any]) -> dict[str, Any]:
     """None leaves a setting at its default."""
     given = {key: value for key, value in values.items() if value is not None}
-    return {key: value.value if isinstance(value, Known) else value for key, value in given.items()}
+    return {key: value.value if isinstance(value, Fingerprinted) else value for key, value in given.items()}

@@ -24,39 +24,41 @@ from kleash.settings.shared import Calling
 from kleash.tokenization.templates import transcript
 
 # Smaller files are read every time, since two edits can fall in one tick of a file system's clock.
-_BYTES_WORTH_REMEMBERING = 20_000_000
+_MIN_BYTES_TO_MEMOIZE = 20_000_000
 
 
 @dataclass(frozen=True)
-class Known:
-    """A model or judge as the recipe gives it, and what tells it from any other."""
+class Fingerprinted:
+    """A model or judge as the recipe gives it, with a fingerprint of its content."""
 
     value: Any
     fingerprint: str
     name: str = ""
-    """A judge's, as a file of labels records it."""
+    """For a judge, the name under which a label file records it."""
 
 
 class Fingerprints:
-    def __init__(self, remembered: dict[str, Any]) -> None:
-        self._remembered = remembered
+    def __init__(self, memo: dict[str, Any]) -> None:
+        self._memo = memo
 
-    def made(self, run: Path) -> Known:
+    def exported(self, run: Path) -> Fingerprinted:
         """What a stage exported."""
         manifest = run / MEMBERS / MANIFEST
-        return Known(run, digest([self._folder(run / MODEL), manifest.is_file() and self._file(manifest)]))
+        return Fingerprinted(
+            run, digest([self._folder(run / MODEL), manifest.is_file() and self._file(manifest)])
+        )
 
-    def model(self, value: Any, source: ModelSpec) -> Known:
+    def model(self, value: Any, source: ModelSpec) -> Fingerprinted:
         if not isinstance(source.base, str):
             parts = [fingerprint(source.base), sorted(source.tokenizer.get_vocab().items())]
-            return Known(value, digest([*parts, source.tokenizer.chat_template]))
-        return Known(value, digest(map(self._place, (source.base, *source.adapters))))
+            return Fingerprinted(value, digest([*parts, source.tokenizer.chat_template]))
+        return Fingerprinted(value, digest(map(self._place, (source.base, *source.adapters))))
 
-    def judge(self, spec: Any, settings: Calling) -> Known:
+    def judge(self, spec: Any, settings: Calling) -> Fingerprinted:
         """This also finds what is wrong with the SPEC, short of calling it."""
         if isinstance(spec, str) and spec.startswith("llm:"):
             judge = open_judge(spec, settings, None)
-            return Known(spec, digest([judge.identity]), judge.name)
+            return Fingerprinted(spec, digest([judge.identity]), judge.name)
         found = find_scorer(spec, "--judge", settings, transcript)
         if isinstance(found, tuple):
             source = find_model(found[0], "--judge", settings.trust_remote_code)
@@ -68,16 +70,16 @@ class Fingerprints:
                 column = label_column(source.config, found[1], f"--judge {source.name}")
             label = found[1] if column is None else column
             name = source.title + (f":{found[1]}" if found[1] else "")
-            return Known(spec, digest([self.model(spec, source).fingerprint, label]), name)
+            return Fingerprinted(spec, digest([self.model(spec, source).fingerprint, label]), name)
         if not isinstance(found, FunctionScorer):
-            return Known(spec, digest([found.version]), found.name)
+            return Fingerprinted(spec, digest([found.version]), found.name)
         if callable(spec):
             parts = [found.name, found.version, _bound_values(spec)]
-            return Known(spec, digest(parts), judge_name(spec, found))
+            return Fingerprinted(spec, digest(parts), judge_name(spec, found))
         # The whole file, since a function's helpers and constants are part of what it does.
         place, _, name = os.fspath(spec).rpartition(":")
         code = self._code(place, load_function(place, name, "--judge"))
-        return Known(spec, digest([name, code]), judge_name(spec, found))
+        return Fingerprinted(spec, digest([name, code]), judge_name(spec, found))
 
     def _code(self, place: str, function: Callable[..., Any]) -> str | None:
         if place.endswith(".py"):
@@ -101,16 +103,16 @@ class Fingerprints:
 
     def _file(self, path: Path) -> str:
         status = path.stat() if path.is_file() else None
-        if status is None or status.st_size < _BYTES_WORTH_REMEMBERING:
+        if status is None or status.st_size < _MIN_BYTES_TO_MEMOIZE:
             return file_digest(path)
         key = digest(["file", str(path), status.st_size, status.st_mtime_ns, status.st_ino])
-        if key not in self._remembered:
-            self._remembered[key] = file_digest(path)
-        return self._remembered[key]
+        if key not in self._memo:
+            self._memo[key] = file_digest(path)
+        return self._memo[key]
 
 
 def _bound_values(function: Any) -> list[Any]:
-    """A partial's plain arguments. Other objects have no spelling that outlasts the process."""
+    """A partial's plain arguments. Other objects have no representation that is stable across runs."""
     if not isinstance(function, functools.partial):
         return []
     bound = [*enumerate(function.args), *sorted(function.keywords.items())]

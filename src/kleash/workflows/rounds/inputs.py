@@ -20,23 +20,23 @@ from kleash.settings.recipe_keys import STAGES
 from kleash.supervised.datasets import length_limit
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
-from kleash.workflows.rounds.fingerprints import Fingerprints, Known
-from kleash.workflows.rounds.prompts import Prompts, as_read, divide, keys_of
+from kleash.workflows.rounds.fingerprints import Fingerprinted, Fingerprints
+from kleash.workflows.rounds.prompts import PromptSplit, as_read, keys_of, split_prompts
 
 
 @dataclass(frozen=True)
 class ComparisonFile:
     source: Any
     read: Read[Comparison]
-    """Less the rows on the verdict's prompts."""
+    """Without the rows whose prompts are held out for the verdict."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    model: Known
+    model: Fingerprinted
     tables: Mapping[str, Mapping[str, Any]]
-    """Each stage's settings, with its data as a `Read`, and its models and judge as `Known`."""
-    prompts: Prompts
+    """Each stage's settings, with its data as a `Read`, and its models and judge as `Fingerprinted`."""
+    prompts: PromptSplit
     comparisons: list[ComparisonFile]
     verdict_prompts_in_sft: int
 
@@ -61,10 +61,10 @@ def open_inputs(recipe: Recipe, fingerprints: Fingerprints) -> Inputs:
     compared = {pair.prompt.key for read in files.values() for pair in read.records}
     with within(recipe.name):
         given = tables["audit"].pop("prompts", None), tables.get("ppo", {}).pop("eval_prompts", None)
-        prompts = divide(listed, *given, recipe.tuner == "ppo", demonstrated | compared, plan.seed)
+        prompts = split_prompts(listed, *given, recipe.tuner == "ppo", demonstrated | compared, plan.seed)
     for stage in recipe.tables:
         with within(recipe.place(stage)):
-            _require_a_fit(recipe, stage, prompts)
+            _require_lengths_fit(recipe, stage, prompts)
     kept_out = keys_of(prompts.verdict.records)
     comparisons: list[ComparisonFile] = []
     for stage, read in files.items():
@@ -121,8 +121,8 @@ def _reader(stage: str, key: str) -> Callable[..., Read[Prompt] | Read[Reply] | 
     return read_replies if stage == "sft" else read_comparisons
 
 
-def _require_a_fit(recipe: Recipe, stage: str, prompts: Prompts) -> None:
-    """What a tokenizer and a config can tell. The SFT model will have those of the recipe's model."""
+def _require_lengths_fit(recipe: Recipe, stage: str, prompts: PromptSplit) -> None:
+    """Check what a tokenizer and a config can show. The SFT model will have those of the recipe's model."""
     settings, table, model = recipe.settings(stage), recipe.tables[stage], recipe.plan.model
     if stage == "reward":
         base = find_model(table.get("base", model), "--base", settings.trust_remote_code, settings.tokenizer)

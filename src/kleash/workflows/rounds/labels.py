@@ -12,7 +12,7 @@ from kleash.labelling.store import LabelFile
 from kleash.stages.auditing.people import PAIRS
 
 
-class Waiting(Exception):
+class WaitingForLabels(Exception):
     """The chain can go no further until people have labelled."""
 
     def __init__(self, file: Path, missing: int) -> None:
@@ -28,7 +28,8 @@ class Waiting(Exception):
 class Collected:
     pairs: Sequence[Pair]
     carried: Sequence[Pair]
-    """Labelled by people before something upstream changed. They train, but measure nothing."""
+    """Pairs that people labelled before an earlier stage changed. They are trained on, but not evaluated on.
+    """
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -80,6 +81,6 @@ def reuse_answers(folder: Path, earlier: Iterable[Path]) -> None:
 
 
 def read_collected(folder: Path, earlier: Iterable[Path], kept_out: Collection[str]) -> Collected:
-    """`kept_out` holds the keys of the verdict's prompts, which may have been others back then."""
+    """`kept_out` holds the keys of the verdict's prompts, which may have changed since `earlier`."""
     pairs = LabelFile(folder / PAIRS).pairs()
     return Collected(pairs, [pair for pair in _by_people(earlier, pairs) if pair.prompt.key not in kept_out])

@@ -1,4 +1,4 @@
-"""Which prompts train, which PPO watches, and which are kept from every round for the verdict."""
+"""Split the prompts three ways: for training, for PPO's periodic evaluation, and for the final verdict."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _EVALUATED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptSplit:
     train: Read[Prompt]
     watch: Read[Prompt] | None
     """The same in every round, so that no round is evaluated on what an earlier one trained on."""
@@ -30,7 +30,7 @@ def keys_of(prompts: Sequence[Prompt]) -> set[str]:
 
 
 def as_read(records: Sequence[T], name: str, layout: str) -> Read[T]:
-    """Records in the form that a stage's reader hands on untouched."""
+    """Wrap records as a `Read`, which a stage accepts as data that has already been read."""
     return Read(tuple(records), name, layout, len(records), {})
 
 
@@ -44,17 +44,17 @@ def split_unseen(
     return [p for p in pairs if p.prompt.key not in held], [p for p in pairs if p.prompt.key in held]
 
 
-def divide(
+def split_prompts(
     prompts: Read[Prompt],
     verdict: Read[Prompt] | None,
     watch: Read[Prompt] | None,
-    wants_watch: bool,
+    needs_eval_prompts: bool,
     seen: Collection[str],
     seed: int,
-) -> Prompts:
+) -> PromptSplit:
     """Hold out what is not given, taking first the prompts that are not `seen` in the recipe's other data.
 
-    Each prompt's turn comes from its own text, so that adding a prompt moves few others.
+    Prompts are ordered by a hash of their own text, so that adding a prompt moves few others.
     """
     taken = {prompt.key for given in (verdict, watch) if given for prompt in given.records}
     pool = sorted(keys_of(prompts.records) - taken, key=lambda key: (key in seen, digest([seed, key])))
@@ -74,6 +74,6 @@ def divide(
         verdict, pool = part(prompts, set(pool[:count]), "for the verdict"), pool[count:]
     if watch is not None:
         watch = part(watch, keys_of(watch.records) - keys_of(verdict.records), "to watch")
-    elif wants_watch:
+    elif needs_eval_prompts:
         watch, pool = part(prompts, set(pool[:count]), "to watch"), pool[count:]
-    return Prompts(part(prompts, set(pool), "for training"), watch, verdict)
+    return PromptSplit(part(prompts, set(pool), "for training"), watch, verdict)

@@ -11,16 +11,16 @@ from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, 
 from kleash.settings.recipe_keys import PREVIOUS
 from kleash.workflows.rounds.accuracy import accuracy_table
 from kleash.workflows.rounds.chain import AUDIT, SFT, Chain, Round
-from kleash.workflows.rounds.labels import Waiting
+from kleash.workflows.rounds.labels import WaitingForLabels
 from kleash.workflows.rounds.provenance import describe_judge, describe_labels, label_sources
 
 
 def show_progress(chain: Chain, stage: str) -> None:
-    """Work is about to be done, so what stood for the whole run no longer does."""
+    """A stage is about to run, so withdraw the model and verdict, which no longer describe the whole run."""
     _publish(chain, {**_summary(chain), "working_on": stage}, None)
 
 
-def conclude(chain: Chain, waiting: Waiting | None) -> dict[str, Any]:
+def conclude(chain: Chain, waiting: WaitingForLabels | None) -> dict[str, Any]:
     policies = [round_.policy for round_ in chain.rounds if round_.policy is not None]
     summary = {**_summary(chain), "accuracy": accuracy_table(chain)}
     if policies:
@@ -77,14 +77,14 @@ def _round(chain: Chain, round_: Round) -> dict[str, Any]:
 
 
 def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None:
-    """The summary goes first and comes last, so that it never vouches for files that are not its own."""
+    """The summary is deleted first and written last, so that it never describes files from another run."""
     out = chain.out
     is_whole = (out / REPORT).exists() and (out / MODEL).exists() == (policy is not None)
     if is_whole and (out / ROUNDS).exists() and read_json(out / ROUNDS) == as_plain(summary):
         return
     for name in (ROUNDS, REPORT, VERDICT, SAMPLES, TRAINED_PROMPTS):
         (out / name).unlink(missing_ok=True)
-    _withdraw(out / MODEL)
+    _remove_folder(out / MODEL)
     if policy is not None:
         with atomic(out / MODEL) as partial:
             shutil.copytree(policy / MODEL, partial, copy_function=_link_or_copy)
@@ -100,7 +100,7 @@ def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None
     write_rounds_report(out)
 
 
-def _withdraw(folder: Path) -> None:
+def _remove_folder(folder: Path) -> None:
     """Renamed first, so that a kill cannot leave half a model under the name."""
     leaving = folder.with_name(f".{folder.name}{PARTIAL}")
     shutil.rmtree(leaving, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A user's own file of pairs, made into a label file."""
+"""Convert a user's own file of pairs into a label file, in place or as a copy."""
 
 import os
 from collections import Counter
@@ -19,7 +19,9 @@ from kleash.settings.base import DataSource
 from kleash.settings.reading import Reading
 from kleash.terminal import note, warn
 
-_GIVE_OUT = "Pass --out labels.jsonl: the pairs and their labels go there, and the original stays as it is."
+_USE_OUT_HINT = (
+    "Pass --out labels.jsonl: the pairs and their labels go there, and the original stays as it is."
+)
 
 
 def _sides(row: Row) -> list[tuple[Prompt, str | Chat, str | Chat]]:
@@ -69,8 +71,8 @@ def copy_pairs(source: DataSource, reading: Reading, file: LabelFile) -> None:
     note(f"{added:,} pairs of {stream.name} were added to {file.path}.")
 
 
-def _with_every_key(pair: Pair, raw: Mapping[str, Any]) -> Pair:
-    """Whatever the row says in other words than a label file's is kept as a column."""
+def _with_original_columns(pair: Pair, raw: Mapping[str, Any]) -> Pair:
+    """Keep as extra columns whatever the row has that a label file would not store as it is."""
     own = pair_row(replace(pair, prompt=replace(pair.prompt, columns={})))
     same = [name for name in ("prompt", "reply_a", "reply_b") if raw.get(name) == own[name]]
     columns = {name: value for name, value in raw.items() if name not in same}
@@ -82,28 +84,32 @@ def _converted(path: Path, reading: Reading) -> list[Pair]:
     is_jsonl = stream.format == "JSONL" and path.suffix.lower() in (".jsonl", ".ndjson")
     # A line that is no row, such as a comment, would be lost.
     if not is_jsonl or sum(bool(line.strip()) for line in path.read_bytes().splitlines()) != len(found):
-        raise InputError(f"Labels are kept in a .jsonl file of rows alone, which {path} is not. {_GIVE_OUT}")
+        raise InputError(
+            f"Labels are kept in a .jsonl file of rows alone, which {path} is not. {_USE_OUT_HINT}"
+        )
     for row, pairs in found:
         if stream.layout != LAYOUT and _has_winner(row):
-            raise InputError(f"{row.place} has a winner already, and does not say who gave it. {_GIVE_OUT}")
+            raise InputError(
+                f"{row.place} has a winner already, and does not say who gave it. {_USE_OUT_HINT}"
+            )
         if len(pairs) != 1:
-            raise InputError(f"{row.place} does not hold one pair, and would be lost. {_GIVE_OUT}")
+            raise InputError(f"{row.place} does not hold one pair, and would be lost. {_USE_OUT_HINT}")
     if stream.layout == LAYOUT:
         return [pair for _, (pair,) in found]
-    return [_with_every_key(pair, row.raw) for row, (pair,) in found]
+    return [_with_original_columns(pair, row.raw) for row, (pair,) in found]
 
 
 def open_in_place(source: DataSource, reading: Reading, to_write: bool) -> LabelFile:
     """The label file at that path. A plain JSONL file of unlabelled pairs is first made into one."""
     if not isinstance(source, str | os.PathLike) or not os.path.isfile(Path(source).expanduser()):  # noqa: PTH113
         name = open_rows(source, reading).name
-        raise InputError(f"Labels are kept in a .jsonl file, which {name} is not. {_GIVE_OUT}")
+        raise InputError(f"Labels are kept in a .jsonl file, which {name} is not. {_USE_OUT_HINT}")
     file = LabelFile(source)
     pairs = None if file.is_label_file() else _converted(file.path, reading)
     if (to_write or pairs) and not all(
         os.access(p, os.W_OK) for p in (file.path, file.path.resolve().parent)
     ):
-        raise InputError(f"{file.path}, or its folder, is read-only. {_GIVE_OUT}")
+        raise InputError(f"{file.path}, or its folder, is read-only. {_USE_OUT_HINT}")
     if pairs and file.convert(pairs):
         note(f"{file.path} is now a label file: each row keeps what it had, and gains an id and labels.")
     return file

@@ -1,4 +1,4 @@
-"""What each stage was made from, so that it is done once, and again only when one of those things changes."""
+"""Which settings and inputs each stage was run with, so that it runs again only when one of them changes."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,17 +11,20 @@ from kleash.runs.files import as_plain, read_json, to_json, write_json
 from kleash.runs.folder import FREE_TO_CHANGE, RESULT, digest
 from kleash.settings.base import changed_from_default, recorded
 from kleash.terminal import note
-from kleash.workflows.rounds.fingerprints import Known
+from kleash.workflows.rounds.fingerprints import Fingerprinted
 
-LEDGER = "stages.json"
+STAGES_FILE = "stages.json"
 REPLACED = "replaced"
 # A file of pairs can grow, and keep its labels.
 _MAY_GROW = "pairs"
 
 
-def stamp(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """What decides a stage's result. Defaults are left out, so that a new setting spoils no finished work."""
-    inputs = {key: value.fingerprint for key, value in values.items() if isinstance(value, Known)}
+def stage_key(settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings and inputs that decide a stage's result.
+
+    Defaults are left out, so that a setting added in a later version does not invalidate finished work.
+    """
+    inputs = {key: value.fingerprint for key, value in values.items() if isinstance(value, Fingerprinted)}
     inputs |= {key: content_of(value) for key, value in values.items() if isinstance(value, Read)}
     decisive = set(changed_from_default(settings)) - {*FREE_TO_CHANGE, *inputs}
     chosen = {key: value for key, value in recorded(settings).items() if key in decisive}
@@ -41,58 +44,58 @@ def _content(record: Prompt | Reply | Comparison) -> list[Any]:
     return [*prompt, record.chosen, record.rejected, record.probability, record.margin]
 
 
-class Ledger:
-    """Nothing is deleted. A stale stage moves aside under its stamp, and comes back if that stamp does."""
+class StageCache:
+    """Nothing is deleted. A stale stage is archived under its key, and restored if that key comes back."""
 
     def __init__(self, out: Path) -> None:
         self._out = out
-        self.remembered: dict[str, Any] = {}
-        """Answers that are slow to work out, under a fingerprint of the question."""
+        self.memo: dict[str, Any] = {}
+        """Results that are slow to compute, keyed by a fingerprint of their inputs."""
         self._stages: dict[str, Any] = {}
         self._saved = ""
         self.load()
 
     def load(self) -> None:
-        if (self._out / LEDGER).is_file():
-            stored = read_json(self._out / LEDGER)
+        if (self._out / STAGES_FILE).is_file():
+            stored = read_json(self._out / STAGES_FILE)
             self._stages = stored.get("stages", {})
-            self.remembered.update(stored.get("remembered", {}))
+            self.memo.update(stored.get("remembered", {}))
             self._saved = to_json(stored)
 
     def save(self) -> None:
-        content = {"stages": self._stages, "remembered": self.remembered}
+        content = {"stages": self._stages, "remembered": self.memo}
         if to_json(content) != self._saved:
-            write_json(self._out / LEDGER, content)
+            write_json(self._out / STAGES_FILE, content)
             self._saved = to_json(content)
 
     def is_done(self, name: str, now: Mapping[str, Any]) -> bool:
         return self._stages.get(name) == now and (self._out / name / RESULT).is_file()
 
     def enter(self, name: str, now: Mapping[str, Any]) -> None:
-        """Leave in the stage's folder only work that was begun from this. A kill at any point is safe."""
+        """Make the stage's folder hold only work with the key `now`. It is safe to kill at any point."""
         folder, before = self._out / name, self._stages.get(name)
         if before != now and folder.exists():
             if before is not None and _has_only_grown(before, now):
                 (folder / RESULT).unlink(missing_ok=True)
             else:
-                aside = self._aside(name, before)
-                while aside.exists():
-                    aside = aside.with_name(f"{aside.name}+")
-                _move(folder, aside)
-                reason = "; ".join(_changes(before, now)) if before else f"{LEDGER} does not know it"
-                note(f"{name} is stale: {reason}. It is kept as {aside}.")
+                archived = self._archive_path(name, before)
+                while archived.exists():
+                    archived = archived.with_name(f"{archived.name}+")
+                _move(folder, archived)
+                reason = "; ".join(_changes(before, now)) if before else f"{STAGES_FILE} does not know it"
+                note(f"{name} is stale: {reason}. It is kept as {archived}.")
         self._stages[name] = now
         self.save()
-        if not folder.exists() and self._aside(name, now).exists():
-            _move(self._aside(name, now), folder)
+        if not folder.exists() and self._archive_path(name, now).exists():
+            _move(self._archive_path(name, now), folder)
             note(f"{name} was made from these inputs before, and is back from {REPLACED}.")
 
     def replaced(self, name: str) -> list[Path]:
         """The stage's earlier versions."""
         return sorted((self._out / REPLACED).glob(f"{name}-*"))
 
-    def _aside(self, name: str, stamp: Mapping[str, Any] | None) -> Path:
-        return self._out / REPLACED / f"{name}-{digest([stamp])[:8]}"
+    def _archive_path(self, name: str, stage_key: Mapping[str, Any] | None) -> Path:
+        return self._out / REPLACED / f"{name}-{digest([stage_key])[:8]}"
 
 
 def _move(folder: Path, to: Path) -> None:
