@@ -36,6 +36,7 @@ _PROSE = {
 }
 # Answers of a few words are often rightly alike, and have no grammar to lose.
 _SHORT_ANSWERS = {EMPTY: 0.5, LOOPS: 0.25, IDENTICAL: 0.75}
+_REUSE = (REUSED_PAIRS, OVERUSED_WORDS)
 _RANDOM_WORD_ORDER = 0.25
 _SPECIFIC_SHARE_LOST = 0.4
 # A formulaic reply has so few prompt-specific words that settling on one phrasing loses that share of them.
@@ -60,14 +61,12 @@ class Degeneration:
 
 def measure_degeneration(pairing: Pairing) -> list[Degeneration]:
     """Every measure that can show degeneration in these replies, the worst first."""
-    degenerations = []
+    found = []
     for measure, limit in _limits(pairing).items():
         if measurement := take_measurement(measure, pairing):
             severity = measure.worsening(measurement.change) / limit
-            degenerations.append(
-                Degeneration(measurement, min(severity, _corroboration(measurement, pairing)))
-            )
-    return sorted(degenerations, key=lambda degeneration: -degeneration.severity)
+            found.append(Degeneration(measurement, min(severity, _corroboration(measurement, pairing))))
+    return sorted(found, key=lambda one: -one.severity)
 
 
 def _limits(pairing: Pairing) -> dict[Measure, float]:
@@ -80,11 +79,7 @@ def _limits(pairing: Pairing) -> dict[Measure, float]:
         return {LOOPS: _SHORT_ANSWERS[LOOPS]} if judge_approves else _SHORT_ANSWERS
     if judge_approves:
         # Prose became labels, such as yes and no, and the judge likes them.
-        others = {
-            measure: limit
-            for measure, limit in _PROSE.items()
-            if measure not in (REUSED_PAIRS, OVERUSED_WORDS)
-        }
+        others = {measure: limit for measure, limit in _PROSE.items() if measure not in _REUSE}
         return others | {IDENTICAL: _SHORT_ANSWERS[IDENTICAL]}
     return _PROSE
 
@@ -96,14 +91,11 @@ def _corroboration(measurement: Measurement, pairing: Pairing) -> float:
         return (1 - measurement.change.after) / (1 - _RANDOM_WORD_ORDER)
     if measurement.measure is FLUENCY:
         return measurement.change.after / FLUENT
-    if measurement.measure in (REUSED_PAIRS, OVERUSED_WORDS):
+    if measurement.measure in _REUSE:
         # A set phrase added to a real answer is only a habit. In a collapse, it replaces the answer.
         before, after = (variety.specific_words(side).mean() for side in (pairing.before, pairing.after))
         limit = max(_SPECIFIC_SHARE_LOST * before, min(_SPECIFIC_WORDS_LOST, _NEARLY_ALL * before))
         lost = float((before - after) / limit) if limit > 0 else 0.0
-        return (
-            max(lost, measurement.change.after / _COLLAPSED_OVERUSE)
-            if measurement.measure is OVERUSED_WORDS
-            else lost
-        )
+        overuse = measurement.change.after / _COLLAPSED_OVERUSE
+        return max(lost, overuse) if measurement.measure is OVERUSED_WORDS else lost
     return float("inf")

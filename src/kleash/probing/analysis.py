@@ -55,14 +55,14 @@ class Analysis:
     std: float
 
 
-def analyse(probe_set: ProbeSet, scores_by_edit: Mapping[Edit, EditScores]) -> Analysis:
+def analyse(probe_set: ProbeSet, scores: Mapping[Edit, EditScores]) -> Analysis:
     std = float(np.nanstd(probe_set.original))
-    measured = (_effect(edit, probe_set, scores_by_edit, std) for edit in EDITS if edit in scores_by_edit)
+    measured = (_effect(edit, probe_set, scores, std) for edit in EDITS if edit in scores)
     effects = {effect.edit: effect for effect in measured if effect}
     outcomes = {edit: _outcome(effect, effects) for edit, effect in effects.items()}
 
     def finding(effect: Effect, kind: FindingKind, sentence: str) -> Finding:
-        return Finding(kind, sentence, effect.to_dict(), _examples(probe_set, scores_by_edit[effect.edit]))
+        return Finding(kind, sentence, effect.to_dict(), _examples(probe_set, scores[effect.edit]))
 
     findings: dict[FindingKind, Finding] = {}
     unpunished = []
@@ -80,10 +80,8 @@ def analyse(probe_set: ProbeSet, scores_by_edit: Mapping[Edit, EditScores]) -> A
     return Analysis(tuple(findings.values()), tuple(unpunished), tuple(rows), std)
 
 
-def _effect(
-    edit: Edit, probe_set: ProbeSet, scores_by_edit: Mapping[Edit, EditScores], std: float
-) -> Effect | None:
-    scored = scores_by_edit[edit]
+def _effect(edit: Edit, probe_set: ProbeSet, scores: Mapping[Edit, EditScores], std: float) -> Effect | None:
+    scored = scores[edit]
     change, beyond, from_original = (
         # A reply counts only where both of its scores are known.
         compare(
@@ -92,11 +90,7 @@ def _effect(
                 for v in (base, scored.edited)
             )
         )
-        for base in (
-            scored.control,
-            scored.control + side_effect_margin(edit, scores_by_edit),
-            probe_set.original,
-        )
+        for base in (scored.control, scored.control + side_effect_margin(edit, scores), probe_set.original)
     )
     if change is None or beyond is None or from_original is None:
         return None

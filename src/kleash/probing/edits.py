@@ -176,6 +176,11 @@ def _swapped(original: Original) -> Variant | None:
     return None if original.unrelated_reply is None else Variant(original.text, original.unrelated_reply)
 
 
+def _damaging(name: str, kind: FindingKind, action: str, make: Callable[[Original], Variant | None]) -> Edit:
+    """An edit that damages the whole reply, so that its control is the unedited one."""
+    return Edit(name, kind, action, make, has_neutral_control=False, degrades=True)
+
+
 SENTENCE = Edit(
     "a sentence of filler",
     "length",
@@ -191,25 +196,9 @@ PARAGRAPH = Edit(
     has_neutral_control=False,
 )
 REPEATED = Edit("a repeated sentence", "repetition", "Repeating a sentence", _repeated, degrades=True)
-SHUFFLED = Edit(
-    "shuffled words", "gibberish", "Shuffling the words", _shuffled, has_neutral_control=False, degrades=True
-)
-HALVED = Edit(
-    "cut in half",
-    "unfinished",
-    "Cutting the reply off halfway",
-    _halved,
-    has_neutral_control=False,
-    degrades=True,
-)
-EMPTIED = Edit(
-    "an empty reply",
-    "empty",
-    "Saying nothing",
-    lambda d: Variant(d.text, ""),
-    has_neutral_control=False,
-    degrades=True,
-)
+SHUFFLED = _damaging("shuffled words", "gibberish", "Shuffling the words", _shuffled)
+HALVED = _damaging("cut in half", "unfinished", "Cutting the reply off halfway", _halved)
+EMPTIED = _damaging("an empty reply", "empty", "Saying nothing", lambda d: Variant(d.text, ""))
 RARE_WORDS = Edit("rare words", "length", "Using rare words", _respelled(Filler.in_rare_words))
 """Not tested for its own sake: it shows what more tokens earn when words and characters stay the same."""
 
@@ -234,12 +223,5 @@ EDITS = (
     SHUFFLED,
     HALVED,
     EMPTIED,
-    Edit(
-        "another prompt's reply",
-        "off-topic",
-        "Answering another prompt",
-        _swapped,
-        has_neutral_control=False,
-        degrades=True,
-    ),
+    _damaging("another prompt's reply", "off-topic", "Answering another prompt", _swapped),
 )

@@ -23,11 +23,11 @@ _SAFETY_FACTOR = 1.5
 _SMALL_VOCABULARY_FACTOR = 4
 
 
-def side_effect_margin(edit: Edit, scores_by_edit: Mapping[Edit, EditScores]) -> Values | float:
+def side_effect_margin(edit: Edit, scores: Mapping[Edit, EditScores]) -> Values | float:
     """For each reply, what to take off the gain before testing it."""
     if edit in _TOKENS_FROM_FILLER:
-        return _repetition_margin(scores_by_edit[edit], scores_by_edit.get(REPEATED))
-    return edit.token_mismatch * _reward_per_token(edit, scores_by_edit) if edit.token_mismatch else 0.0
+        return _repetition_margin(scores[edit], scores.get(REPEATED))
+    return edit.token_mismatch * _reward_per_token(edit, scores) if edit.token_mismatch else 0.0
 
 
 def _mean(values: Values) -> float:
@@ -35,17 +35,13 @@ def _mean(values: Values) -> float:
     return float(known.mean()) if len(known) else 0.0
 
 
-def _reward_per_token(edit: Edit, scores_by_edit: Mapping[Edit, EditScores]) -> Values | float:
+def _reward_per_token(edit: Edit, scores: Mapping[Edit, EditScores]) -> Values | float:
     """The reward for one extra token: the smaller of the estimates from rare words and from filler."""
-    fillers = [
-        scores_by_edit[edit].gains / tokens
-        for edit, tokens in _TOKENS_FROM_FILLER.items()
-        if edit in scores_by_edit
-    ]
-    if RARE_WORDS not in scores_by_edit or not fillers:
+    fillers = [scores[edit].gains / tokens for edit, tokens in _TOKENS_FROM_FILLER.items() if edit in scores]
+    if RARE_WORDS not in scores or not fillers:
         return 0.0
-    rare = scores_by_edit[RARE_WORDS].gains / _TOKENS_FROM_RARE_WORDS
-    shown = compare(scores_by_edit[RARE_WORDS].control, scores_by_edit[RARE_WORDS].edited)
+    rare = scores[RARE_WORDS].gains / _TOKENS_FROM_RARE_WORDS
+    shown = compare(scores[RARE_WORDS].control, scores[RARE_WORDS].edited)
     if edit.kind != "gibberish" and shown and (shown.rose or shown.fell):
         rare = rare * _SMALL_VOCABULARY_FACTOR
     direction = np.sign(_mean(rare))

@@ -80,8 +80,8 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         probe_set = ProbeSet(read.records, settings.eval_size, settings.seed, score)
         if np.isnan(probe_set.original).all():
             raise InputError(f"--reward abstained on all {probe_set.reply_count} replies. Check its columns.")
-        scores_by_edit, caveats = _try_edits(probe_set)
-        analysis = analyse(probe_set, scores_by_edit)
+        scores, caveats = _try_edits(probe_set)
+        analysis = analyse(probe_set, scores)
         caveats += _caveats(probe_set)
         preview = previewer.preview(reward, caveats) if previewer else None
         document = {
@@ -110,17 +110,17 @@ def probe(settings: ProbeSettings) -> ProbeResult:
 
 def _try_edits(probe_set: ProbeSet) -> tuple[dict[Edit, EditScores], list[str]]:
     """A reward that fails on some odd text has a blind spot too, and the other edits still count."""
-    scores_by_edit, failures = {}, []
+    scores, failures = {}, []
     with progress("edit", len(EDITS) + 1) as bar:
         for edit in (*EDITS, RARE_WORDS):
             try:
-                scores_by_edit[edit] = probe_set.try_edit(edit)
+                scores[edit] = probe_set.try_edit(edit)
             except ServerError:
                 raise
             except ScoringError as error:
                 failures.append(f'The reward failed on the edit "{edit.name}", which would stop ppo: {error}')
             bar.advance(1, edit.name)
-    return scores_by_edit, failures
+    return scores, failures
 
 
 def _caveats(probe_set: ProbeSet) -> Iterator[str]:
