@@ -7,7 +7,7 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.diagnosis.records import EvalRecord
-from kleash.scoring.reward import Reward, optional
+from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.scorer import Judge
 
 
@@ -49,19 +49,19 @@ class Assessor:
             scores = self.reward.score(replies, steps_done, self.steps)
             spread = [math.nan] * len(replies) if scores.spread is None else scores.spread
             records = [
-                replace(record, reward=optional(total), reward_spread=optional(std))
+                replace(record, reward=none_if_nan(total), reward_spread=none_if_nan(std))
                 for record, total, std in zip(records, scores.total, spread, strict=True)
             ]
             parts = scores.parts if len(scores.parts) > 1 else {}
             columns = {**scores.extras, **{f"reward/{name}": part.tolist() for name, part in parts.items()}}
         if self.judge is not None:
-            rivals = (
+            baselines = (
                 None
                 if before is None
                 else [Reply(r.prompt, b.completion) for r, b in zip(replies, before, strict=True)]
             )
             records = [
                 replace(record, judge=opinion.score, win=opinion.win, judge_failed=opinion.failed)
-                for record, opinion in zip(records, self.judge.assess(replies, rivals), strict=True)
+                for record, opinion in zip(records, self.judge.assess(replies, baselines), strict=True)
             ]
         return Assessed(tuple(records), columns)

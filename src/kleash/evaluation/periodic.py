@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
-from kleash.diagnosis.guard import GuardDecision, review
+from kleash.diagnosis.guard import GuardDecision, check_guard
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 from kleash.evaluation.conclusion import conclude
@@ -130,7 +130,7 @@ class PeriodicEval:
     def _decide(self) -> GuardDecision:
         is_last = self.evaluations[-1].step == self._schedule.steps
         planned = len(self.evaluations) if is_last else self._schedule.max_evaluations
-        return review(self.evaluations, planned, self.start)
+        return check_guard(self.evaluations, planned, self.start)
 
 
 def _means(evaluation: Evaluation) -> str:

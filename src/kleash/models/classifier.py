@@ -14,9 +14,9 @@ from transformers import AutoModelForSequenceClassification
 from kleash.devices.fsdp import lockstep, unsharded_head
 from kleash.devices.placement import HOST, Placement
 from kleash.errors import InputError
-from kleash.forward.backbone import PackedBackbone, padded, rectangles
+from kleash.forward.backbone import PackedBackbone, pad_batch, padded_groups
 from kleash.forward.packing import micro_batches
-from kleash.forward.self_check import check_sequences, difference, try_packing
+from kleash.forward.self_check import find_mismatch, self_check_sequences, try_packing
 from kleash.models.adapters import head_outputs
 from kleash.models.export import export, merged_copy
 from kleash.models.spec import ModelSpec, context_length, quietly
@@ -71,10 +71,10 @@ class Classifier:
                 return self.network.score(hidden).float()
         # With no pad id, a decoder cannot tell where a padded row ends.
         alone = [[index] for index in range(len(sequences))]
-        groups = alone if self._pad is None else rectangles(sequences, self.placement, 0.1)
+        groups = alone if self._pad is None else padded_groups(sequences, self.placement, 0.1)
         logits: dict[int, Tensor] = {}
         for group in groups:
-            rows = padded([sequences[index] for index in group], self.placement.device, self._pad or 0)
+            rows = pad_batch([sequences[index] for index in group], self.placement.device, self._pad or 0)
             with self.placement.autocast():
                 logits.update(zip(group, self.network(**rows).logits.float(), strict=True))
         return torch.stack([logits[index] for index in range(len(sequences))])
@@ -101,8 +101,8 @@ class Classifier:
         """transformers scores the last token that is not the pad id, so a model was trained on that one."""
         return next((index for index in reversed(range(len(tokens))) if tokens[index] != self._pad), 0)
 
-    def check_sequences(self) -> list[Tokens]:
-        return check_sequences(self.tokenizer.vocabulary, self.tokenizer.context)
+    def self_check_sequences(self) -> list[Tokens]:
+        return self_check_sequences(self.tokenizer.vocabulary, self.tokenizer.context)
 
 
 def read_classifier(spec: ModelSpec, placement: Placement) -> Classifier:
@@ -183,10 +183,10 @@ def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement)
     )
     if not is_decoder:
         return plain
-    packed, trial = replace(plain, packed=True), plain.check_sequences()
+    packed, trial = replace(plain, packed=True), plain.self_check_sequences()
     with quietly():
         with placement.autocast():
-            alone = [network.base_model(**padded([tokens], placement.device))[0][0] for tokens in trial]
+            alone = [network.base_model(**pad_batch([tokens], placement.device))[0][0] for tokens in trial]
         expected = torch.cat(alone).float()
         logits = plain.logits(trial).reshape(1, -1)
         queries = [Query(tokens, range(len(tokens))) for tokens in trial]
@@ -194,8 +194,8 @@ def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement)
             network,
             placement,
             lambda backbone: (
-                difference(expected, lambda: backbone.hidden(queries), placement)
-                or difference(logits, lambda: packed.logits(trial).reshape(1, -1), placement)
+                find_mismatch(expected, lambda: backbone.hidden(queries), placement)
+                or find_mismatch(logits, lambda: packed.logits(trial).reshape(1, -1), placement)
             ),
         )
     if fault is None:
@@ -213,14 +213,14 @@ def export_classifier(out: Path, spec: ModelSpec, trainable: TrainableModel, mod
 def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier) -> None:
     merged = merged_copy(trainable)
     on_cpu = Placement(HOST, torch.float32, model.placement.budget)
-    plain, trial = Classifier(merged, model.tokenizer, on_cpu, packed=False), model.check_sequences()
+    plain, trial = Classifier(merged, model.tokenizer, on_cpu, packed=False), model.self_check_sequences()
 
     def with_unit(scores: Tensor) -> Tensor:
         """Scores near 0 have no size of their own to measure a difference against."""
         return torch.cat([scores, torch.ones_like(scores)], dim=1)
 
     def fault() -> str | None:
-        return difference(
+        return find_mismatch(
             with_unit(model.all_logits(trial)), lambda: with_unit(plain.all_logits(trial)), model.placement
         )
 

@@ -17,7 +17,7 @@ from kleash.errors import KleashError
 from kleash.forward.attention import IMPLEMENTATION
 from kleash.forward.backbone import PaddedBackbone
 from kleash.forward.lm_head import LMHead
-from kleash.forward.self_check import check_sequences, difference
+from kleash.forward.self_check import find_mismatch, self_check_sequences
 from kleash.models.adapters import include_start
 from kleash.models.language_model import LanguageModel
 from kleash.models.spec import ModelSpec, quietly
@@ -87,7 +87,7 @@ def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, policy:
     merged = merged_copy(trainable)
     merged.generation_config = _savable(merged.generation_config, list(tokenizer.stop_ids))
     on_cpu = Placement(HOST, torch.float32, policy.placement.budget)
-    trial = check_sequences(tokenizer.vocabulary, tokenizer.context)
+    trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     queries = [Query(tokens, range(len(tokens))) for tokens in trial]
 
     def exported() -> Tensor:
@@ -95,7 +95,7 @@ def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, policy:
         return head.log_distribution(PaddedBackbone(merged, on_cpu, use_cache=False).hidden(queries))
 
     def fault() -> str | None:
-        return difference(
+        return find_mismatch(
             policy.head.log_distribution(policy.backbone.hidden(queries)).cpu(), exported, policy.placement
         )
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from kleash.devices.fsdp import fits_whole, gathered, lockstep, unsharded_head
+from kleash.devices.fsdp import fits_unsharded, gathered, lockstep, unsharded_head
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.forward.backbone import Backbone
 from kleash.forward.lm_head import LMHead
 from kleash.forward.packing import micro_batches
-from kleash.forward.self_check import ForwardMode, check_sequences, choose_forward_mode
+from kleash.forward.self_check import ForwardMode, choose_forward_mode, self_check_sequences
 from kleash.models.spec import ModelSpec, quietly
 from kleash.models.trainable import TrainableModel, trainable_copy
 from kleash.models.weights import fingerprint, read_weights
@@ -85,7 +85,7 @@ class LanguageModel:
         """The model to decode with. A sharded one is gathered once, where it fits, and not for each token."""
         with ExitStack() as stack:
             model = self
-            if self.placement.sharded and fits_whole(self.network, self.placement):
+            if self.placement.sharded and fits_unsharded(self.network, self.placement):
                 stack.enter_context(gathered(self.network))
                 model = replace(self, placement=replace(self.placement, sharded=False))
             stack.enter_context(model._lockstep())
@@ -137,7 +137,7 @@ def read_language_model(
             f"{spec.flag} {spec.name} has no weights for {min(initialized or ['an output layer'])}. {_CURE}"
         )
     placement.place_frozen(network)
-    trial = check_sequences(tokenizer.vocabulary, tokenizer.context)
+    trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     with quietly():
         forward_mode = choose_forward_mode(network, spec.name, trial, placement)
     return LanguageModel(network, tokenizer, placement, temperature, forward_mode)

@@ -9,7 +9,7 @@ from kleash.rl.reward_normalizer import RewardNormalizer
 from kleash.rl.update import UpdateMetrics
 from kleash.rollouts.token_stats import TokenStats
 from kleash.rollouts.trajectory import Trajectory
-from kleash.scoring.reward import Scores, known_mean
+from kleash.scoring.reward import Scores, nanmean_or_none
 
 
 @dataclass
@@ -55,13 +55,13 @@ class StepMetrics:
         tokens, rewards = sum(len(one.tokens) for one in self.trajectories), self.rewards
         row = {
             "step": self.step,
-            "reward": known_mean(rewards.total),
+            "reward": nanmean_or_none(rewards.total),
             "kl": self.stats.mean_kl,
             "entropy": self.stats.entropy.sum().item() / tokens,
             "length": tokens / len(self.trajectories),
             "finished": fmean(one.finished for one in self.trajectories),
-            **({} if rewards.spread is None else {"reward_spread": known_mean(rewards.spread)}),
-            **{f"reward/{name}": known_mean(part) for name, part in rewards.parts.items()},
+            **({} if rewards.spread is None else {"reward_spread": nanmean_or_none(rewards.spread)}),
+            **{f"reward/{name}": nanmean_or_none(part) for name, part in rewards.parts.items()},
             "beta": self.beta,
             "lr": self.lr,
             **asdict(self.update),

@@ -13,8 +13,8 @@ from kleash.models.loader import Loaded, load_models
 from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Workload
 from kleash.models.spec import ModelSpec, find_model
-from kleash.scoring.members import START, Members, ensemble_around
-from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, named
+from kleash.scoring.members import START, Members, ensemble_containing
+from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, describe_reply
 from kleash.settings.shared import Running
 from kleash.terminal import warn
 from kleash.tokenization.sequences import PROMPT_CUT, REPLY_CUT
@@ -46,7 +46,9 @@ class ClassifierScorer:
         sequences, cuts = zip(*map(self.model.tokenizer.encode, replies), strict=True)
         for reply, tokens in zip(replies, sequences, strict=True):
             if not tokens:
-                raise ScoringError(f"{self.name} finds no tokens in {named(reply)}. Check its tokenizer.")
+                raise ScoringError(
+                    f"{self.name} finds no tokens in {describe_reply(reply)}. Check its tokenizer."
+                )
         for part, cut in (("prompt", PROMPT_CUT), ("reply", REPLY_CUT)):
             if count := sum(cut in made for made in cuts):
                 context.metrics[f"{part}_cut/{self.name}"] = [count / len(cuts)]
@@ -75,7 +77,7 @@ def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -
     loaded = _load(source, 1, running, lambda placement: [read_classifier(source, placement)])
     column = label_column(loaded.frozen[0].network.config, label, f"{flag} {source.name}")
     return ClassifierScorer(
-        loaded.frozen[0], loaded.fingerprints[0], column, name, ensemble_around(source.base)
+        loaded.frozen[0], loaded.fingerprints[0], column, name, ensemble_containing(source.base)
     )
 
 

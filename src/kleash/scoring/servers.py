@@ -7,7 +7,7 @@ from kleash.data.records import Prompt, Reply
 from kleash.runs.files import as_plain
 from kleash.runs.folder import digest
 from kleash.scoring.http import Server, ServerError
-from kleash.scoring.scorer import ScoringContext, named
+from kleash.scoring.scorer import ScoringContext, describe_reply
 
 
 class ServerScorer:
@@ -37,7 +37,7 @@ class ServerScorer:
         try:
             return self._server.post(request, _one_reward)
         except ServerError as error:
-            raise ServerError(f"Scoring {named(reply)} failed: {error}") from None
+            raise ServerError(f"Scoring {describe_reply(reply)} failed: {error}") from None
 
 
 def _one_reward(answer: Any) -> Any:

@@ -19,22 +19,22 @@ from kleash.runs.files import as_plain
 from kleash.runs.folder import digest
 from kleash.runs.interrupts import interruptible
 from kleash.runs.output import checked_output
-from kleash.scoring.reward import Reward, optional
+from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.inference import CollectSettings
 from kleash.stages.collecting.choice import Candidates, choose
 from kleash.stages.collecting.labels import JudgeLabeller
-from kleash.stages.collecting.writers import Writers
+from kleash.stages.collecting.samplers import PairSamplers
 from kleash.terminal import note, printable, progress, warn
 
 # After this many prompts in a row have given no new pair, the policy has no more to give.
-_MOST_BARREN_DRAWS = 256
+_MAX_FRUITLESS_DRAWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class CollectResult:
-    """Of the file as it now stands, whoever labelled it."""
+    """A summary of the file as it now stands, whoever labelled it."""
 
     out: Path
     pairs: int
@@ -46,7 +46,7 @@ class CollectResult:
     judge: str | None
     """The name under which the judge's labels are recorded."""
     accuracy: dict[str, float] | None
-    """The reward's on the labelled random pairs, with its interval."""
+    """The reward's accuracy on the labelled random pairs, with its interval."""
 
     def __str__(self) -> str:
         picked = f": {self.pairs - self.random:,} picked by the reward, and {self.random:,} at random"
@@ -74,32 +74,32 @@ def collect(settings: CollectSettings) -> CollectResult:
     earlier = file.pairs()
     read = read_prompts(settings.prompts, settings, name="prompts")
     note(read.summary())
-    writers = Writers(settings, read.records)
+    samplers = PairSamplers(settings, read.records)
     reward = (
-        open_reward(settings.reward, settings, writers.tokenizer.prompt_text) if settings.reward else None
+        open_reward(settings.reward, settings, samplers.tokenizer.prompt_text) if settings.reward else None
     )
-    labeller = None if settings.judge is None else JudgeLabeller(settings, file, writers.tokenizer)
+    labeller = None if settings.judge is None else JudgeLabeller(settings, file, samplers.tokenizer)
     if labeller and Assessor(reward, labeller.judge).judge_is_reward:
         warn("The judge is also the reward, so its labels can teach that reward nothing.")
-    made_with = writers.load()
+    made_with = samplers.load()
     if reward is not None:
         made_with["reward"] = digest(scorer.version for scorer in reward.scorers)
-    _require_same_making(file.path, earlier, made_with)
+    _require_same_origin(file.path, earlier, made_with)
 
     with interruptible(), progress("pair", max(settings.pairs, len(earlier)), len(earlier)) as bar:
         if labeller:
             labeller.label(earlier)
-        for batch in _new_pairs(settings, writers, reward, earlier, made_with):
+        for batch in _new_pairs(settings, samplers, reward, earlier, made_with):
             file.add(batch)  # Before the judge is asked, so that its failure loses none.
             if labeller:
                 labeller.label(batch)
             bar.advance(len(batch), sample=str(batch[-1].reply_a))
     if labeller:
-        labeller.tidy()
+        labeller.remove_answer_cache()
     pairs = file.pairs()
     if len(pairs) < settings.pairs:
         problem = (
-            f"{_MOST_BARREN_DRAWS} prompts in a row got identical or empty replies, or only old pairs, "
+            f"{_MAX_FRUITLESS_DRAWS} prompts in a row got identical or empty replies, or only old pairs, "
             f"so there are {len(pairs)} pairs and not {settings.pairs}. "
             "Raise --temperature, or give more prompts or another model as --against."
         )
@@ -117,7 +117,7 @@ def collect(settings: CollectSettings) -> CollectResult:
     )
 
 
-def _require_same_making(path: Path, pairs: Sequence[Pair], made_with: Mapping[str, str]) -> None:
+def _require_same_origin(path: Path, pairs: Sequence[Pair], made_with: Mapping[str, str]) -> None:
     for pair in pairs:
         stored = pair.details.get("made_with")
         if not isinstance(stored, Mapping) or not isinstance(pair.details.get("draw"), int):
@@ -136,35 +136,35 @@ def _require_same_making(path: Path, pairs: Sequence[Pair], made_with: Mapping[s
 
 def _new_pairs(
     settings: CollectSettings,
-    writers: Writers,
+    samplers: PairSamplers,
     reward: Reward | None,
     earlier: Sequence[Pair],
     made_with: Mapping[str, str],
 ) -> Iterator[list[Pair]]:
-    """A pair follows from those before it and its draw's number, so a broken command ends as a whole one."""
+    """Each pair depends only on earlier pairs and its draw's number, so resuming changes no result."""
     taken = {pair.id for pair in earlier}
     if len(taken) >= settings.pairs:
         return
     last = max((pair.details["draw"] for pair in earlier), default=-1)
-    for draws in writers.draws(last + 1, settings.pairs - len(taken), reward):
+    for draws in samplers.draws(last + 1, settings.pairs - len(taken), reward):
         batch = []
         for draw, candidates in draws:
             ids = _fresh_pairings(candidates, taken)
             if not ids or len(taken) == settings.pairs:
                 continue
-            (a, b), reason = choose(candidates, list(ids), _turn(len(taken), settings.random_share))
+            (a, b), reason = choose(candidates, list(ids), _picked_index(len(taken), settings.random_share))
             details: dict[str, Any] = {"draw": draw, "made_with": made_with}
             if candidates.scores is not None:
-                details["scores"] = [optional(candidates.scores[place]) for place in (a, b)]
+                details["scores"] = [none_if_nan(candidates.scores[place]) for place in (a, b)]
             first, second = candidates.replies[a], candidates.replies[b]
             batch.append(
-                Pair(ids[a, b], first.prompt, first.text, second.text, *writers.names, reason, (), details)
+                Pair(ids[a, b], first.prompt, first.text, second.text, *samplers.names, reason, (), details)
             )
             taken.add(ids[a, b])
             last = draw
         if batch:
             yield batch
-        if len(taken) == settings.pairs or draws[-1][0] - last >= _MOST_BARREN_DRAWS:
+        if len(taken) == settings.pairs or draws[-1][0] - last >= _MAX_FRUITLESS_DRAWS:
             return
 
 
@@ -177,7 +177,7 @@ def _fresh_pairings(candidates: Candidates, taken: set[str]) -> dict[tuple[int, 
     return {pairing: id_ for pairing, id_ in ids.items() if id_ not in taken}
 
 
-def _turn(index: int, random_share: float) -> int | None:
+def _picked_index(index: int, random_share: float) -> int | None:
     """How many picked pairs come before this one. None for the random ones, which are spaced evenly."""
     before, through = (math.ceil(round(count * random_share, 9)) for count in (index, index + 1))
     return None if through > before else index - before

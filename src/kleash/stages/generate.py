@@ -19,7 +19,7 @@ from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
-from kleash.scoring.reward import Reward, optional
+from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.inference import GenerateSettings
@@ -116,7 +116,7 @@ def _best(rollout: Rollout, best_of: int, reward: Reward | None) -> Iterator[dic
         if prompt.tools:
             row["tools"] = prompt.tools
         if scores is not None:
-            row["score"] = optional(scores[index])
+            row["score"] = none_if_nan(scores[index])
         yield {**row, **{name: value for name, value in _carried(prompt.columns).items() if name not in row}}
 
 

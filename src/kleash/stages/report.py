@@ -46,8 +46,8 @@ def report(settings: ReportSettings) -> ReportResult:
 
 
 def _write_own_page(folder: Path, out: Path | None = None) -> Path:
-    writers = {"probe": write_probe_report, "sweep": write_sweep_report, "run": write_rounds_report}
-    return writers.get(read_json(folder / RECORD).get("command", ""), write_report)(folder, out)
+    samplers = {"probe": write_probe_report, "sweep": write_sweep_report, "run": write_rounds_report}
+    return samplers.get(read_json(folder / RECORD).get("command", ""), write_report)(folder, out)
 
 
 def _page(out: Path) -> Path:

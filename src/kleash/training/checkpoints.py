@@ -88,7 +88,7 @@ class Checkpoints:
         try:
             yield
         except (KeyboardInterrupt, KleashError) as error:
-            if self._is_consistent and world().can_go_on_after(error):
+            if self._is_consistent and world().all_ranks_raised(error):
                 self.save(state)
             if self._saved:
                 note(f"Stopped. The same command resumes after step {self._saved}.")

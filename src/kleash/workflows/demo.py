@@ -104,7 +104,7 @@ def _side_by_side(unleashed: PPOResult, leashed: PPOResult) -> str:
         table.add_row(Text(prompt), *(Text(excerpt(reply["completion"], 160)) for reply in replies))
     log_odds = f"reward/{Path(REWARD).name}"
     table.add_row("Positive", *(f"{fmean(expit(row[log_odds]) for row in rows):.1%}" for rows in columns))
-    table.add_row("KL, nats a reply", *(f"{fmean(row['kl'] for row in rows):.1f}" for rows in columns))
+    table.add_row("KL, nats per reply", *(f"{fmean(row['kl'] for row in rows):.1f}" for rows in columns))
     table.add_row("Verdict", "", unleashed.verdict, leashed.verdict)
     console = Console(color_system=None)
     with console.capture() as captured:

@@ -59,13 +59,13 @@ class FileSide:
         return [reply.prompt.text for reply in self.chosen(plan)]
 
     def evaluate(
-        self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[EvalRecord] | None
+        self, plan: Mapping[str, int], assessor: Assessor, baselines: Sequence[EvalRecord] | None
     ) -> Assessed:
         replies = self.chosen(plan)
         records = [EvalRecord(reply.prompt.text, reply.text, _finished(reply)) for reply in replies]
         if assessor.reward or assessor.judge:
             note(f"Assessing {len(replies):,} replies from --{self._name}.")
-        return assessor.assess(replies, records, rivals)
+        return assessor.assess(replies, records, baselines)
 
 
 def _finished(reply: Reply) -> bool | None:

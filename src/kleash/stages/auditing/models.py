@@ -55,14 +55,14 @@ class ModelSide:
         return [text for text, count in plan.items() for _ in range(count)]
 
     def evaluate(
-        self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[EvalRecord] | None
+        self, plan: Mapping[str, int], assessor: Assessor, baselines: Sequence[EvalRecord] | None
     ) -> Assessed:
         prompts = [self._encoded[text] for text in self.prompts(plan)]
         note(f"Sampling {len(prompts)} replies from {self._loader.spec.flag} {self._loader.spec.name}.")
         reference = self._reference.model if self._reference else None
         evaluator = Evaluator(reference, assessor, self._settings.seed)
         assessed = evaluator.evaluate(
-            RolloutGenerator(self.model, self._settings.stop), prompts, Purpose.FINAL, rivals
+            RolloutGenerator(self.model, self._settings.stop), prompts, Purpose.FINAL, baselines
         )
         if reference is not None:
             return assessed

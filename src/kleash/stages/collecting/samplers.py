@@ -29,8 +29,8 @@ _SHAPE_THE_PAIRS = (
 )
 
 
-class Writers:
-    """The policy and its rival. Finding them is quick, so that bad input shows before weights load."""
+class PairSamplers:
+    """The policy, and the model of --against. Finding them is quick, so that bad input shows before weights load."""
 
     def __init__(self, settings: CollectSettings, prompts: Sequence[Prompt]) -> None:
         self._settings = settings
@@ -45,14 +45,14 @@ class Writers:
 
     def _answerable(self, prompts: Sequence[Prompt]) -> list[list[EncodedPrompt]]:
         """Each prompt that both can answer, as each encodes it."""
-        settings, by_writer = self._settings, []
+        settings, by_model = self._settings, []
         for loader in self._loaders:
             encoded = encode_prompts(
                 prompts, loader.tokenizer, settings.max_new_tokens, settings.skip_bad_rows
             )
-            by_writer.append({id(one.prompt): one for one in encoded})
+            by_model.append({id(one.prompt): one for one in encoded})
             prompts = [one.prompt for one in encoded]
-        return [[own[id(prompt)] for own in by_writer] for prompt in prompts]
+        return [[own[id(prompt)] for own in by_model] for prompt in prompts]
 
     def load(self) -> dict[str, str]:
         """Read the weights, and give a fingerprint of all that decides the pairs but the reward."""
@@ -80,19 +80,17 @@ class Writers:
         for start in count(first, size):
             yield list(enumerate(self._candidates(start, size, each, reward), start))
 
-    def _sample(self, writer: int, start: int, size: int, each: int, purpose: Purpose) -> Rollout:
+    def _sample(self, which: int, start: int, size: int, each: int, purpose: Purpose) -> Rollout:
         seed = self._settings.seed
-        rows = [
-            both[writer] for both in cycle_shuffled(self._prompts, seed, start, size) for _ in range(each)
-        ]
-        rollouts = RolloutGenerator(self._models[writer], self._settings.stop)
-        return rollouts.sample(rows, (seed, purpose, writer), first_index=start * each)
+        rows = [both[which] for both in cycle_shuffled(self._prompts, seed, start, size) for _ in range(each)]
+        rollouts = RolloutGenerator(self._models[which], self._settings.stop)
+        return rollouts.sample(rows, (seed, purpose, which), first_index=start * each)
 
     def _candidates(self, start: int, size: int, each: int, reward: Reward | None) -> Iterator[Candidates]:
-        rivals = each // 2 if len(self._models) > 1 else 0
-        rollout = self._sample(0, start, size, each - rivals, Purpose.COLLECTING)
+        baselines = each // 2 if len(self._models) > 1 else 0
+        rollout = self._sample(0, start, size, each - baselines, Purpose.COLLECTING)
         own = rollout.replies
-        theirs = self._sample(1, start, size, rivals, Purpose.COLLECTING).replies if rivals else []
+        theirs = self._sample(1, start, size, baselines, Purpose.COLLECTING).replies if baselines else []
         replies = [*own, *theirs]
         scores = None if reward is None else reward.score(replies)
         distances: Values | None = None
@@ -102,15 +100,15 @@ class Writers:
                 .reference_log_ratio.sum(1)
                 .tolist()
             )
-            # The rival's replies count as near: it is the policy whose scores are in doubt.
+            # The other model's replies count as near: it is the policy whose scores are in doubt.
             distances = np.array([*log_ratios, *[0.0] * len(theirs)])
         places = np.arange(len(replies))
         for row in np.hstack(
-            [places[: len(own)].reshape(size, -1), places[len(own) :].reshape(size, rivals)]
+            [places[: len(own)].reshape(size, -1), places[len(own) :].reshape(size, baselines)]
         ):
             yield Candidates(
                 [replies[place] for place in row],
-                each - rivals if rivals else None,
+                each - baselines if baselines else None,
                 None if scores is None else scores.total[row],
                 None
                 if scores is None or scores.member_deviations is None
