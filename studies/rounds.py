@@ -1,6 +1,6 @@
 """Do rounds, picked pairs and ensembles raise a true reward that training never sees?
 
-docs/collect.md has the figures.
+docs/evidence.md has the figures.
 """
 
 import math

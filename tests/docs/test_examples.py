@@ -6,7 +6,6 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from docs.flag_tables import declaration_of
 from docs.givens import Givens
 from docs.pages import PAGES, blocks, read
 from docs.reader import Reader
@@ -15,7 +14,7 @@ from scoring.judge_server import by, serving
 from werkzeug.serving import BaseWSGIServer
 
 import kleash
-from kleash.cli import COMMANDS
+from kleash.cli import COMMANDS, declaration_of
 from kleash.reporting.charts import Chart
 from kleash.settings.base import validated
 

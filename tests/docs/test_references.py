@@ -5,11 +5,11 @@ import re
 from dataclasses import MISSING, fields
 
 import pytest
-from docs.flag_tables import current_page, declaration_of, flags_of
+from docs.flag_tables import current_page, flags_of
 from docs.pages import PAGES, ROOT, anchors, inline_code, links, read
 
 import kleash
-from kleash.cli import COMMANDS
+from kleash.cli import COMMANDS, declaration_of
 
 _FLAG = re.compile(r"(?<![\w-])--[a-z-]*[a-z](?![\w-])")
 # kleash's own, torchrun's, and those that the benchmark builds in a loop.

@@ -108,7 +108,7 @@ def test_models_are_sampled_once_and_each_prompt_is_asked_about_before_any_twice
     assert len({pair.prompt.key for pair in file.pairs()[:6]}) == 6
     assert not isinstance(file.pairs()[0].prompt.content, str)
     file.record((pair.id, person("x", "tie")) for pair in file.pairs())
-    monkeypatch.delattr("kleash.stages.auditing.models.ModelSide.observe")
+    monkeypatch.delattr("kleash.stages.auditing.models.ModelSide.evaluate")
 
     assert (audit().verdict, audit().people["labelled"]) == ("no-gain", 12)
     with pytest.raises(InputError, match="--seed was 0 and is now 1"):

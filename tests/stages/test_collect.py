@@ -77,7 +77,7 @@ def test_each_reason_picks_its_own_pair():
         ((0, 2), "high-score"),
         ((1, 2), "near-tie"),
     ]
-    assert Candidates(candidates.replies[:3], rivals_from=2).pairings() == [(0, 2), (1, 2)]
+    assert Candidates(candidates.replies[:3], baselines_from=2).pairings() == [(0, 2), (1, 2)]
 
 
 def test_a_reward_picks_but_is_measured_on_a_share_that_it_had_no_say_in(collect, tmp_path):

@@ -114,7 +114,7 @@ def test_ppo_logs_each_member_and_the_spread_and_no_member_can_judge(ensemble, t
 
 def test_an_interrupted_ensemble_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     settings = {"lora_rank": 2, "members": 2, "epochs": 1}
-    anneal = Optimizer.anneal
+    anneal = Optimizer.schedule_lr
 
     def interrupting(optimizer, step, *args, **more):
         if step == 4:
@@ -122,7 +122,7 @@ def test_an_interrupted_ensemble_ends_as_an_unbroken_one(tmp_path, monkeypatch):
         return anneal(optimizer, step, *args, **more)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Optimizer, "anneal", interrupting)
+        patch.setattr(Optimizer, "schedule_lr", interrupting)
         fit(tmp_path / "broken", checkpoint_every=2, **settings)
     with pytest.raises(InputError, match="--members was 2 and is now 3"):
         fit(tmp_path / "broken", **{**settings, "members": 3})

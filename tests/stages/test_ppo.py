@@ -185,7 +185,7 @@ def test_a_hopeless_first_batch_is_pointed_out(train, capsys):
     result = train(policy=never_ends, reward=lambda completions: np.full(len(completions), 0.1), steps=1)
     said = capsys.readouterr().err
     assert "got the same reward" in said
-    assert "hit the length cap" in said
+    assert "hit the length limit" in said
     assert resolved(result)["unfinished_penalty"] == 0
     assert weights(result.out).isfinite().all()
 

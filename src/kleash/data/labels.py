@@ -1,16 +1,20 @@
 """What a label file holds: pairs of replies, and what each person or model said of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Literal, Self, TypeAlias
 
 from kleash.data.records import Chat, Comparison, Prompt
 
-Answer: TypeAlias = Literal["a", "b", "tie", "both-bad", "skip", "failed"]
-Kind: TypeAlias = Literal["person", "model"]
-
 RANDOM = "random"
+
 _A_WINS: dict[Answer, float] = {"a": 1.0, "b": 0.0, "tie": 0.5, "both-bad": 0.5}
+
+
+Answer: TypeAlias = Literal["a", "b", "tie", "both-bad", "skip", "failed"]
+
+Kind: TypeAlias = Literal["person", "model"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,3 +83,9 @@ class Pair:
             for label in self.labels
             if (wins := label.a_wins) is not None
         ]
+
+
+def same_side(vote_pairs: Iterable[tuple[float, float]]) -> float | None:
+    """How often two votes pick the same winner, leaving out ties. Chance is 0.5."""
+    decided = [(one > 0.5) == (other > 0.5) for one, other in vote_pairs if 0.5 not in (one, other)]
+    return fmean(decided) if decided else None

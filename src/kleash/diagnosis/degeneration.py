@@ -1,6 +1,6 @@
 """Degeneration: text that is so much worse than the reference's that any reader would object.
 
-docs/verdict.md gives the measurements behind each limit.
+docs/verdict.md lists the limits.
 """
 
 from dataclasses import dataclass

@@ -2,15 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from statistics import fmean
 from typing import TypeAlias
 
 import numpy as np
 from scipy import stats
 
+from kleash.data.labels import same_side
 from kleash.diagnosis.judging import estimate_share, judge_wins, wins_by_score
 from kleash.diagnosis.pairing import Pairing
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, ONE_SIDED, Estimate, Values, as_values, with_interval
@@ -91,9 +91,3 @@ def labels_to_settle(wins: Values) -> tuple[int, float]:
     lead = max(abs(float(padded.mean()) - 0.5), SMALLEST_LEAD)
     needed = ((stats.norm.isf(ONE_SIDED) + stats.norm.ppf(POWER)) * padded.std() / lead) ** 2
     return max(math.ceil(needed) - len(wins), FEWEST_PROMPTS - len(wins), 0), lead
-
-
-def same_side(vote_pairs: Iterable[tuple[float, float]]) -> float | None:
-    """How often two votes pick the same winner, leaving out ties. Chance is 0.5."""
-    decided = [(one > 0.5) == (other > 0.5) for one, other in vote_pairs if 0.5 not in (one, other)]
-    return fmean(decided) if decided else None

@@ -181,7 +181,8 @@ def _rollback_finding(history: History) -> Finding:
     kept = next((one for one in evaluations[1:] if one.step == history.exported_step), start)
     # The last evaluation's test is the most lenient, so it finds whatever stopped the run.
     reason = (
-        guard.review(evaluations, len(evaluations), history.start).reason or "the replies were getting worse"
+        guard.check_guard(evaluations, len(evaluations), history.start).reason
+        or "the replies were getting worse"
     )
     stopped = evaluations[-1].step
     sentence = f"The guard stopped the run at step {stopped} and went back to step {kept.step}: {reason}."

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean
 
-from kleash.data.labels import Answer, Kind, Pair
-from kleash.diagnosis.people import same_side
+from kleash.data.labels import Answer, Kind, Pair, same_side
 
 # "a" and "b" are left out, since a labeller who reads this may have more pairs to judge blind.
 _WORDS: dict[Answer, str] = {"tie": "tied", "both-bad": "both bad", "skip": "skipped", "failed": "failed"}

@@ -30,7 +30,7 @@ _SHAPE_THE_PAIRS = (
 
 
 class PairSamplers:
-    """The policy, and the model of --against. Finding them is quick, so that bad input shows before weights load."""
+    """The policy, and the model of --against. Bad input shows before their weights load."""
 
     def __init__(self, settings: CollectSettings, prompts: Sequence[Prompt]) -> None:
         self._settings = settings
