@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, Self, TypeAlias
 
+from kleash.data.labels import Answer
 from kleash.data.records import Chat, Comparison, Prompt
 
 RANDOM = "random"

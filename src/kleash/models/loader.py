@@ -16,7 +16,7 @@ from kleash.models.planning import plan_memory, size_of
 from kleash.models.spec import ModelSpec, chat_tokenizer, context_length, find_model
 from kleash.models.trainable import TrainableModel, apply_fsdp, resolve_lora_rank
 from kleash.runs.files import write_json
-from kleash.runs.folder import TRAINED_PROMPTS, digest
+from kleash.runs.folder import TRAINED_PROMPTS, Rules, digest
 from kleash.settings.inference import CollectSettings, GenerateSettings
 from kleash.settings.inspection import AuditSettings, ProbeSettings
 from kleash.settings.ppo import Optimizing
@@ -129,6 +129,7 @@ class PolicyLoader:
     reference: ModelSpec | None
     tokenizer: ChatTokenizer
     placement: Placement
+    rules: Rules
 
     @classmethod
     def find(
@@ -138,19 +139,20 @@ class PolicyLoader:
         flag: str = "--policy",
         reference: Any = None,
         train_on: Sequence[Prompt | Reply | Comparison] = (),
+        rules: Rules = Rules.CURRENT,
     ) -> Self:
         placement = Placement.choose(settings)
         spec = find_model(model, flag, settings.trust_remote_code, settings.tokenizer)
-        tokenizer = chat_tokenizer(spec, settings, train_on)
+        tokenizer = chat_tokenizer(spec, settings, train_on, rules)
         if reference is None:
-            return cls(spec, None, tokenizer, placement)
+            return cls(spec, None, tokenizer, placement, rules)
         other = find_model(reference, "--reference", settings.trust_remote_code, settings.tokenizer)
         if other.tokenizer.get_vocab() != spec.tokenizer.get_vocab():
             raise InputError(
                 f"--reference {other.name} has another vocabulary than --policy, so there is "
                 "no KL between them. Give a model with the same tokenizer, or leave it out."
             )
-        return cls(spec, other, tokenizer.with_context(context_length(other.config)), placement)
+        return cls(spec, other, tokenizer.with_context(context_length(other.config)), placement, rules)
 
     def load_frozen(self, temperature: float) -> list[LanguageModel]:
         """The model to sample from, followed by the reference if one was given."""

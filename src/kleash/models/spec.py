@@ -17,7 +17,7 @@ from transformers.utils import find_adapter_config_file
 
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError, brief
-from kleash.runs.folder import MODEL, exported_model
+from kleash.runs.folder import MODEL, Rules, exported_model
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
 
@@ -148,7 +148,10 @@ def context_length(config: Any) -> int:
 
 
 def chat_tokenizer(
-    spec: ModelSpec, prompting: Prompting, train_on: Sequence[Prompt | Reply | Comparison] = ()
+    spec: ModelSpec,
+    prompting: Prompting,
+    train_on: Sequence[Prompt | Reply | Comparison] = (),
+    rules: Rules = Rules.CURRENT,
 ) -> ChatTokenizer:
     """Stop ids are all that is taken from a generation config: its other settings would skew sampling."""
     generation = getattr(spec.base, "generation_config", None)
@@ -164,5 +167,5 @@ def chat_tokenizer(
         eos_ids += [ids] if isinstance(ids, int) else ids or []
     embeddings = getattr(spec.config.get_text_config(), "vocab_size", None)
     return ChatTokenizer(
-        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on
+        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on, rules
     )

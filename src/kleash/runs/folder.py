@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from enum import IntEnum
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,14 @@ FREE_TO_CHANGE = (
 )
 
 
+class Rules(IntEnum):
+    """How text is built for models and rewards, and what LoRA adapts. A run keeps the rules it began with."""
+
+    FIRST = 1
+    """Those of a run whose record names none."""
+    CURRENT = 2
+
+
 def exported_model(folder: Path) -> Path:
     """The model of a run's folder. Any other folder is taken to be a model itself."""
     if not (folder / RECORD).exists():
@@ -99,6 +108,16 @@ class Run:
     def has_progress(self) -> bool:
         return self.result is not None or any((self.path / CHECKPOINTS).glob("step-*"))
 
+    @property
+    @rank0_only
+    def rules(self) -> Rules:
+        if not self.has_progress:
+            return Rules.CURRENT
+        rules = read_json(self.path / RECORD).get("rules", Rules.FIRST)
+        if rules > Rules.CURRENT:
+            raise InputError(f"{self.path} was begun by a newer kleash. Upgrade kleash.")
+        return Rules(rules)
+
     @rank0_only
     def require_same_settings(self, fingerprinted: Collection[str], chosen: Collection[str]) -> None:
         """Refuse to go on with work that was begun under other settings.
@@ -133,6 +152,7 @@ class Run:
         packages = {name: version(name) for name in ("kleash", "torch", "transformers", "peft")}
         record = {
             "command": self._command,
+            "rules": Rules.CURRENT.value,
             "settings": self.settings,
             "resolved": resolved,
             "inputs": inputs,

@@ -49,7 +49,9 @@ def dpo(settings: DPOSettings) -> DPOResult:
     with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data")) as run:
         reads = read_data(read_comparisons, settings, settings.data)
         records = reads["data"].records
-        loader = PolicyLoader.find(settings.policy, settings, reference=settings.reference, train_on=records)
+        loader = PolicyLoader.find(
+            settings.policy, settings, reference=settings.reference, train_on=records, rules=run.rules
+        )
         tokenizer = loader.tokenizer
         limit = length_limit(settings, tokenizer.context)
         data = prepare(reads, lambda pair: encode_for_dpo(pair, tokenizer, limit), settings.seed)

@@ -47,7 +47,9 @@ def ppo(settings: PPOSettings) -> PPOResult:
         held_out = (
             None if settings.eval_prompts is None else _read(settings.eval_prompts, "eval_prompts", settings)
         )
-        loader = PolicyLoader.find(settings.policy, settings, reference=settings.reference, train_on=prompts)
+        loader = PolicyLoader.find(
+            settings.policy, settings, reference=settings.reference, train_on=prompts, rules=run.rules
+        )
         tokenizer = loader.tokenizer
         train, given = (
             encode_prompts(group, tokenizer, settings.max_new_tokens, settings.skip_bad_rows) if group else []

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from kleash.data.records import Comparison, Message, Prompt, Reply
 from kleash.errors import InputError
+from kleash.runs.folder import Rules
 from kleash.settings.shared import Prompting
 from kleash.terminal import warn
 from kleash.tokenization.sequences import Example, Tokens, shared_length
@@ -29,10 +30,12 @@ class ChatTokenizer:
         context: int,
         embeddings: int | None = None,
         train_on: Sequence[Prompt | Reply | Comparison] = (),
+        rules: Rules = Rules.CURRENT,
     ) -> None:
         """If any record in `train_on` is a chat, every string is a user turn, as it will be in the export."""
         self.pretrained = tokenizer
         self.context = context
+        self._rules = rules
         self._tokens = TextTokenizer(tokenizer, embeddings)
         self.vocabulary = self._tokens.vocabulary
         self.ids, self._opening = self._tokens.ids, self._tokens.opening
