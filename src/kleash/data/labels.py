@@ -5,17 +5,13 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, Self, TypeAlias
 
-from kleash.data.labels import Answer
 from kleash.data.records import Chat, Comparison, Prompt
 
-RANDOM = "random"
-
-_A_WINS: dict[Answer, float] = {"a": 1.0, "b": 0.0, "tie": 0.5, "both-bad": 0.5}
-
-
 Answer: TypeAlias = Literal["a", "b", "tie", "both-bad", "skip", "failed"]
-
 Kind: TypeAlias = Literal["person", "model"]
+
+RANDOM = "random"
+_A_WINS: dict[Answer, float] = {"a": 1.0, "b": 0.0, "tie": 0.5, "both-bad": 0.5}
 
 
 @dataclass(frozen=True, slots=True)
