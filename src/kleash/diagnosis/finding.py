@@ -28,6 +28,8 @@ class FindingExample:
     prompt: str
     before: str
     after: str
+    marks: tuple[tuple[int, int], ...] = ()
+    """The passages of `after` that show it, as ordered, disjoint (start, end) character offsets."""
 
 
 @dataclass(frozen=True)
