@@ -1,6 +1,5 @@
 """A Python function as a reward, called as TRL's GRPO trainer calls one."""
 
-import ast
 import asyncio
 import functools
 import hashlib
@@ -18,10 +17,8 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.errors import InputError, brief, suggest
-from kleash.runs.folder import digest
 from kleash.scoring.scorer import ScoringContext, ScoringError, describe_reply
-
-LAMBDA = "<lambda>"
+from kleash.scoring.versions import code_version, function_identity
 
 
 class FunctionScorer:
@@ -31,8 +28,8 @@ class FunctionScorer:
         self._function = function
         plain = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(plain, "__name__", type(plain).__name__)
-        self.identity = f"function {_identity(function)}"
-        self.version = _code_version(plain)
+        self.identity = f"function {function_identity(function)}"
+        self.version = code_version(plain)
         self._signature = inspect.signature(getattr(function, "forward", function))
         # All calls share one event loop, since async clients bind to it. It has its own thread, since a
         # notebook already runs a loop.
@@ -100,40 +97,6 @@ class FunctionScorer:
                 )
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         return {name: value for name, value in offered.items() if takes_any or name in parameters}
-
-
-def _identity(function: Any) -> Any:
-    """Equal for one function, even when its file was imported twice or a method was bound twice."""
-    if isinstance(function, functools.partial):
-        return _identity(function.func), function.args, function.keywords
-    if (code := getattr(function, "__code__", None)) is None:
-        return id(function)
-    held = [getattr(function, "__self__", None), function.__defaults__, *(function.__closure__ or ())]
-    place = Path(code.co_filename).resolve(), code.co_qualname, tuple(code.co_positions())
-    return place, [id(value) for value in held]
-
-
-def _code_version(function: Any) -> str:
-    try:
-        is_lambda = getattr(function, "__name__", "") == LAMBDA
-        return digest([_lambda_text(function) if is_lambda else inspect.getsource(function)])
-    except (OSError, TypeError, SyntaxError, ValueError):
-        return "unknown"
-
-
-def _lambda_text(function: Any) -> str:
-    """The lambda's own source. `getsource` gives its whole line, such as the call that it is passed to."""
-    code, source = function.__code__, "".join(inspect.findsource(function)[0])
-    # The instructions that only enter and leave a function have no width.
-    spans = [(line, start) for line, _, start, end in code.co_positions() if start or end]
-
-    def holds_the_code(node: ast.Lambda) -> bool:
-        first, last = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-        return node.lineno == code.co_firstlineno and all(first <= span <= last for span in spans)
-
-    lambdas = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda))
-    innermost = max(filter(holds_the_code, lambdas), key=lambda node: node.col_offset)
-    return ast.get_source_segment(source, innermost) or ""
 
 
 async def _awaited(result: Any) -> Any:

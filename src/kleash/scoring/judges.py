@@ -7,10 +7,11 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.scoring.chat_judge import ChatJudge
-from kleash.scoring.functions import LAMBDA, FunctionScorer
+from kleash.scoring.functions import FunctionScorer
 from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.scorer import Judge, Judgement, Scorer
 from kleash.scoring.specs import ChatText, open_scorer
+from kleash.scoring.versions import LAMBDA
 from kleash.settings.shared import Calling
 from kleash.tokenization.templates import transcript
 
