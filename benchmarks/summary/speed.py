@@ -6,7 +6,7 @@ from statistics import fmean
 from benchmarks.results import Result
 from benchmarks.summary.tables import Row, cases, figure, gigabytes, spread, table
 
-_PHASES = ("sampling", "reference", "reward", "experience", "update")
+_PHASES = ("sampling", "reference", "reward", "advantages", "update")
 
 
 def speed_tables(results: Sequence[Result], rate: float | None) -> list[str]:

@@ -6,8 +6,10 @@ import sys
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.job import Inputs, Job
 from benchmarks.workers.meter import Done, Meter
@@ -36,25 +38,28 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def main(folder: Path) -> None:
-    order = json.loads((folder / "job.json").read_text(encoding="utf-8"))
-    job, inputs = Job(**order["job"]), Inputs(**order["inputs"])
-    torch.set_num_threads(job.threads)
+def measure(job: Job, inputs: Inputs, out: Path) -> dict[str, Any]:
     worker = importlib.import_module(f"benchmarks.workers.{_MODULES[job.side, job.task]}")
     meter = Meter(job)
     started = meter.now()
-    with suppress(Done):
-        worker.run(job, inputs, meter, folder / "out")
+    with suppress(Done), register_optimizer_step_post_hook(lambda *_: meter.counts.update(optimizer_steps=1)):
+        worker.run(job, inputs, meter, out)
     if not meter.reached and len(meter.steps) != job.steps:
         raise SystemExit(f"{len(meter.steps)} steps were measured, of {job.steps}.")
-    result = {
+    return {
         "seconds": meter.now() - started,
         "peak": meter.peak(),
         "reached": meter.reached,
         "versions": _versions(),
         "steps": meter.steps,
     }
-    (folder / "result.json").write_text(json.dumps(result), encoding="utf-8")
+
+
+def main(folder: Path) -> None:
+    order = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+    job, inputs = Job(**order["job"]), Inputs(**order["inputs"])
+    torch.set_num_threads(job.threads)
+    (folder / "result.json").write_text(json.dumps(measure(job, inputs, folder / "out")), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import eq
 
 import torch
 from transformers import AutoConfig, AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from benchmarks.job import Job
-from kleash.tokenization.sequences import shared_length
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Reading:
     def of(cls, sequences: Iterable[Sequence[int]], predicted: int) -> "Reading":
         tokens = attended = 0
         for previous, sequence in pairwise([(), *sorted(map(tuple, sequences))]):
-            new = range(shared_length(previous, sequence) + 1, len(sequence) + 1)
+            shared = sum(takewhile(bool, map(eq, previous, sequence)))
+            new = range(shared + 1, len(sequence) + 1)
             tokens, attended = tokens + len(new), attended + sum(new)
         return cls(tokens, attended, predicted)
 

@@ -1,14 +1,14 @@
-"""What kleash's workers share."""
+"""What kleash's workers share. They see what a user can: the run's files, reward calls and torch's hooks."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.job import Job
 from benchmarks.workers.arithmetic import Reading
-from benchmarks.workers.meter import Meter, spy
-from kleash.data.layouts.sample import Sample
-from kleash.runs.folder import METRICS, Run
+
+Ids = Sequence[int]
 
 
 def training_settings(job: Job, out: Path) -> dict[str, Any]:
@@ -26,17 +26,13 @@ def training_settings(job: Job, out: Path) -> dict[str, Any]:
     }
 
 
-def on_each_step(take: Callable[[Mapping[str, Any]], None]) -> None:
-    """`take` gets each row of metrics.jsonl as it is written."""
-
-    def logging(run: Run, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        for row in rows if name == METRICS else ():
-            take(row)
-
-    spy(Run, "log", before=logging)
+def logged(path: Path, index: int) -> dict[str, Any]:
+    """One row of a run's log."""
+    return json.loads(path.read_bytes().splitlines()[index])
 
 
-def count_samples(samples: Sequence[Sample], meter: Meter) -> Reading:
-    generated = sum(len(sample.tokens) for sample in samples)
-    meter.counts.update(generated=generated, given=sum(len(sample.source.tokens) for sample in samples))
-    return Reading.of([(*sample.source.tokens, *sample.tokens[:-1]) for sample in samples], generated)
+def count_rollout(prompts: Sequence[Ids], replies: Sequence[Ids]) -> tuple[dict[str, int], Reading]:
+    """Its tokens, and what one pass over it reads."""
+    counts = {"given": sum(map(len, prompts)), "generated": sum(map(len, replies))}
+    sequences = [(*prompt, *reply[:-1]) for prompt, reply in zip(prompts, replies, strict=True)]
+    return counts, Reading.of(sequences, counts["generated"])

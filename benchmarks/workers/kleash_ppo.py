@@ -1,40 +1,43 @@
 """`kleash.ppo`, with a critic or with RLOO."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from transformers import AutoTokenizer
 
 import kleash
 from benchmarks.job import BETA, RLOO_GROUP, Inputs, Job
 from benchmarks.workers.arithmetic import Arithmetic
-from benchmarks.workers.kleash_common import count_samples, on_each_step, training_settings
-from benchmarks.workers.meter import Meter, spy
+from benchmarks.workers.kleash_common import Ids, count_rollout, logged, training_settings
+from benchmarks.workers.meter import Meter
 from benchmarks.workers.sentiment import Sentiment
-from kleash.data.layouts.sample import Sample
-from kleash.randomness import Purpose
-from kleash.rollouts.trajectory import Sampler
-from kleash.scoring.reward import Reward
-from kleash.stages import ppo_loop
+from benchmarks.workers.tokens import prompt_ids
 
 
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
-    arithmetic = Arithmetic(inputs.policy, job)
+    arithmetic, tokenizer = Arithmetic(inputs.policy, job), AutoTokenizer.from_pretrained(inputs.policy)
+    last_scored: tuple[list[Any], list[Ids]] = [], []
 
-    def count(samples: Sequence[Sample]) -> None:
-        meter.counts["flops"] = arithmetic.ppo(count_samples(samples, meter), inputs.reward_model is not None)
+    def add_step(prompts: list[Any], replies: list[Ids]) -> None:
+        row, phases = logged(out / "metrics.jsonl", -1), logged(out / "timings.jsonl", -1)
+        del phases["step"]
+        counts, reading = count_rollout([prompt_ids(tokenizer, {"prompt": one}) for one in prompts], replies)
+        meter.add_step(
+            seconds=row["seconds"],
+            phases=phases,
+            flops=arithmetic.ppo(reading, inputs.reward_model is not None),
+            kl=row["kl"],
+            objective=row["reward"] - BETA * row["kl"],
+            **counts,
+        )
 
-    def end_step(row: Mapping[str, Any]) -> None:
-        meter.end_step(seconds=row["seconds"], kl=row["kl"], objective=row["reward"] - BETA * row["kl"])
-
-    if not job.whole_run:
-        _shorten_calibration()
-    # Evaluations sample too, but the last sampling before a step's row is that step's rollout.
-    spy(Sampler, "sample", before=lambda *_, **__: meter.begin_step("sampling"), after=count)
-    meter.mark(ppo_loop, "measure_drift", "reference")
-    meter.mark(Reward, "score", "reward")
-    meter.mark(ppo_loop, "build_experience", "experience")
-    meter.mark(ppo_loop, "improve_policy", "update")
-    on_each_step(end_step)
+    def watch(prompts: list[Any], completion_ids: list[Ids]) -> list[float]:
+        """A reward of 0. Evaluations call it too, but only a step's rollout is followed by an update."""
+        nonlocal last_scored
+        if meter.counts["optimizer_steps"]:
+            add_step(*last_scored)
+        last_scored = prompts, completion_ids
+        return [0.0] * len(prompts)
 
     rloo = {"advantage": "rloo", "samples_per_prompt": RLOO_GROUP}
     settings = {
@@ -53,7 +56,7 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
         **(rloo if job.task == "rloo" else {"critic": job.critic}),
         **training_settings(job, out),
     }
-    kleash.ppo(inputs.policy, inputs.rows, _reward(job, inputs), **settings)
+    kleash.ppo(inputs.policy, inputs.rows, [watch, _reward(job, inputs)], **settings)
 
 
 def _reward(job: Job, inputs: Inputs) -> Any:
@@ -65,13 +68,3 @@ def _reward(job: Job, inputs: Inputs) -> Any:
 def _share_of_ones(completions: list[str]) -> list[float]:
     """A reward that costs nothing, for the random workload, whose words are numbered."""
     return [completion.count("1") / (len(completion) + 1) for completion in completions]
-
-
-def _shorten_calibration() -> None:
-    """Its replies would cost as much as a step, and set a scale that these runs do not use."""
-    sample = Sampler.sample
-
-    def shortened(self: Sampler, prompts: Any, key: Sequence[int], *rest: Any, **named: Any) -> list[Sample]:
-        return sample(self, prompts[:2] if key[1] == Purpose.CALIBRATION else prompts, key, *rest, **named)
-
-    Sampler.sample = shortened  # type: ignore[method-assign]

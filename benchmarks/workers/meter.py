@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.job import SMOOTHING_REPLIES, Job
 
@@ -45,7 +44,6 @@ class Meter:
         self.steps: list[dict[str, Any]] = []
         self.reached = False
         self.begin_step("setup")
-        register_optimizer_step_post_hook(lambda *_: self.counts.update(optimizer_steps=1))
 
     def now(self) -> float:
         if self._on_cuda:
@@ -55,7 +53,7 @@ class Meter:
     def begin_step(self, phase: str) -> None:
         self.counts: Counter[str] = Counter(optimizer_steps=0)
         self._phases: dict[str, float] = defaultdict(float)
-        self._phase, self._since, self._processor = phase, self.now(), time.process_time()
+        self._phase, self._since = phase, self.now()
 
     def enter(self, phase: str) -> None:
         now = self.now()
@@ -68,21 +66,20 @@ class Meter:
 
     def end_step(self, **figures: Any) -> None:
         self.enter("between steps")
-        self.steps.append(
-            {
-                "seconds": sum(self._phases.values()),
-                "processor_seconds": time.process_time() - self._processor,
-                "phases": dict(self._phases),
-                "memory": torch.cuda.memory_allocated() if self._on_cuda else _resident(),
-                "peak": self.peak(),
-                **self.counts,
-                **figures,
-            }
-        )
+        self.add_step(seconds=sum(self._phases.values()), phases=dict(self._phases), **figures)
+
+    def add_step(self, **figures: Any) -> None:
+        """Record a step that is already timed."""
+        self.steps.append({**self.memory(), **self.counts, **figures})
+        self.counts.clear()
         print(f"Step {len(self.steps)}: {self.steps[-1]}", flush=True)
         self.reached = self._has_reached_target()
         if self.reached or (len(self.steps) == self._job.steps and not self._job.whole_run):
             raise Done
+
+    def memory(self) -> dict[str, int]:
+        in_use = torch.cuda.memory_allocated() if self._on_cuda else _resident()
+        return {"memory": in_use, "peak": self.peak()}
 
     def peak(self) -> int:
         return torch.cuda.max_memory_allocated() if self._on_cuda else _peak_resident()

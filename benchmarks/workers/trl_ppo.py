@@ -108,12 +108,12 @@ def _measure(trainer: Any, meter: Meter) -> None:
         meter.enter("update" if torch.is_grad_enabled() else "reference")
 
     def scoring(model: Any, *_: Any) -> None:
-        meter.enter("reward" if model is trainer.reward_model else "experience")
+        meter.enter("reward" if model is trainer.reward_model else "reference")
 
     def end(logs: dict[str, float], **_: Any) -> None:
         meter.end_step(kl=logs["objective/kl"], objective=logs["objective/rlhf_reward"])
 
     spy(ppo_trainer, "batch_generation", before=begin, after=count)
     spy(ppo_trainer, "forward", before=reading)
-    spy(ppo_trainer, "get_reward", before=scoring, after=lambda _: meter.enter("experience"))
+    spy(ppo_trainer, "get_reward", before=scoring, after=lambda _: meter.enter("advantages"))
     trainer.add_callback(callback("on_log", end))

@@ -41,17 +41,14 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
 
 
 def _measure(trainer: Any, meter: Meter, updates: int) -> None:
-    frozen_passes: list[str] = []
-
     def begin(*_: Any) -> None:
         meter.begin_step("sampling")
-        frozen_passes[:] = ["experience", "reference"]  # The old policy's comes first.
 
     def count(sampled: tuple[list[list[int]], ...]) -> None:
         meter.counts.update(given=sum(map(len, sampled[0])), generated=sum(map(len, sampled[1])))
 
     def reading(*_: Any, **__: Any) -> None:
-        meter.enter("update" if torch.is_grad_enabled() else frozen_passes.pop(0))
+        meter.enter("update" if torch.is_grad_enabled() else "reference")
 
     def end(**_: Any) -> None:
         if meter.counts["optimizer_steps"] == updates:
