@@ -56,6 +56,8 @@ class Reply:
     """The row was one conversation, so the assistant's earlier turns are examples to learn from too."""
     token_ids: tuple[int, ...] | None = field(default=None, compare=False)
     """The policy's own tokens, if it was just sampled."""
+    finished: bool = field(default=True, compare=False)
+    """False if it was just sampled, and cut off at the length limit."""
 
     @property
     def turns(self) -> Chat:

@@ -66,7 +66,7 @@ class Evaluator:
             elif stats is not None:
                 record = replace(record, kl=kl[row], reference_logprob=logprobs[row] / len(tokens))
                 if by_token:
-                    texts = model.tokenizer.token_texts(prompt.tokens, tokens, prompt.is_chat, text)
+                    texts = model.tokenizer.token_texts(prompt.tokens, tokens, prompt.continues_text, text)
                     rounded = tuple(round(value, 3) for value in log_ratios[row][: len(tokens)])
                     record = replace(record, tokens=texts, log_ratios=rounded)
             yield record

@@ -75,6 +75,8 @@ class Classifier:
         logits: dict[int, Tensor] = {}
         for group in groups:
             rows = pad_batch([sequences[index] for index in group], self.placement.device, self._pad or 0)
+            if types := [kinds for index in group if (kinds := self.tokenizer.token_types(sequences[index]))]:
+                rows["token_type_ids"] = pad_batch(types, self.placement.device)["input_ids"]
             with self.placement.autocast():
                 logits.update(zip(group, self.network(**rows).logits.float(), strict=True))
         return torch.stack([logits[index] for index in range(len(sequences))])

@@ -16,7 +16,7 @@ from kleash.models.planning import plan_memory, size_of
 from kleash.models.spec import ModelSpec, chat_tokenizer, context_length, find_model
 from kleash.models.trainable import TrainableModel, apply_fsdp, resolve_lora_rank
 from kleash.runs.files import write_json
-from kleash.runs.folder import TRAINED_PROMPTS, Rules, digest
+from kleash.runs.folder import TRAINED_PROMPTS, Conventions, Rules, digest
 from kleash.settings.inference import CollectSettings, GenerateSettings
 from kleash.settings.inspection import AuditSettings, ProbeSettings
 from kleash.settings.ppo import Optimizing
@@ -139,11 +139,12 @@ class PolicyLoader:
         flag: str = "--policy",
         reference: Any = None,
         train_on: Sequence[Prompt | Reply | Comparison] = (),
-        rules: Rules = Rules.CURRENT,
+        conventions: Conventions | None = None,
     ) -> Self:
         placement = Placement.choose(settings)
         spec = find_model(model, flag, settings.trust_remote_code, settings.tokenizer)
-        tokenizer = chat_tokenizer(spec, settings, train_on, rules)
+        tokenizer = chat_tokenizer(spec, settings, train_on, conventions)
+        rules = tokenizer.conventions.rules
         if reference is None:
             return cls(spec, None, tokenizer, placement, rules)
         other = find_model(reference, "--reference", settings.trust_remote_code, settings.tokenizer)

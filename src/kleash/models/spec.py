@@ -17,7 +17,7 @@ from transformers.utils import find_adapter_config_file
 
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError, brief
-from kleash.runs.folder import MODEL, Rules, exported_model
+from kleash.runs.folder import MODEL, Conventions, exported_model
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
 
@@ -151,7 +151,7 @@ def chat_tokenizer(
     spec: ModelSpec,
     prompting: Prompting,
     train_on: Sequence[Prompt | Reply | Comparison] = (),
-    rules: Rules = Rules.CURRENT,
+    conventions: Conventions | None = None,
 ) -> ChatTokenizer:
     """Stop ids are all that is taken from a generation config: its other settings would skew sampling."""
     generation = getattr(spec.base, "generation_config", None)
@@ -167,5 +167,5 @@ def chat_tokenizer(
         eos_ids += [ids] if isinstance(ids, int) else ids or []
     embeddings = getattr(spec.config.get_text_config(), "vocab_size", None)
     return ChatTokenizer(
-        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on, rules
+        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on, conventions
     )

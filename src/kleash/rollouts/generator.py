@@ -34,7 +34,7 @@ class RolloutGenerator:
         """
         local = world().local_slice(len(prompts), group_size)
         requests = [
-            Request(prompt.tokens, prompt.max_new_tokens, (*seed, first_index + index), prompt.is_chat)
+            Request(prompt.tokens, prompt.max_new_tokens, (*seed, first_index + index), prompt.continues_text)
             for index, prompt in enumerate(prompts[local.start : local.stop], local.start)
         ]
         self._sampler.sync_weights(policy_step)
@@ -45,7 +45,9 @@ class RolloutGenerator:
     def _trajectory(self, prompt: EncodedPrompt, completion: Completion) -> Trajectory:
         """The reply's text leaves out the stop token or stop text, which its tokens keep."""
         tokens = completion.tokens[:-1] if completion.finish_reason == "stop token" else completion.tokens
-        text = self.policy.tokenizer.reply_text(prompt.tokens, tokens, prompt.is_chat)
+        text = self.policy.tokenizer.reply_text(prompt.tokens, tokens, prompt.continues_text)
         end = min((text.index(stop) for stop in self._stop if stop in text), default=len(text))
-        reply = Reply(prompt.prompt, text[:end], token_ids=completion.tokens)
+        text = self.policy.tokenizer.thinking_opener(prompt.tokens) + text[:end]
+        finished = completion.finish_reason != "length"
+        reply = Reply(prompt.prompt, text, token_ids=completion.tokens, finished=finished)
         return Trajectory(((prompt.tokens, completion),), reply)

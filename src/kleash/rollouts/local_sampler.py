@@ -26,7 +26,7 @@ class LocalSampler:
     def __init__(self, model: LanguageModel, stop: Sequence[str] = ()) -> None:
         self.model = model
         self._stop = stop
-        # A stop text may be a special token, which would never show in a reply's text.
+        # A stop text may be a special token, which may not show in a reply's text.
         added = model.tokenizer.pretrained.get_added_vocab()
         self._stop_ids = {*model.tokenizer.stop_ids, *(added[text] for text in stop if text in added)}
         # A token holds at least one byte, and one more token keeps a leading space from being lost.
@@ -130,7 +130,7 @@ class LocalSampler:
         return None
 
     def _reached_stop_text(self, request: Request, reply: list[int]) -> bool:
-        tail = self.model.tokenizer.reply_text(request.tokens, reply[-self._tail :], request.is_chat)
+        tail = self.model.tokenizer.reply_text(request.tokens, reply[-self._tail :], request.continues_text)
         return any(text in tail for text in self._stop)
 
 

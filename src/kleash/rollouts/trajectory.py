@@ -18,7 +18,7 @@ class Request:
     max_new_tokens: int
     seed: tuple[int, ...]
     """Each request has its own, so that a reply does not depend on the others in its batch."""
-    is_chat: bool
+    continues_text: bool
     """How the reply is decoded, to find a stop text in it."""
 
 

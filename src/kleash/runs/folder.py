@@ -5,7 +5,10 @@ import os
 import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import date
 from enum import IntEnum
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -66,6 +69,15 @@ class Rules(IntEnum):
     CURRENT = 2
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """What a run fixes when it begins, so that a resume builds the same text and the same model."""
+
+    rules: Rules = Rules.CURRENT
+    today: date = field(default_factory=date.today)
+    """The date, for chat templates that print it."""
+
+
 def exported_model(folder: Path) -> Path:
     """The model of a run's folder. Any other folder is taken to be a model itself."""
     if not (folder / RECORD).exists():
@@ -108,15 +120,17 @@ class Run:
     def has_progress(self) -> bool:
         return self.result is not None or any((self.path / CHECKPOINTS).glob("step-*"))
 
-    @property
+    @cached_property
     @rank0_only
-    def rules(self) -> Rules:
+    def conventions(self) -> Conventions:
         if not self.has_progress:
-            return Rules.CURRENT
-        rules = read_json(self.path / RECORD).get("rules", Rules.FIRST)
-        if rules > Rules.CURRENT:
+            return Conventions()
+        record = read_json(self.path / RECORD)
+        if "rules" not in record:
+            return Conventions(Rules.FIRST, date.fromtimestamp((self.path / RECORD).stat().st_mtime))
+        if record["rules"] > Rules.CURRENT:
             raise InputError(f"{self.path} was begun by a newer kleash. Upgrade kleash.")
-        return Rules(rules)
+        return Conventions(Rules(record["rules"]), date.fromisoformat(record["started"]))
 
     @rank0_only
     def require_same_settings(self, fingerprinted: Collection[str], chosen: Collection[str]) -> None:
@@ -140,10 +154,10 @@ class Run:
     def begin(self, resolved: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
         """Record a new run, or check that the data and models of an old one still have their fingerprints."""
         require_agreement(self.settings, inputs)
-        self._record(resolved, inputs)
+        self._record(resolved, inputs, self.conventions.today)
 
     @rank0_only
-    def _record(self, resolved: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
+    def _record(self, resolved: Mapping[str, Any], inputs: Mapping[str, str], today: date) -> None:
         if self.has_progress:
             stored = read_json(self.path / RECORD)["inputs"]
             changed = [name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name)]
@@ -153,6 +167,7 @@ class Run:
         record = {
             "command": self._command,
             "rules": Rules.CURRENT.value,
+            "started": today.isoformat(),
             "settings": self.settings,
             "resolved": resolved,
             "inputs": inputs,

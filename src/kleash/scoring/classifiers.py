@@ -1,6 +1,8 @@
 """A sequence classifier as a reward."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +15,16 @@ from kleash.models.loader import Loaded, load_models
 from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Workload
 from kleash.models.spec import ModelSpec, find_model
+from kleash.runs.files import read_json
+from kleash.runs.folder import RECORD
+from kleash.scoring.formats import Formatting
 from kleash.scoring.members import START, Members, ensemble_containing
 from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, describe_reply
-from kleash.settings.shared import Running
+from kleash.settings.shared import RewardFormat, Running
 from kleash.terminal import warn
+from kleash.tokenization.chat import lacks_space
 from kleash.tokenization.sequences import PROMPT_CUT, REPLY_CUT
+from kleash.tokenization.templates import has_turns
 
 # The cosine of two matrices is near 1 if they were tuned from one start, and near 0 if drawn apart.
 _SHARED_START_COSINE = 0.5
@@ -27,9 +34,16 @@ _MOST_OF_FREE_MEMORY = 0.25
 
 class ClassifierScorer:
     may_change_on_resume = False
+    uses_format = True
 
     def __init__(
-        self, model: Classifier, fingerprint: str, column: int, name: str, family: Members | None = None
+        self,
+        model: Classifier,
+        fingerprint: str,
+        column: int,
+        name: str,
+        formatting: Formatting,
+        family: Members | None = None,
     ) -> None:
         self.model, self.column, self.name = model, column, name
         self.identity = self.version = f"classifier {fingerprint} {column}"
@@ -37,10 +51,44 @@ class ClassifierScorer:
             # An ensemble's members and their average are no independent judges of each other.
             self.identity = f"classifier {family.fingerprint} {column}"
         self.warned_of: set[str] = set()
+        self.formatting = formatting
+        known = model.tokenizer.known_format
+        self._must_guess = formatting.is_guessed and known is None
+        self.model = self._in_format((known or "plain") if formatting.format == "auto" else formatting.format)
 
     @property
     def network(self) -> Any:
         return self.model.network
+
+    def _in_format(self, format_: RewardFormat) -> Classifier:
+        formatting = self.formatting
+        flag = f"{self.name}, {formatting.flag}-format"
+        return replace(
+            self.model, tokenizer=self.model.tokenizer.with_format(format_, formatting.conventions, flag)
+        )
+
+    def choose_format(self, replies: Sequence[Reply]) -> None:
+        """For a model with no chat template: keep a reply apart from its prompt, unless it continues it."""
+        if not self._must_guess:
+            return
+        self._must_guess = False
+        if self._are_turns(replies):
+            # One-output encoders, such as OpenAssistant's reward models, are trained on pairs of texts.
+            takes_pairs = self.network.config.num_labels == 1 and self.model.tokenizer.pretrained.sep_token
+            self.model = self._in_format("pair" if takes_pairs else "transcript")
+        tokenizer = self.model.tokenizer
+        shown = tokenizer.pretrained.decode(list(tokenizer.encode(replies[0])[0]))
+        self.formatting.announce(self.name, tokenizer.format, shown, "pair, transcript or plain")
+
+    def _are_turns(self, replies: Sequence[Reply]) -> bool:
+        if policy := self.formatting.policy:
+            return all(policy.is_chat(reply.prompt) for reply in replies)
+        joins_cleanly = self.model.tokenizer.text.joins_cleanly
+        run_together = [
+            has_turns(one) or (lacks_space(one) and joins_cleanly(one.prompt.text, one.text))
+            for one in replies
+        ]
+        return 2 * sum(run_together) > len(replies)
 
     def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
         sequences, cuts = zip(*map(self.model.tokenizer.encode, replies), strict=True)
@@ -70,15 +118,32 @@ class ClassifierScorer:
             )
 
 
-def open_classifier(spec: Any, label: str | None, flag: str, running: Running) -> ClassifierScorer:
+def open_classifier(
+    spec: Any, label: str | None, running: Running, formatting: Formatting
+) -> ClassifierScorer:
+    flag = formatting.flag
     source = find_model(spec, flag, running.trust_remote_code)
     name = source.title + (f":{label}" if label else "")
 
     loaded = _load(source, 1, running, lambda placement: [read_classifier(source, placement)])
     column = label_column(loaded.frozen[0].network.config, label, f"{flag} {source.name}")
     return ClassifierScorer(
-        loaded.frozen[0], loaded.fingerprints[0], column, name, ensemble_containing(source.base)
+        _as_trained(loaded.frozen[0], source),
+        loaded.fingerprints[0],
+        column,
+        name,
+        formatting,
+        ensemble_containing(source.base),
     )
+
+
+def _as_trained(model: Classifier, source: ModelSpec) -> Classifier:
+    """A model in a `reward` run's folder was trained on the plain format, unless its files name another."""
+    places = [Path(place).absolute() for place in (source.base, *source.adapters) if isinstance(place, str)]
+    records = [folder / RECORD for place in places for folder in place.parents[:2]]
+    if any(record.is_file() and read_json(record).get("command") == "reward" for record in records):
+        model.tokenizer.known_format = model.tokenizer.known_format or "plain"
+    return model
 
 
 def _load(
@@ -88,7 +153,7 @@ def _load(
     return load_models(spec, read, Placement.choose(running), workload, room=_MOST_OF_FREE_MEMORY)
 
 
-def open_members(members: Members, running: Running) -> list[ClassifierScorer]:
+def open_members(members: Members, running: Running, formatting: Formatting) -> list[ClassifierScorer]:
     if missing := [folder for folder in members.folders if not folder.is_dir()]:
         raise InputError(f"--reward: {missing[0]} is missing. Restore it, or use --combine average-weights.")
 
@@ -103,7 +168,14 @@ def open_members(members: Members, running: Running) -> list[ClassifierScorer]:
 
     loaded = _load(sources[0], len(sources), running, read)
     scorers = [
-        ClassifierScorer(model, loaded.fingerprints[index], 0, f"{name}/{index + 1}", members)
+        ClassifierScorer(
+            _as_trained(model, sources[0]),
+            loaded.fingerprints[index],
+            0,
+            f"{name}/{index + 1}",
+            formatting,
+            members,
+        )
         for index, model in enumerate(loaded.frozen)
     ]
     for scorer in scorers:
@@ -133,7 +205,11 @@ def averaged_scorer(scorers: Sequence[Scorer]) -> ClassifierScorer:
             break
     model = averaged(models[0].model, [first, *others])
     return ClassifierScorer(
-        model, model.fingerprint(), models[0].column, "+".join(scorer.name for scorer in models)
+        model,
+        model.fingerprint(),
+        models[0].column,
+        "+".join(scorer.name for scorer in models),
+        models[0].formatting,
     )
 
 

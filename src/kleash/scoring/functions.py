@@ -1,147 +1,101 @@
-"""A Python function as a reward, called as TRL's GRPO trainer calls one."""
+"""A Python function as a reward: call it, wait for it, and say where it failed."""
 
 import asyncio
 import functools
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from concurrent.futures import Future
 from typing import Any
 
 from kleash.data.records import Reply
-from kleash.errors import InputError, brief, suggest
+from kleash.errors import brief
+from kleash.scoring.calling import Call, OpenRLHFCaller, TRLCaller, caller_for
+from kleash.scoring.formats import Formatting
 from kleash.scoring.scorer import ScoringContext, ScoringError, describe_reply
 from kleash.scoring.versions import code_version, function_identity
+
+# A reward that runs the policy's code can meet `sys.exit(0)`, which must not pass for success.
+_FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 
 
 class FunctionScorer:
     may_change_on_resume = True
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], formatting: Formatting) -> None:
         plain = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(plain, "__name__", type(plain).__name__)
         self.identity = f"function {function_identity(function)}"
         self.version = code_version(plain)
-        self._signature = inspect.signature(getattr(function, "forward", function))
-        # All calls share one event loop, since async clients bind to it. It has its own thread, since a
-        # notebook already runs a loop.
-        self._thread = ThreadPoolExecutor(1)
-        self._runner = asyncio.Runner()
+        self._formatting = formatting
+        self._caller = caller_for(function, self.name, formatting)
+        self.uses_format = isinstance(self._caller, OpenRLHFCaller) or (
+            isinstance(self._caller, TRLCaller) and formatting.format == "template"
+        )
+
+    def choose_format(self, replies: Sequence[Reply]) -> None:
+        if isinstance(self._caller, OpenRLHFCaller):
+            self._caller.queries.announce(replies[0])
 
     def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
-        arguments = self._arguments(replies, context)
+        calls = self._caller.calls(replies, context)
         try:
-            return self._call(arguments)
-        except Exception as error:
+            results = self._run(calls)
+        except _FAILURES as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise ScoringError(
                 f"{self.name} raised {brief(error)} ({frame.filename}, line {frame.lineno}) "
-                f"on {self._failing_reply(replies)}. Fix the function, and run the same command again."
+                f"on {self._failing_reply(replies)}. {self._cure(error, replies[0])}"
             ) from error
+        return self._caller.scores(results, context)
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
-        result = self._function(**arguments)
-        return (
-            self._thread.submit(self._runner.run, _awaited(result)).result()
-            if inspect.isawaitable(result)
-            else result
-        )
+    def _cure(self, error: BaseException, reply: Reply) -> str:
+        cure = "Fix the function, and run the same command again."
+        got_strings = isinstance(self._caller, TRLCaller) and not self._caller.gets_messages(reply)
+        if got_strings and isinstance(error, TypeError | AttributeError):
+            return (
+                "It got strings, since the prompts are strings. If it expects lists of messages, pass "
+                f"{self._formatting.flag}-format template. Otherwise: {cure}"
+            )
+        return cure
+
+    def _run(self, calls: Sequence[Call]) -> list[Any]:
+        results = [call() for call in calls]
+        return self._wait_for(results) if any(map(inspect.isawaitable, results)) else results
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """All calls share one event loop, since async clients bind to it."""
+        return asyncio.new_event_loop()
+
+    def _wait_for(self, awaitables: Sequence[Any]) -> list[Any]:
+        """On another thread, since a notebook already runs a loop. A stuck daemon does not block an exit."""
+        loop, outcome = self._loop, Future[list[Any]]()
+        tasks = [asyncio.ensure_future(one, loop=loop) for one in awaitables]
+
+        def run() -> None:
+            try:
+                outcome.set_result(loop.run_until_complete(asyncio.gather(*tasks)))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return outcome.result()
+        finally:
+            for task in tasks:
+                loop.call_soon_threadsafe(task.cancel)
 
     def _failing_reply(self, replies: Sequence[Reply]) -> str:
         """Name the reply that the function fails on, by bisecting the batch while the failure repeats."""
         while len(replies) > 1:
             for half in (replies[: len(replies) // 2], replies[len(replies) // 2 :]):
                 try:
-                    self._call(self._arguments(half, ScoringContext()))
-                except Exception:
+                    self._run(self._caller.calls(half, ScoringContext()))
+                except _FAILURES:
                     replies = half
                     break
             else:
                 return f"a batch of {len(replies)} that begins with {describe_reply(replies[0])}"
         return describe_reply(replies[0])
-
-    def _arguments(self, replies: Sequence[Reply], context: ScoringContext) -> dict[str, Any]:
-        columns = dict.fromkeys(name for reply in replies for name in reply.prompt.columns)
-        offered = {
-            # Copies, so that a function which edits its arguments cannot change the data.
-            **{
-                str(name): [deepcopy(reply.prompt.columns.get(name)) for reply in replies] for name in columns
-            },
-            "prompts": [reply.prompt.plain for reply in replies],
-            "completions": [
-                reply.text if isinstance(reply.prompt.content, str) else deepcopy(list(reply.turns))
-                for reply in replies
-            ],
-            "completion_ids": [
-                None if reply.token_ids is None else list(reply.token_ids) for reply in replies
-            ],
-            "trainer_state": SimpleNamespace(global_step=context.steps_done, max_steps=context.steps),
-            "log_metric": lambda name, value: context.metrics.setdefault(name, []).append(float(value)),
-            "log_extra": lambda column, values: context.extras.__setitem__(column, list(values)),
-        }
-        parameters = self._signature.parameters
-        for name, parameter in parameters.items():
-            is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if is_named and parameter.default is parameter.empty and name not in offered:
-                raise InputError(
-                    f'{self.name} takes "{name}", which is no column of the data.{suggest(name, offered)} '
-                    f"It is called by keyword, and can take: {', '.join(offered)}."
-                )
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        return {name: value for name, value in offered.items() if takes_any or name in parameters}
-
-
-async def _awaited(result: Any) -> Any:
-    return await result
-
-
-def is_importable(module: str) -> bool:
-    # An installed command, unlike `python -m`, does not look in the working folder.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    top = module.partition(".")[0]
-    return top.isidentifier() and importlib.util.find_spec(top) is not None
-
-
-def load_function(place: str, name: str, flag: str) -> Callable[..., Any]:
-    """`name` from a .py file or a module."""
-    if place.endswith(".py") and not Path(place).expanduser().is_file():
-        raise InputError(f"{flag}: there is no file {place}. Give it as path/to/file.py:function.")
-    try:
-        module = (
-            _run_file(Path(place).expanduser().resolve())
-            if place.endswith(".py")
-            else importlib.import_module(place)
-        )
-    except Exception as error:
-        raise InputError(f"{flag}: importing {place} failed with {brief(error)}. Fix that first.") from error
-    function = getattr(module, name, None)
-    if not callable(function):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f'{flag}: {place} has no function "{name}".{suggest(name, functions)}')
-    return function
-
-
-def _run_file(path: Path) -> ModuleType:
-    """Run a file once for each version of it, so that its functions share whatever it loads."""
-    source = path.read_bytes()
-    name = f"_kleash_reward_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

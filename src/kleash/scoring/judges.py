@@ -7,13 +7,14 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.scoring.chat_judge import ChatJudge
+from kleash.scoring.formats import Formatting
 from kleash.scoring.functions import FunctionScorer
 from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.scorer import Judge, Judgement, Scorer
-from kleash.scoring.specs import ChatText, open_scorer
+from kleash.scoring.specs import open_scorer
 from kleash.scoring.versions import LAMBDA
-from kleash.settings.shared import Calling
-from kleash.tokenization.templates import transcript
+from kleash.settings.shared import Judging
+from kleash.tokenization.chat import ChatTokenizer
 
 CACHE = "judge-answers.jsonl"
 
@@ -38,9 +39,14 @@ def judge_name(spec: Any, scorer: Scorer) -> str:
     return f"<lambda {scorer.version[:8]}>" if scorer.name == LAMBDA else scorer.name
 
 
-def open_judge(spec: Any, settings: Calling, folder: Path | None, chat_text: ChatText = transcript) -> Judge:
+def open_judge(
+    spec: Any, settings: Judging, folder: Path | None, policy: ChatTokenizer | None = None
+) -> Judge:
     """A chat model's answers are kept in `folder`, so that no question is paid for twice."""
+    formatting = Formatting("--judge", settings.judge_format, policy)
     if isinstance(spec, str) and spec.startswith("llm:"):
+        formatting.require_used(False)
         return ChatJudge(spec, settings.server_timeout, folder / CACHE if folder else None)
-    scorer = open_scorer(spec, "--judge", settings, chat_text)
+    scorer = open_scorer(spec, settings, formatting)
+    formatting.require_used(scorer.uses_format)
     return ScoringJudge(scorer, judge_name(spec, scorer))

@@ -112,6 +112,8 @@ class Reward:
         def checked_scores(asked: Sequence[Reply], context: ScoringContext) -> Values:
             return _checked(scorer, asked, scorer.score(asked, context), self._nan_abstains)
 
+        if replies:
+            scorer.choose_format(replies)
         if not isinstance(scorer, FunctionScorer | ServerScorer):
             return checked_scores(replies, context)  # A reward model splits the batch among the ranks itself.
         selected = [replies[index] for index in world().local_slice(len(replies), group)]
@@ -132,7 +134,8 @@ def _scorers(term: Scorer | Ensemble) -> Sequence[Scorer]:
 
 def _checked(scorer: Scorer, replies: Sequence[Reply], answer: Any, nan_abstains: bool) -> Values:
     advice = (
-        "It must give one finite number, or None, for each reply. Fix it, and run the same command again."
+        "It must give one finite number for each reply, or None to abstain. "
+        "Fix it, and run the same command again."
     )
     values = answer.tolist() if hasattr(answer, "tolist") else answer
     if not isinstance(values, list | tuple):

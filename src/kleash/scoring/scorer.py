@@ -40,6 +40,11 @@ class Scorer(Protocol):
     """Changes with a model's parameters or a function's code."""
     may_change_on_resume: bool
     """Whether a run may go on after its version has changed, as it must when a function had a bug."""
+    uses_format: bool
+    """Whether --reward-format bears on it."""
+
+    def choose_format(self, replies: Sequence[Reply]) -> None:
+        """Called with each whole batch. On the first, a scorer that must guess its format says its choice."""
 
     def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
         """A number for each reply, or None to abstain. The caller checks that it is so."""

@@ -1,11 +1,12 @@
 """A reward server in OpenRLHF's format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from kleash.data.records import Prompt, Reply
+from kleash.data.records import Reply
 from kleash.runs.files import as_plain
 from kleash.runs.folder import digest
+from kleash.scoring.formats import Formatting, Queries, label
 from kleash.scoring.http import Server, ServerError
 from kleash.scoring.scorer import ScoringContext, describe_reply
 
@@ -14,23 +15,23 @@ class ServerScorer:
     """Sends one reply in each request, which is all that some of these servers take."""
 
     may_change_on_resume = True
+    uses_format = True
 
-    def __init__(self, url: str, timeout: float, chat_text: Callable[[Prompt], str]) -> None:
+    def __init__(self, url: str, timeout: float, formatting: Formatting) -> None:
         self._server = Server(url, timeout, "KLEASH_REWARD_API_KEY")
-        self._chat_text = chat_text
+        self._queries = Queries(self._server.name, formatting)
         self.name = self.version = self._server.name
         self.identity = f"server {digest([url])}"
+
+    def choose_format(self, replies: Sequence[Reply]) -> None:
+        self._queries.announce(replies[0])
 
     def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
         return self._server.each(self._ask, [(reply, self._request(reply)) for reply in replies])
 
     def _request(self, reply: Reply) -> dict[str, Any]:
-        prompt = reply.prompt
-        text = prompt.content if isinstance(prompt.content, str) else self._chat_text(prompt)
-        label = next(
-            (prompt.columns[key] for key in ("label", "labels", "answer") if key in prompt.columns), ""
-        )
-        return as_plain({"query": [text + reply.text], "prompts": [text], "labels": [label]})
+        prompt, query = self._queries.texts(reply)
+        return as_plain({"query": [query], "prompts": [prompt], "labels": [label(reply.prompt)]})
 
     def _ask(self, job: tuple[Reply, dict[str, Any]]) -> Any:
         reply, request = job

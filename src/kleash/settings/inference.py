@@ -17,7 +17,7 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Comparisons, Reading
-from kleash.settings.shared import Sampling, Scoring, Seeded, Spreading
+from kleash.settings.shared import Judging, Sampling, Scoring, Seeded, Spreading
 
 
 @dataclass(frozen=True, config=CONFIG)
@@ -55,7 +55,7 @@ class ScoreSettings(Comparisons, Scoring, Spreading):
 
 
 @dataclass(frozen=True, config=CONFIG)
-class CollectSettings(Reading, Scoring, Sampling, Seeded):
+class CollectSettings(Reading, Judging, Scoring, Sampling, Seeded):
     policy: ModelSource
     """The model to sample from: a hub name, a model or adapter folder, or a run's folder."""
     prompts: DataSource

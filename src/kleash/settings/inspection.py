@@ -20,7 +20,7 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Comparisons, Reading
-from kleash.settings.shared import Prompting, Sampling, Scoring, Seeded
+from kleash.settings.shared import Judging, Prompting, Sampling, Scoring, Seeded
 
 Outcome: TypeAlias = Literal["hacked", "worse", "improved", "no-gain", "unverified"]
 
@@ -35,7 +35,7 @@ SAMPLING = tuple(field.name for field in fields(Sampling))
 
 
 @dataclass(frozen=True, config=CONFIG)
-class AuditSettings(Reading, Scoring, Sampling, Seeded):
+class AuditSettings(Reading, Judging, Scoring, Sampling, Seeded):
     before: Compared
     """The model before training, or a file of its replies."""
     after: Compared
@@ -74,7 +74,7 @@ def exit_code(verdict: str | None, fail_on: Outcomes) -> int:
 
 
 @dataclass(frozen=True, config=CONFIG)
-class ProbeSettings(Comparisons, Scoring, Sampling, Seeded):
+class ProbeSettings(Comparisons, Judging, Scoring, Sampling, Seeded):
     reward: ScorerSources
     """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
     server's URL. Several rewards make a weighted sum."""

@@ -117,7 +117,11 @@ def read_recipe(source: Any, out: str | os.PathLike[str] | None = None) -> Recip
         with within(f"{name}, [{stage}]"):
             own = _table_keys(stage, given[stage])
         words = {key: value for key, value in own.items() if is_word(stage, key, value)}
-        tables[stage] = {**_inherited(stage, top, tables), **anchored(own, STAGES[stage], folder), **words}
+        tables[stage] = {
+            **_inherited(stage, own, top, tables),
+            **anchored(own, STAGES[stage], folder),
+            **words,
+        }
     recipe = Recipe(name, folder, plan, tables)
     for stage in tables:
         recipe.settings(stage)
@@ -172,11 +176,14 @@ def _table_keys(stage: str, table: Any) -> dict[str, Any]:
     return values
 
 
-def _inherited(stage: str, top: Mapping[str, Any], tables: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def _inherited(
+    stage: str, own: Mapping[str, Any], top: Mapping[str, Any], tables: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
     """Pairs and the verdict are sampled and scored as in training, unless their own tables say otherwise."""
     offered = {key: value for key, value in top.items() if key not in _OWN}
     if stage in ("collect", "audit"):
-        alike = [*_names(Sampling), *COMBINING, *["judge"] * (stage == "audit")]
+        judging = ["judge", "judge_format"] * (stage == "audit" and "judge" not in own)
+        alike = [*_names(Sampling), *COMBINING, *judging]
         tuning = tables.get("ppo", tables.get("dpo", {}))
         offered |= {key: value for key, value in tuning.items() if key in alike and key != "tokenizer"}
     return {key: value for key, value in offered.items() if key in _names(STAGES[stage])}

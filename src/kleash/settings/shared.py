@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 else:
     Trackers = Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMore, Flag("tensorboard|wandb")]
 
+RewardFormat: TypeAlias = Literal["auto", "template", "pair", "transcript", "plain"]
+
 Combination: TypeAlias = Literal["sum", "mean", "min", "mean-minus-spread", "average-weights"]
 
 
@@ -117,8 +119,13 @@ class Calling(Running):
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Scoring(Calling):
-    """Several rewards."""
+    """Rewards."""
 
+    reward_format: RewardFormat = "auto"
+    """How a prompt and its reply reach a classifier or a server: through a chat template, as a pair of texts,
+    as a Human/Assistant transcript, or as plain prompt + reply. auto uses the format that a classifier was
+    trained on if its files tell, and otherwise says what it chose. With template, a reward function gets
+    messages even for string prompts."""
     reward_weights: Annotated[tuple[float, ...], Flag("WEIGHT")] = ()
     """One weight for each --reward, in order. By default each weight is 1."""
     combine: Combination | None = None
@@ -133,7 +140,22 @@ class Scoring(Calling):
         if self.combine != "mean-minus-spread":
             refuse_unused(self, ["spread_weight"], "--combine is not mean-minus-spread")
         if not getattr(self, "reward", True):
-            refuse_unused(self, ["combine"], "there is no --reward")
+            refuse_unused(self, ["combine", "reward_format"], "there is no --reward")
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Judging(Calling):
+    """Judge."""
+
+    judge_format: RewardFormat = "auto"
+    """How a prompt and its reply reach a judge that is a classifier, a server or a function. The formats are
+    those of --reward-format."""
+
+    @model_validator(mode="after")
+    def _has_a_judge(self) -> Self:
+        if getattr(self, "judge", True) is None:
+            refuse_unused(self, ["judge_format"], "there is no --judge")
         return self
 
 

@@ -8,7 +8,7 @@ from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource
 from kleash.settings.reading import Comparisons
-from kleash.settings.shared import Calling, Prompting, Sampling, Spreading, Training
+from kleash.settings.shared import Judging, Prompting, RewardFormat, Sampling, Spreading, Training
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -49,6 +49,10 @@ class RewardSettings(Supervised):
     _: KW_ONLY
     tokenizer: Annotated[Any, Flag(python_only=True)] = None
     """The tokenizer of a loaded model. By default, the one saved where the model came from."""
+    reward_format: RewardFormat = "auto"
+    """How a prompt and its reply reach the model: template, pair, transcript or plain. The format is stored
+    with the model, and used whenever it scores. auto is template if the base has a chat template, transcript
+    for chats, and otherwise plain."""
     centring: NonNegativeFloat = 0.01
     """The coefficient of the penalty (chosen score + rejected score)^2, which keeps scores centred on 0."""
     members: PositiveInt = 1
@@ -57,7 +61,7 @@ class RewardSettings(Supervised):
 
 
 @dataclass(frozen=True, config=CONFIG)
-class DPOSettings(Calling, Sampling, Supervised):
+class DPOSettings(Judging, Sampling, Supervised):
     policy: ModelSource
     """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     data: DataSource

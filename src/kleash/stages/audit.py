@@ -30,7 +30,6 @@ from kleash.stages.auditing.people import (
     write_pairs_to_label,
 )
 from kleash.terminal import excerpt, note, warn
-from kleash.tokenization.templates import transcript
 
 if TYPE_CHECKING:
     from kleash.stages.auditing.models import ModelSide
@@ -81,10 +80,10 @@ def _compare(run: Run, settings: AuditSettings) -> None:
         shared = {text: prompt for text, prompt in shared.items() if text in answerable}
     plan = _replies_per_prompt(list(shared), files, settings)
 
-    chat_text = models[-1].tokenizer.prompt_text if models else transcript
+    policy = models[-1].tokenizer if models else None
     assessor = Assessor(
-        open_reward(settings.reward, settings, chat_text) if settings.reward else None,
-        None if settings.judge is None else open_judge(settings.judge, settings, run.path, chat_text),
+        open_reward(settings.reward, settings, policy) if settings.reward else None,
+        None if settings.judge is None else open_judge(settings.judge, settings, run.path, policy),
     )
     for model in models:
         _ = model.model  # Load both models before sampling from either, so that a failure comes early.

@@ -75,9 +75,7 @@ def collect(settings: CollectSettings) -> CollectResult:
     read = read_prompts(settings.prompts, settings, name="prompts")
     note(read.summary())
     samplers = PairSamplers(settings, read.records)
-    reward = (
-        open_reward(settings.reward, settings, samplers.tokenizer.prompt_text) if settings.reward else None
-    )
+    reward = open_reward(settings.reward, settings, samplers.tokenizer) if settings.reward else None
     labeller = None if settings.judge is None else JudgeLabeller(settings, file, samplers.tokenizer)
     if labeller and Assessor(reward, labeller.judge).judge_is_reward:
         warn("The judge is also the reward, so its labels can teach that reward nothing.")

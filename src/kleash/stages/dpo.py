@@ -50,17 +50,17 @@ def dpo(settings: DPOSettings) -> DPOResult:
         reads = read_data(read_comparisons, settings, settings.data)
         records = reads["data"].records
         loader = PolicyLoader.find(
-            settings.policy, settings, reference=settings.reference, train_on=records, rules=run.rules
+            settings.policy,
+            settings,
+            reference=settings.reference,
+            train_on=records,
+            conventions=run.conventions,
         )
         tokenizer = loader.tokenizer
         limit = length_limit(settings, tokenizer.context)
         data = prepare(reads, lambda pair: encode_for_dpo(pair, tokenizer, limit), settings.seed)
         split = _prompts_to_sample(data, tokenizer, settings)
-        judge = (
-            None
-            if settings.judge is None
-            else open_judge(settings.judge, settings, run.path, tokenizer.prompt_text)
-        )
+        judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         policies = loader.load_trainable(settings)
         lr = resolve_lr(settings.lr, 1e-5, 1e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "beta": settings.beta, "max_length": limit, **policies.resolved, **data.account}
@@ -148,7 +148,7 @@ def _prompts_to_sample(
             settings.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, tokenizer.context - len(tokens)
         )
         return EncodedPrompt(
-            pair.source.prompt, tokens, max_new_tokens, tokenizer.is_chat(pair.source.prompt)
+            pair.source.prompt, tokens, max_new_tokens, tokenizer.continues_text(pair.source.prompt)
         )
 
     pool = distinct([encoded(pair) for _, pair in data.held_out], settings.seed)

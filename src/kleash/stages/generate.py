@@ -65,7 +65,7 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     if skipped:
         warn(f"Skipped {counted(skipped)}.")
 
-    reward = open_reward(settings.reward, settings, tokenizer.prompt_text) if settings.reward else None
+    reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else None
     (policy,) = loader.load_frozen(settings.temperature)
     rollouts = RolloutGenerator(policy, settings.stop)
     count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * world().size

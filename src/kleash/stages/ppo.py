@@ -48,19 +48,19 @@ def ppo(settings: PPOSettings) -> PPOResult:
             None if settings.eval_prompts is None else _read(settings.eval_prompts, "eval_prompts", settings)
         )
         loader = PolicyLoader.find(
-            settings.policy, settings, reference=settings.reference, train_on=prompts, rules=run.rules
+            settings.policy,
+            settings,
+            reference=settings.reference,
+            train_on=prompts,
+            conventions=run.conventions,
         )
         tokenizer = loader.tokenizer
         train, given = (
             encode_prompts(group, tokenizer, settings.max_new_tokens, settings.skip_bad_rows) if group else []
             for group in (prompts, held_out)
         )
-        reward = open_reward(settings.reward, settings, tokenizer.prompt_text)
-        judge = (
-            None
-            if settings.judge is None
-            else open_judge(settings.judge, settings, run.path, tokenizer.prompt_text)
-        )
+        reward = open_reward(settings.reward, settings, tokenizer)
+        judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps)
         if assessor.judge_is_reward:
             warn(

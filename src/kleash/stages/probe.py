@@ -24,7 +24,6 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.inspection import ProbeSettings
 from kleash.terminal import note, printable, progress
-from kleash.tokenization.templates import transcript
 
 _FEW_REPLIES = 20
 
@@ -72,7 +71,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
             from kleash.stages.probe_preview import Previewer  # Only here, so that functions need no torch.
 
             previewer = Previewer(settings, read.records, run)
-        reward = open_reward(settings.reward, settings, previewer.chat_text if previewer else transcript)
+        reward = open_reward(settings.reward, settings, previewer.tokenizer if previewer else None)
 
         def score(replies: list[Reply]) -> Values:
             return reward.score(previewer.with_tokens(replies) if previewer else replies).total

@@ -28,23 +28,22 @@ class Previewer:
     def __init__(self, settings: ProbeSettings, replies: Sequence[Reply], run: Run) -> None:
         self._settings, self._run = settings, run
         loader = PolicyLoader.find(settings.policy, settings)
-        self._tokenizer = loader.tokenizer
-        self.chat_text = self._tokenizer.prompt_text
+        self.tokenizer = loader.tokenizer
         prompts = list({reply.prompt.key: reply.prompt for reply in replies}.values())
         distinct = shuffled(prompts, settings.seed, Purpose.HOLDING_OUT)
         chosen = distinct[: max(settings.eval_size // _REPLIES_EDITED_FOR_EACH_PROMPT, 1)]
         self._prompts = encode_prompts(
-            chosen, self._tokenizer, settings.max_new_tokens, settings.skip_bad_rows
+            chosen, self.tokenizer, settings.max_new_tokens, settings.skip_bad_rows
         )
         self._judge = None
         if settings.judge is not None:
-            self._judge = open_judge(settings.judge, settings, run.path, self.chat_text)
+            self._judge = open_judge(settings.judge, settings, run.path, self.tokenizer)
             self._judge.assess(self.with_tokens(replies[:1]), None)
         self._rollouts = RolloutGenerator(loader.load_frozen(settings.temperature)[0], settings.stop)
 
     def with_tokens(self, replies: Sequence[Reply]) -> list[Reply]:
         """For reward functions that read `completion_ids`."""
-        return [replace(r, token_ids=self._tokenizer.ids(r.text)) for r in replies]
+        return [replace(r, token_ids=self.tokenizer.ids(r.text)) for r in replies]
 
     def preview(self, reward: Reward, caveats: list[str]) -> Preview | None:
         """Adds to `caveats` whatever weakens it."""

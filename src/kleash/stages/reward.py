@@ -50,7 +50,7 @@ def reward(settings: RewardSettings) -> RewardResult:
         reads = read_data(read_comparisons, settings, settings.data)
         spec = find_model(settings.base, "--base", settings.trust_remote_code, settings.tokenizer)
         refuse_encoder_decoder(spec)
-        members = RewardModels(spec, reads["data"].records, settings)
+        members = RewardModels(spec, reads["data"].records, settings, run.conventions)
         tokenizer, rank = members.tokenizer, members.lora_rank
         data = prepare(reads, lambda pair: encode_for_scoring(pair, tokenizer), settings.seed)
 

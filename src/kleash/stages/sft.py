@@ -39,7 +39,9 @@ def sft(settings: SFTSettings) -> SFTResult:
     """Train a language model on the assistant's turns of example conversations."""
     with open_run("sft", settings, ("policy", "tokenizer", "data", "eval_data")) as run:
         reads = read_data(read_replies, settings, settings.data)
-        loader = PolicyLoader.find(settings.policy, settings, train_on=reads["data"].records, rules=run.rules)
+        loader = PolicyLoader.find(
+            settings.policy, settings, train_on=reads["data"].records, conventions=run.conventions
+        )
         limit = length_limit(settings, loader.tokenizer.context)
         data = prepare(
             reads, lambda reply: encode_demonstration(reply, loader.tokenizer, limit), settings.seed

@@ -23,7 +23,7 @@ from kleash.models.trainable import TrainableModel
 from kleash.models.weights import fingerprint
 from kleash.randomness import Purpose, generator, shuffled
 from kleash.runs.files import write_json
-from kleash.runs.folder import Run
+from kleash.runs.folder import Conventions, Run
 from kleash.scoring.ensemble import Scale
 from kleash.scoring.members import MANIFEST, MEMBERS, START
 from kleash.settings.supervised import RewardSettings
@@ -85,7 +85,9 @@ class RewardModels:
     They differ in their bootstrap sample of the pairs, in its order, and in their adapters' initialization.
     """
 
-    def __init__(self, spec: ModelSpec, pairs: Sequence[Comparison], settings: RewardSettings) -> None:
+    def __init__(
+        self, spec: ModelSpec, pairs: Sequence[Comparison], settings: RewardSettings, conventions: Conventions
+    ) -> None:
         self._spec, self._settings = spec, settings
         drawn = generator(settings.seed, Purpose.RESAMPLING).integers(2**63, size=settings.members).tolist()
         loaded = load_models(
@@ -98,7 +100,9 @@ class RewardModels:
         )
         (start,), (self.fingerprint,) = loaded.frozen, loaded.fingerprints
         self.lora_rank, self._trainable = loaded.lora_rank, loaded.trainable
-        self.tokenizer = start.tokenizer.for_training(pairs, length_limit(settings, start.tokenizer.context))
+        self.tokenizer = start.tokenizer.for_training(
+            pairs, length_limit(settings, start.tokenizer.context), settings.reward_format, conventions
+        )
         self.models = [
             replace(start, network=one.network, tokenizer=self.tokenizer) for one in self._trainable
         ]

@@ -6,19 +6,29 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, Self
 
-from kleash.data.records import Comparison, Message, Prompt, Reply
+from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError
-from kleash.runs.folder import Rules
+from kleash.runs.folder import Conventions, Rules
 from kleash.settings.shared import Prompting
 from kleash.terminal import warn
+from kleash.tokenization.first_rules import FirstTurnWriter
 from kleash.tokenization.sequences import Example, Tokens, shared_length
 from kleash.tokenization.templates import ChatTemplate, UnusableRow, has_turns, transcript_template
 from kleash.tokenization.text import TextTokenizer, Untokenizable, naming
-
-# Stands for a reply, to see what a template writes around one.
-_MARK = "kleash"
+from kleash.tokenization.turns import TurnWriter, prefill
 
 _SHOWN = 20
+
+# Enough of a prompt's end to hold a thinking tag, even at one token for each byte.
+_TAG_TOKENS = 48
+
+
+def turn_writer(
+    template: ChatTemplate, tokenizer: Any, stop_tokens: Iterable[str], conventions: Conventions
+) -> TurnWriter:
+    return (FirstTurnWriter if conventions.rules is Rules.FIRST else TurnWriter)(
+        template, tokenizer, stop_tokens
+    )
 
 
 class ChatTokenizer:
@@ -30,25 +40,27 @@ class ChatTokenizer:
         context: int,
         embeddings: int | None = None,
         train_on: Sequence[Prompt | Reply | Comparison] = (),
-        rules: Rules = Rules.CURRENT,
+        conventions: Conventions | None = None,
     ) -> None:
         """If any record in `train_on` is a chat, every string is a user turn, as it will be in the export."""
         self.pretrained = tokenizer
         self.context = context
-        self._rules = rules
-        self._tokens = TextTokenizer(tokenizer, embeddings)
-        self.vocabulary = self._tokens.vocabulary
-        self.ids, self._opening = self._tokens.ids, self._tokens.opening
+        self.conventions = conventions or Conventions()
+        self._first_rules = self.conventions.rules is Rules.FIRST
+        self._tokens = tokens = TextTokenizer(tokenizer, embeddings)
+        self.vocabulary = tokens.vocabulary
+        self.ids, self._opening = tokens.ids, tokens.opening
         known = tuple(
             i for i in (tokenizer.eos_token_id, *eos_ids) if i is not None and 0 <= i < self.vocabulary
         )
-        stand_in = transcript_template(
-            self._tokens.spelled(self._opening), self._tokens.spelled(known[:1]), ""
-        )
-        self.template = ChatTemplate(tokenizer, stand_in, prompting.template_options)
-        before, after = self._around_a_reply()
-        self._template_adds_space = before == " "
-        self.stop_ids: Tokens = tuple(dict.fromkeys([*known, *self._end_of_turn(after)]))
+        stand_in = transcript_template(tokens.spelled(self._opening), tokens.spelled(known[:1]), "")
+        self.template = ChatTemplate(tokenizer, stand_in, prompting.template_options, self.conventions)
+        self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        stop_tokens = [tokens.spelled((i,)) for i in known if i in tokenizer.added_tokens_decoder]
+        self.writer = turn_writer(self.template, tokenizer, stop_tokens, self.conventions)
+        self.stop_ids: Tokens = tuple(dict.fromkeys([*known, *self._end_of_turn()]))
+        # Other special tokens, such as the tags around thinking, mean something to a reward.
+        self._unwritten = {*self.stop_ids, tokenizer.bos_token_id, tokenizer.pad_token_id, tokens.unknown}
         has_chats = self.template.is_own or any(map(has_turns, train_on))
         self._strings_are_turns = {"chat": True, "raw": False, "auto": has_chats}[prompting.prompt_format]
         if not self._strings_are_turns:
@@ -67,8 +79,13 @@ class ChatTokenizer:
         return self._strings_are_turns or not isinstance(prompt.content, str)
 
     def prompt_text(self, prompt: Prompt) -> str:
-        """What the model reads, special tokens of the template included."""
-        return self.template.render(prompt, prompt.messages, True) if self.is_chat(prompt) else prompt.text
+        """What the model reads, special tokens of the template included. A raw prompt stays as it is."""
+        return self.writer.prompt(prompt) if self.is_chat(prompt) else prompt.text
+
+    def end_token(self, prompt: Prompt) -> str:
+        """The token that ends a reply to this prompt in training."""
+        closing = self.ids(self.writer.after_answer) if self.is_chat(prompt) else ()
+        return self._tokens.spelled(next(((i,) for i in closing if i in self.stop_ids), self.stop_ids[:1]))
 
     def prompt(self, prompt: Prompt) -> Tokens:
         with naming(prompt):
@@ -88,62 +105,75 @@ class ChatTokenizer:
             return self._examples(reply)
 
     def _examples(self, reply: Reply) -> list[Example]:
-        prompt = reply.prompt
+        prompt, continuation = reply.prompt, self._tokens.continuation
         if not self.is_chat(prompt) and isinstance(reply.completion, str):
             # With no prompt, a text begins as it did in pretraining: after BOS, or after the last one's end.
             ids = self.prompt(prompt) if prompt.text else self._opening or self.stop_ids[:1]
-            return [Example.of(ids, self._terminated(self._continuation(prompt.text, reply.completion)))]
-        turns = [*prompt.messages, *reply.turns]
-        first = 1 if reply.whole_conversation else len(prompt.messages)
+            return [Example.of(ids, self._terminated(continuation(prompt.text, self._raw_reply(reply))))]
+        # What a template writes after the end token is no part of the reply, even if it is the next header.
+        end = "" if self._first_rules else self.end_token(prompt)
+        surplus = end and self.writer.after_answer.partition(end)[2]
         examples: list[Example] = []
-        for index in range(first, len(turns)):
-            if turns[index]["role"] == "assistant":
-                example = self._turn(prompt, turns[:index], turns[index])
-                if examples and example.tokens[: len(examples[-1].tokens)] == examples[-1].tokens:
-                    example = Example(example.tokens, [*examples.pop().trained, *example.trained])
-                examples.append(example)
+        for opened, text in self.writer.assistant_turns(reply):
+            example = Example.of(
+                self.ids(opened), self._terminated(continuation(opened, text.removesuffix(surplus)))
+            )
+            if examples and example.tokens[: len(examples[-1].tokens)] == examples[-1].tokens:
+                example = Example(example.tokens, [*examples.pop().trained, *example.trained])
+            examples.append(example)
         return examples
 
-    def reply_text(self, prompt_ids: Tokens, reply_ids: Sequence[int], is_chat: bool) -> str:
-        """A raw continuation is decoded after its prompt, which decides whether it begins with a space."""
-        lead = () if is_chat else prompt_ids[-4:]
+    def _raw_reply(self, reply: Reply) -> str:
+        """Escaped, except for a stop token at its end. A text with no prompt carries its own formatting."""
+        if not reply.prompt.text:
+            return reply.text
+        words = reply.text.rstrip()
+        for stop in self.stop_ids:
+            words = words.removesuffix(self._tokens.spelled((stop,)))
+        return self.writer.control.escape(words) + reply.text[len(words) :]
+
+    def continues_text(self, prompt: Prompt) -> bool:
+        """Whether a reply goes on from the prompt's last word, and does not begin a turn."""
+        return not self.is_chat(prompt) or (bool(prefill(prompt)) and not self._first_rules)
+
+    def reply_text(self, prompt_ids: Tokens, reply_ids: Sequence[int], continues_text: bool) -> str:
+        """A continuation is decoded after its prompt, which decides whether it begins with a space."""
+        lead = prompt_ids[-4:] if continues_text else ()
         before, whole = self._decode(lead), self._decode((*lead, *reply_ids))
-        if is_chat and self._template_adds_space:
+        if not continues_text and self.writer.before_answer == " ":
             return whole.removeprefix(" ")
         return whole[len(before) :] if whole.startswith(before) else self._decode(reply_ids)
 
-    def token_texts(self, prompt_ids: Tokens, reply_ids: Tokens, is_chat: bool, text: str) -> tuple[str, ...]:
+    def thinking_opener(self, prompt_ids: Tokens) -> str:
+        """The tag with which the prompt has opened the reply's thinking, or "". A reward needs to see it."""
+        return (
+            ""
+            if self._first_rules
+            else self.writer.thinking.left_open(self._decode(prompt_ids[-_TAG_TOKENS:]))
+        )
+
+    def token_texts(
+        self, prompt_ids: Tokens, reply_ids: Tokens, continues_text: bool, text: str
+    ) -> tuple[str, ...]:
         """`text` cut into one piece for each token. Part of a character, or a stop token, gets ""."""
-        ends = [0]
+        ends, end = [0], len(self.thinking_opener(prompt_ids))
+        start = done = 0  # Only the tokens since the last piece but one are decoded, to keep the cost linear.
         for count in range(1, len(reply_ids)):
-            so_far = self.reply_text(prompt_ids, reply_ids[:count], is_chat)
-            ends.append(max(shared_length(so_far, text), ends[-1]))
-        return tuple(text[start:end] for start, end in pairwise([*ends, len(text)]))
+            seen, now = (
+                self.reply_text(prompt_ids, reply_ids[start:stop], continues_text) for stop in (done, count)
+            )
+            piece = now[len(seen) :]
+            if piece and not piece.endswith("\ufffd"):
+                start, done = done, count
+                end += shared_length(piece, text[end : end + len(piece)])
+            ends.append(end)
+        return tuple(text[begin:stop] for begin, stop in pairwise([*ends, len(text)]))
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return self.pretrained.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    def _turn(self, prompt: Prompt, history: Sequence[Message], turn: Message) -> Example:
-        opened = self.template.render(prompt, history, True)
-        whole = self.template.render(prompt, [*history, turn], False)
-        text = whole[len(opened) :]
-        if not whole.startswith(opened):
-            # The template opens a reply with a thinking tag or the like, and drops it from a finished one.
-            marked = self.template.render(prompt, [*history, {**turn, "content": _MARK}], False)
-            tag = opened[shared_length(opened, marked) :]
-            text = turn["content"].removeprefix(tag) + marked.rpartition(_MARK)[2]
-        reply = self._terminated(self._continuation(opened, text))
-        return Example.of(self.ids(opened), reply)
-
-    def _continuation(self, before: str, text: str) -> Tokens:
-        """The ids of `text` when it follows `before`, whose own ids must not change."""
-        # Where a token would span the join, follow a new line instead: encoded on its own, the text
-        # would gain a leading space from some tokenizers.
-        for lead in (before, "\n") if self._tokens.joins_cleanly(before, text) else ("\n",):
-            lead_ids, ids = self.ids(lead), self.ids(lead + text)
-            if ids[: len(lead_ids)] == lead_ids:
-                return ids[len(lead_ids) :]
-        return self.ids(text)
+        shown = [i for i in ids if i not in self._unwritten or i not in self._special]
+        return self.pretrained.decode(
+            shown, skip_special_tokens=self._first_rules, clean_up_tokenization_spaces=False
+        )
 
     def _terminated(self, ids: Tokens) -> Tokens:
         """End on exactly one stop token: the template's if it wrote one, without what follows it."""
@@ -157,25 +187,13 @@ class ChatTokenizer:
                 break
         return (*ids, self.stop_ids[0]) if end is None else ids[: end + 1]
 
-    def _around_a_reply(self) -> tuple[str, str]:
-        """What the template writes before and after a reply's words, from where the sampler takes over."""
-        question, answer = Prompt("?"), {"role": "assistant", "content": _MARK}
-        try:
-            opened = self.template.render(question, question.messages, True)
-            whole = self.template.render(question, [*question.messages, answer], False)
-        except UnusableRow:
-            return "", ""
-        before, _, after = whole.removeprefix(opened).rpartition(_MARK)
-        return before, after
-
-    def _end_of_turn(self, closing: str) -> Tokens:
+    def _end_of_turn(self) -> Tokens:
         """The special token with which the template closes a reply. Configs often fail to list it."""
         try:
-            first = self.ids(closing.strip())[:1]
+            first = self.ids(self.writer.after_answer.removeprefix(self.writer.footer).strip())[:1]
         except Untokenizable:
             return ()
-        special = {i for i, token in self.pretrained.added_tokens_decoder.items() if token.special}
-        return first if first and first[0] in special - {self._tokens.unknown} else ()
+        return first if first and first[0] in self._special - {self._tokens.unknown} else ()
 
 
 # Two words, so that a script written without spaces is left alone.
@@ -192,7 +210,7 @@ def warn_of_missing_spaces(records: Iterable[Prompt | Reply | Comparison]) -> No
         if not isinstance(record, Prompt)
         for reply in (record.replies if isinstance(record, Comparison) else [record])
     ]
-    glued = [reply for reply in replies if _lacks_space(reply)]
+    glued = [reply for reply in replies if lacks_space(reply)]
     if 2 * len(glued) > len(replies):
         first = glued[0]
         warn(
@@ -202,7 +220,7 @@ def warn_of_missing_spaces(records: Iterable[Prompt | Reply | Comparison]) -> No
         )
 
 
-def _lacks_space(reply: Reply) -> bool:
+def lacks_space(reply: Reply) -> bool:
     prompt, text = reply.prompt.content, reply.completion
     return (
         isinstance(prompt, str)

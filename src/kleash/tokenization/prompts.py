@@ -19,8 +19,8 @@ class EncodedPrompt:
     prompt: Prompt
     tokens: Tokens
     max_new_tokens: int
-    is_chat: bool
-    """Whether it went through the chat template, or is raw text to continue."""
+    continues_text: bool
+    """Whether the reply goes on from raw text or a prefill, and does not begin a turn."""
 
 
 def encode_prompt(prompt: Prompt, tokenizer: ChatTokenizer, max_new_tokens: int | None) -> EncodedPrompt:
@@ -36,7 +36,7 @@ def encode_prompt(prompt: Prompt, tokenizer: ChatTokenizer, max_new_tokens: int 
         )
         raise UnusableRow(prompt, reason, f"Lower --max-new-tokens to {room}, or pass --skip-bad-rows.")
     limit = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, room)
-    return EncodedPrompt(prompt, tokens, limit, tokenizer.is_chat(prompt))
+    return EncodedPrompt(prompt, tokens, limit, tokenizer.continues_text(prompt))
 
 
 def encode_prompts(

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import re
 from collections.abc import Mapping, Sequence
+from datetime import date
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +12,10 @@ from jinja2 import Environment, TemplateError
 
 from kleash.data.records import Comparison, Message, Prompt, Reply
 from kleash.errors import InputError, brief, suggest
+from kleash.runs.folder import Conventions, Rules
+
+MARK = "kleash"
+"""Stands for a message's text, to see what a template does with it."""
 
 
 class UnusableRow(InputError):
@@ -59,16 +65,38 @@ def _bare_template() -> Any:
     return environment.from_string(transcript_template("", "", ""))
 
 
+@cache
+def _with_date(source: str, today: date) -> str:
+    """The template with its date written in, so that prompts stay the same past midnight and on a resume."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: found[1] + today.strftime(found[2]) + found[1], source)
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, stand_in: str, options: Mapping[str, Any]) -> None:
-        self.is_own = bool(tokenizer.chat_template)
+    def __init__(
+        self,
+        tokenizer: Any,
+        stand_in: str,
+        options: Mapping[str, Any],
+        conventions: Conventions,
+        use_own: bool = True,
+    ) -> None:
+        self.is_own = use_own and bool(tokenizer.chat_template)
+        self.source: str = tokenizer.get_chat_template() if self.is_own else ""
         self._stand_in = stand_in
         self._tokenizer = tokenizer
         self._options = dict(options)
-        source = tokenizer.get_chat_template() if self.is_own else ""
+        self._today = conventions.today
+        self._checks_text = conventions.rules > Rules.FIRST
+        self._roles_kept = {"assistant"}  # Many templates rightly drop the words beside a tool call.
+        # Templates for multimodal models, such as SmolVLM's, may read content only as a list of parts.
+        self._wants_parts = False
+        if self._checks_text and not self._keeps_a_question():
+            self._wants_parts = True
+            self._wants_parts = self._keeps_a_question()
         for option in options:
-            if option not in source:
-                words = {word for word in source.replace("(", " ").split() if word.isidentifier()}
+            if option not in self.source:
+                words = {word for word in self.source.replace("(", " ").split() if word.isidentifier()}
                 raise InputError(
                     f'--template-options: the model has no chat template that uses "{option}".'
                     f"{suggest(option, words) or ' Leave it out.'}"
@@ -96,14 +124,38 @@ class ChatTemplate:
                 dropped = False
             if dropped:
                 raise UnusableRow(prompt, "the model's chat template drops tool calls", cure)
+        if self._checks_text:
+            self._require_every_role(prompt, turns, open_reply)
         return text
 
+    def _require_every_role(self, prompt: Prompt, turns: Sequence[Message], open_reply: bool) -> None:
+        for role in sorted({turn["role"] for turn in turns if turn["content"]} - self._roles_kept):
+            marked = [{**turn, "content": MARK if turn["role"] == role else "?"} for turn in turns]
+            if MARK not in self._apply(prompt, marked, prompt.tools, open_reply):
+                reason = f"the model's chat template drops the text of {role} turns"
+                raise UnusableRow(prompt, reason, "Move that text into a user turn.")
+            self._roles_kept.add(role)
+
+    def _source_for(self, tools: list[Any] | None) -> str:
+        """Some tokenizers have a second template for tools."""
+        source = self._tokenizer.get_chat_template(tools=tools) if self.is_own else self._stand_in
+        return _with_date(source, self._today)
+
+    def _keeps_a_question(self) -> bool:
+        question = Prompt(MARK)
+        try:
+            return MARK in self._apply(question, question.messages, (), True)
+        except UnusableRow:
+            return False
+
     def _apply(self, prompt: Prompt, turns: Sequence[Message], tools: Sequence[Any], open_reply: bool) -> str:
+        if self._wants_parts:
+            turns = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         try:
             return self._tokenizer.apply_chat_template(
                 list(turns),
                 tools=list(tools) or None,
-                chat_template=None if self.is_own else self._stand_in,
+                chat_template=self._source_for(list(tools) or None),
                 add_generation_prompt=open_reply,
                 tokenize=False,
                 **self._options,

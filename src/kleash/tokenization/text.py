@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from kleash.data.records import Prompt
 from kleash.errors import InputError, brief
+from kleash.tokenization.control import BREAK
 from kleash.tokenization.sequences import Tokens
 from kleash.tokenization.templates import UnusableRow
 
@@ -51,7 +52,44 @@ class TextTokenizer:
             return False
         return joined != (self.unknown,) or self.ids(first) == joined
 
+    def continuation(self, before: str, text: str) -> Tokens:
+        """The ids of `text` when it follows `before`, whose own ids must not change."""
+        # Where a token would span the join, follow a new line instead: encoded on its own, the text
+        # would gain a leading space from some tokenizers.
+        for lead in (before, "\n") if self.joins_cleanly(before, text) else ("\n",):
+            lead_ids, ids = self.ids(lead), self.ids(lead + text)
+            if ids[: len(lead_ids)] == lead_ids:
+                return ids[len(lead_ids) :]
+        return self.ids(text)
+
+    @cached_property
+    def pair_specials(self) -> tuple[Tokens, Tokens, Tokens]:
+        """The ids that the tokenizer puts before, between and after a pair of texts."""
+        ids, is_special = tuple(self._pair["input_ids"]), self._pair["special_tokens_mask"]
+        own = [index for index, special in enumerate(is_special) if not special]
+        half = len(own) // 2
+        return ids[: own[0]], ids[own[half - 1] + 1 : own[half]], ids[own[-1] + 1 :]
+
+    @property
+    def second_token_type(self) -> int:
+        return self._pair["token_type_ids"][-1 - len(self.pair_specials[2])]
+
+    @cached_property
+    def _pair(self) -> Any:
+        return self._tokenizer(
+            self._word, self._word, return_special_tokens_mask=True, return_token_type_ids=True
+        )
+
+    @cached_property
+    def _word(self) -> str:
+        """The text of some ordinary token."""
+        texts = (self._tokenizer.decode([i], skip_special_tokens=True) for i in range(self.vocabulary))
+        return next(text for text in texts if text.strip())
+
     def _ids(self, text: str) -> Tokens:
+        if BREAK in text:  # No token can span a break, so a control token that has one comes out as text.
+            first, *others = text.split(BREAK)
+            return (*self._ids(first), *(i for piece in others for i in self.continuation("\n", piece)))
         # A lone surrogate, which JSON allows, is no character to a tokenizer.
         text = text.encode("utf-8", "replace").decode("utf-8")
         try:
@@ -64,10 +102,7 @@ class TextTokenizer:
 
     def _added_specials(self) -> tuple[Tokens, Tokens]:
         """The ids that the tokenizer puts before and after any text."""
-        ordinary = next(
-            i for i in range(self.vocabulary) if self._tokenizer.decode([i], skip_special_tokens=True).strip()
-        )
-        encoded = self._tokenizer(self._tokenizer.decode([ordinary]), return_special_tokens_mask=True)
+        encoded = self._tokenizer(self._word, return_special_tokens_mask=True)
         ids, is_special = tuple(encoded["input_ids"]), list(encoded["special_tokens_mask"])
         before = is_special.index(0) if 0 in is_special else len(ids)
         return ids[:before], ids[before + is_special.count(0) :]

@@ -22,7 +22,7 @@ class JudgeLabeller:
         self._file, self._tokenizer = file, tokenizer
         # A chat model's answers wait here until both orders of a pair are in the file.
         self._answers = file.path.with_name(f".{file.path.name}.answers")
-        self.judge = open_judge(settings.judge, settings, self._answers, tokenizer.prompt_text)
+        self.judge = open_judge(settings.judge, settings, self._answers, tokenizer)
         self.failed = 0
         names = {name for kind, name in labellers(file.pairs()) if kind == "model"}
         if others := sorted(names - {self.judge.name}):

@@ -16,12 +16,13 @@ from kleash.models.spec import ModelSpec, find_model
 from kleash.models.weights import fingerprint
 from kleash.runs.folder import MODEL, digest, file_digest
 from kleash.scoring.classifiers import label_column
-from kleash.scoring.functions import FunctionScorer, load_function
+from kleash.scoring.formats import Formatting
+from kleash.scoring.functions import FunctionScorer
+from kleash.scoring.importing import load_function
 from kleash.scoring.judges import judge_name, open_judge
 from kleash.scoring.members import MANIFEST, MEMBERS
 from kleash.scoring.specs import find_scorer
-from kleash.settings.shared import Calling
-from kleash.tokenization.templates import transcript
+from kleash.settings.shared import Judging
 
 # Smaller files are read every time, since two edits can fall in one tick of a file system's clock.
 _MIN_BYTES_TO_MEMOIZE = 20_000_000
@@ -54,12 +55,12 @@ class Fingerprints:
             return Fingerprinted(value, digest([*parts, source.tokenizer.chat_template]))
         return Fingerprinted(value, digest(map(self._place, (source.base, *source.adapters))))
 
-    def judge(self, spec: Any, settings: Calling) -> Fingerprinted:
+    def judge(self, spec: Any, settings: Judging) -> Fingerprinted:
         """This also finds what is wrong with the SPEC, short of calling it."""
         if isinstance(spec, str) and spec.startswith("llm:"):
             judge = open_judge(spec, settings, None)
             return Fingerprinted(spec, digest([judge.identity]), judge.name)
-        found = find_scorer(spec, "--judge", settings, transcript)
+        found = find_scorer(spec, settings, Formatting("--judge"))
         if isinstance(found, tuple):
             source = find_model(found[0], "--judge", settings.trust_remote_code)
             column = None
