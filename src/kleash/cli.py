@@ -5,11 +5,14 @@ import io
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import kleash
-from kleash.errors import InputError, KleashError, suggest
+from kleash.errors import InputError, KleashError, brief, suggest
+
+_TRACEBACK = "KLEASH_TRACEBACK"
 
 # Each command's settings class, within kleash.settings, and its summary.
 COMMANDS = {
@@ -49,18 +52,46 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A model's text may not fit the locale.
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
-    except (KleashError, MemoryError) as error:
-        from kleash.terminal import printable
-
-        print(printable(f"error: {str(error) or 'Memory ran out.'}"), file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # The reader has seen enough. Without this, Python fails again as it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_stdout()  # The reader has seen enough.
         return 1
+    except SystemExit:
+        raise  # From argparse, after the help or the usage.
+    except BaseException as error:
+        from kleash.terminal import printable
+
+        if os.environ.get(_TRACEBACK, "0") not in ("", "0"):
+            print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+        print(printable(f"error: {_message(error)}"), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, KleashError | MemoryError):
+        return str(error) or "Memory ran out."
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"Unexpected {brief(error)} ({frame.filename}, line {frame.lineno}). "
+        f"For a traceback to put in a bug report, run the command again with {_TRACEBACK}=1."
+    )
+
+
+def _discard_stdout() -> None:
+    """Without this, Python fails again as it flushes on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _print_result(result: object) -> None:
+    try:
+        print(result, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _discard_stdout()
+        raise KleashError(f"The work is done, but its result could not be printed ({brief(error)}).") from error
 
 
 def _run(arguments: list[str]) -> int:
@@ -90,10 +121,16 @@ def _run(arguments: list[str]) -> int:
             f"kleash {name} runs in one process. Start it without a launcher. "
             "Only ppo, dpo, sft, reward, generate and score can run on several processes."
         )
-    with interruptible():
-        result = getattr(kleash, name)(**values)
+    try:
+        with interruptible():
+            result = getattr(kleash, name)(**values)
+    except SystemExit as error:  # Its code, which may be 0, is not the command's.
+        raise KleashError(
+            f"kleash {name} did not finish, because code that it ran called exit({error.code!r}). "
+            f"To see where, run the command again with {_TRACEBACK}=1."
+        ) from error
     if rank == 0 or processes == 1:
-        print(result, flush=True)
+        _print_result(result)
     return getattr(result, "exit_code", 0)
 
 

@@ -13,9 +13,19 @@ class InputError(KleashError, ValueError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The sentence " Did you mean X?" for the nearest known word, or nothing if there is none."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    """The sentence " Did you mean X?" for a known word that this may be a slip for, or else nothing.
+
+    A slip has nearly the same spelling, has the same letters in another order, or is the start of one word.
+    """
+    by_spelling = {name.lstrip("-").lower(): name for name in known}
+    word = word.lstrip("-").lower()
+    longer = [name for name in by_spelling if len(word) >= 3 and name.startswith(word)]
+    near = (
+        difflib.get_close_matches(word, by_spelling, n=1, cutoff=0.75)
+        or [name for name in by_spelling if sorted(name) == sorted(word)]
+        or (longer if len(longer) == 1 else [])
+    )
+    return f" Did you mean {by_spelling[near[0]]}?" if near else ""
 
 
 def brief(error: BaseException) -> str:

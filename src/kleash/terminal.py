@@ -1,6 +1,7 @@
 """Notes, warnings and progress, all on stderr. Text from users and models is never read as markup."""
 
 import re
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from kleash.world import world
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 10.0
+# A live display replaces sys.stderr, so only one thread at a time has one. The others log lines.
+_live_display = threading.RLock()
 
 
 def printable(text: str) -> str:
@@ -76,8 +79,11 @@ class Progress:
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Progress]:
-    if not (_console.is_terminal and world().is_rank0):
+    if not (_console.is_terminal and world().is_rank0 and _live_display.acquire(blocking=False)):
         yield Progress(title, total, done, live=None)
         return
-    with Live(Text(title), console=_console, refresh_per_second=2, redirect_stdout=False) as live:
-        yield Progress(title, total, done, live)
+    try:
+        with Live(Text(title), console=_console, refresh_per_second=2, redirect_stdout=False) as live:
+            yield Progress(title, total, done, live)
+    finally:
+        _live_display.release()

@@ -5,6 +5,7 @@ the results are all-gathered, so a statistic of a batch is always computed over 
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,9 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 
 T = TypeVar("T")
+
+PROCESS_STATE = threading.RLock()
+"""Held while a library's process-wide settings are changed and put back, so that threads take turns."""
 
 
 class World:

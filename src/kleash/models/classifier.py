@@ -19,6 +19,7 @@ from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import find_mismatch, self_check_sequences, try_packing
 from kleash.models.adapters import head_outputs
 from kleash.models.export import export, merged_copy
+from kleash.models.initialization import SeededInit
 from kleash.models.spec import ModelSpec, context_length, quietly
 from kleash.models.trainable import TrainableModel, trainable_copy
 from kleash.models.weights import fingerprint, read_weights
@@ -126,8 +127,7 @@ def refuse_encoder_decoder(spec: ModelSpec) -> None:
 
 def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classifier:
     """A one-output classifier on the model's weights, with a new head unless it has one of that size."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with SeededInit(seed):
         network, initialized = read_weights(
             spec, AutoModelForSequenceClassification, **_resized_head(spec, 1)
         )

@@ -9,6 +9,7 @@ from peft import PeftModel
 
 from kleash.errors import InputError, brief
 from kleash.models.classifier import Classifier
+from kleash.models.initialization import SeededInit
 from kleash.models.spec import quietly
 from kleash.models.weights import sharing_weights
 
@@ -17,7 +18,7 @@ def with_adapter(start: Classifier, folder: Path) -> Classifier:
     """The adapter is not merged, so it costs only its own memory."""
     network = sharing_weights(start.network)
     try:
-        with quietly(), torch.random.fork_rng(devices=[]):
+        with quietly(), SeededInit(0):  # The stored adapter replaces what is drawn.
             PeftModel.from_pretrained(network, folder, torch_device="cpu", local_files_only=True).eval()
     except Exception as error:  # JSON, safetensors and peft each raise their own kinds.
         raise InputError(f"{folder} cannot be opened ({brief(error)}). Restore it.") from error

@@ -20,6 +20,7 @@ from kleash.errors import InputError, brief
 from kleash.runs.folder import MODEL, Rules, exported_model
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
+from kleash.world import PROCESS_STATE
 
 _UNLIMITED = 2**31
 
@@ -49,16 +50,17 @@ class ModelSpec:
 def quietly() -> Iterator[None]:
     """Without transformers' bars and reports: whatever matters in them, we check and say ourselves."""
     logging = transformers.utils.logging
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()
+    with PROCESS_STATE:  # transformers also patches torch, for all threads, while it loads a model.
+        level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        finally:
+            logging.set_verbosity(level)
+            if had_bars:
+                logging.enable_progress_bar()
 
 
 @contextmanager

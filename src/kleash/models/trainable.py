@@ -13,6 +13,7 @@ from kleash.devices.fsdp import shard
 from kleash.devices.kernels import use_fast_layers
 from kleash.devices.placement import HOST, LINEAR_LAYERS, Placement
 from kleash.models.memory import ModelSize
+from kleash.models.initialization import SeededInit
 from kleash.models.spec import quietly
 from kleash.models.weights import sharing_weights
 from kleash.world import world
@@ -105,8 +106,7 @@ def trainable_copy(
         modules_to_save=list(new_modules) or None,
         task_type="CAUSAL_LM" if output_layer is not None else "SEQ_CLS",
     )
-    with torch.random.fork_rng(devices=[]), quietly():
-        torch.default_generator.manual_seed(seed)
+    with quietly(), SeededInit(seed):
         adapted = get_peft_model(network, config).eval()
     for weight in network.parameters():
         if weight.requires_grad:

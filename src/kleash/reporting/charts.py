@@ -10,6 +10,7 @@ import matplotlib as mpl
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from kleash.world import PROCESS_STATE
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
@@ -75,7 +76,7 @@ def draw(
     # The user's own matplotlibrc, which may ask for LaTeX or other fonts, has no say in a report.
     defaults = {key: value for key, value in mpl.rcParamsDefault.items() if key != "backend"}
     style: dict[Any, Any] = {**defaults, **_STYLE, "svg.hashsalt": title + x_label}
-    with mpl.rc_context(style):
+    with PROCESS_STATE, mpl.rc_context(style):
         figure = Figure(figsize=(4.4, 2.9) if is_large else (3.3, 1.9))
         left, bottom = (0.125, 0.16) if is_large else (0.18, 0.23)
         axes = figure.add_axes((left, bottom, 0.96 - left, 0.96 - bottom))

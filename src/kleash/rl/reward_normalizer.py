@@ -1,7 +1,7 @@
 """From raw rewards to the scores that are trained on. The scale is set once, before the first step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kleash.diagnosis.outliers import dominant, outliers
 from kleash.errors import InputError
 from kleash.randomness import Purpose, cycle_shuffled
 from kleash.rollouts.generator import RolloutGenerator
@@ -19,6 +20,8 @@ from kleash.terminal import note, warn
 from kleash.tokenization.prompts import EncodedPrompt
 
 _STORED_KEYS = ("reward_mean", "reward_deviation", "unfinished_penalty")
+_FLOOR_KEY = "reward_floor"
+_STDS_TO_FLOOR = 3
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,16 @@ class RewardNormalizer:
     mean: float
     std: float
     unfinished_penalty: float
+    floor: float | None = None
+    """For a reward with low outliers: a reward below this counts as this."""
 
     def __call__(self, rewards: NDArray[np.float64], trajectories: Sequence[Trajectory]) -> Tensor:
         """score = (reward - mean) / std, less the penalty if the reply hit `max_new_tokens`. [replies].
 
         A NaN means that the reward abstained. That reply gets the mean score of the others.
         """
+        if self.floor is not None:
+            rewards = np.maximum(rewards, self.floor)
         scaled = (rewards - self.mean) / self.std
         known = scaled[~np.isnan(scaled)]
         scaled = np.nan_to_num(scaled, nan=known.mean() if len(known) else 0.0)
@@ -39,11 +46,13 @@ class RewardNormalizer:
         return torch.from_numpy((scaled - penalties).astype(np.float32))
 
     def to_dict(self) -> dict[str, float]:
-        return dict(zip(_STORED_KEYS, astuple(self), strict=True))
+        stored = dict(zip(_STORED_KEYS, (self.mean, self.std, self.unfinished_penalty), strict=True))
+        return stored if self.floor is None else {**stored, _FLOOR_KEY: self.floor}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, float]) -> Self:
-        return cls(*(stored[key] for key in _STORED_KEYS))
+        mean, std, penalty = (float(stored[key]) for key in _STORED_KEYS)
+        return cls(mean, std, penalty, stored.get(_FLOOR_KEY))
 
 
 def fit_reward_normalizer(
@@ -74,4 +83,34 @@ def fit_reward_normalizer(
     penalty = float(finished >= 0.5) if settings.unfinished_penalty is None else settings.unfinished_penalty
     if not settings.normalize_reward:
         return RewardNormalizer(0.0, 1.0, penalty)
-    return RewardNormalizer(float(known.mean()), 1.0 if is_flat else float(known.std()), penalty)
+    return RewardNormalizer(float(known.mean()), 1.0, penalty) if is_flat else standardizing(known, penalty)
+
+
+def standardizing(rewards: NDArray[np.float64], penalty: float) -> RewardNormalizer:
+    """The mean and standard deviation, without outliers: those would make all other differences vanish."""
+    is_outlier = outliers(rewards)
+    usual, floor = rewards[~is_outlier], None
+    mean, std = float(usual.mean()), float(usual.std())
+    if rewards.min() < usual.min():
+        # Advantages are whitened, so an outlier during training would flatten the rest of its batch too.
+        floor = float(usual.min()) - _STDS_TO_FLOOR * std
+    if is_outlier.any():
+        floored = "" if floor is None else f", and a reward below {floor:.3g} counts as {floor:.3g}"
+        warn(
+            f"{_compare(rewards, is_outlier)} Those outliers are left out of the reward's scale{floored}. "
+            "If they mean that scoring failed, return None instead."
+        )
+    elif (is_dominant := dominant(rewards)).any():
+        warn(
+            f"{_compare(rewards, is_dominant)} Those few set the reward's scale, so little is learned from "
+            "smaller differences. If they mean that scoring failed, return None instead."
+        )
+    return RewardNormalizer(mean, std, penalty, floor)
+
+
+def _compare(rewards: NDArray[np.float64], is_far: NDArray[np.bool_]) -> str:
+    far, rest = rewards[is_far], rewards[~is_far]
+    return (
+        f"{len(far)} of the first {len(rewards)} replies got a reward such as {far[0]:g}, while the others "
+        f"got {rest.min():g} to {rest.max():g}."
+    )

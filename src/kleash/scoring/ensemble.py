@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kleash.diagnosis.outliers import outliers
 from kleash.diagnosis.statistics import Values
 from kleash.scoring.scorer import Scorer
 from kleash.settings.shared import Combination
@@ -54,8 +55,14 @@ class Ensemble:
 
     def aligned(self, scores: Values) -> Values:
         if self.scale is None:
-            self.scale = Scale.standard(scores)
-            for member, row in zip(self.members, scores, strict=True):
+            is_outlier = np.stack([outliers(row) for row in scores])
+            self.scale = Scale.standard(np.where(is_outlier, np.nan, scores))
+            for member, row, is_far in zip(self.members, scores, is_outlier, strict=True):
+                if is_far.any():
+                    warn(
+                        f"{member.name} gave outliers such as {row[is_far][0]:g}, which are left out of the "
+                        "rewards' common scale. If they mean that scoring failed, return None instead."
+                    )
                 if not _varies(row[~np.isnan(row)]):
                     warn(
                         f"{member.name} does not vary over the {len(row)} replies that set the rewards' "

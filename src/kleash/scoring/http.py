@@ -1,9 +1,11 @@
 """JSON requests to a server, with time-outs, bounded retries and bounded concurrency."""
 
+import json
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import httpx
@@ -35,7 +37,7 @@ class Server:
             raise InputError(
                 f"{self.name} is not a valid URL. Give one like http://localhost:5000/get_reward."
             )
-        self._url = url
+        self._url, self._timeout = url, timeout
         self._key_variable = key_variable
         key = os.environ.get(key_variable, "").strip()
         self._client = httpx.Client(
@@ -58,9 +60,9 @@ class Server:
         for delay in (*RETRY_DELAYS, None):
             wait = delay or 0.0
             try:
-                response = self._client.post(self._url, json=body)
+                response, content = self._post_within_timeout(body)
                 if response.is_success:
-                    return read(response.json())
+                    return read(json.loads(content))
                 fault = f"answered {response.status_code} {response.reason_phrase}"
                 if response.status_code in (401, 403):
                     raise ServerError(f"{self.name} {fault}. Put its key in {self._key_variable}.")
@@ -68,7 +70,7 @@ class Server:
                     raise ServerError(f"{self.name} {fault}. Check the address, and the server's log.")
                 if (asked := response.headers.get("Retry-After", "")).isdigit():
                     wait = min(max(wait, float(asked)), _LONGEST_WAIT)
-            except httpx.TimeoutException:
+            except (httpx.TimeoutException, TimeoutError):
                 fault = "did not answer within --server-timeout"
             except httpx.HTTPError as error:
                 fault = f"could not be reached ({without_secrets(brief(error))})"
@@ -79,3 +81,26 @@ class Server:
         raise ServerError(
             f"{self.name} {fault}, in {len(RETRY_DELAYS) + 1} tries. Once it works, run the command again."
         )
+
+    def _post_within_timeout(self, body: dict[str, Any]) -> tuple[httpx.Response, bytes]:
+        """httpx times each read, so a server that sends a byte now and then would never be given up on.
+
+        The request has its own thread, which can be left behind even while the headers trickle in.
+        """
+        deadline = time.monotonic() + self._timeout
+        answer: Future[tuple[httpx.Response, bytes]] = Future()
+
+        def request() -> None:
+            try:
+                with self._client.stream("POST", self._url, json=body) as response:
+                    content = bytearray()
+                    for chunk in response.iter_bytes():
+                        if time.monotonic() > deadline:
+                            raise TimeoutError
+                        content += chunk
+                answer.set_result((response, bytes(content)))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=request, daemon=True).start()
+        return answer.result(self._timeout)

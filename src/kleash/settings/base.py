@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, TypeVar,
 
 from pydantic import BeforeValidator, ConfigDict, ValidationError
 
-from kleash.errors import InputError, suggest
+from kleash.errors import InputError
+from kleash.settings.other_names import suggest_setting
 
 CONFIG = ConfigDict(
     extra="forbid",
@@ -75,7 +76,7 @@ def validated(declaration: Callable[..., S], *args: Any, **values: Any) -> S:
     names = [field.name for field in fields(declaration)]  # type: ignore[arg-type]
     for key in values:
         if key not in names:
-            raise InputError(f'Unknown setting "{key}".{suggest(key, names)}')
+            raise InputError(f'Unknown setting "{key}".{suggest_setting(key, names)}')
     positional = [field.name for field in fields(declaration) if not field.kw_only]  # type: ignore[arg-type]
     try:
         return declaration(*args, **values)

@@ -12,8 +12,9 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
-from kleash.errors import InputError, brief, suggest
+from kleash.errors import InputError, brief
 from kleash.settings.base import Flag, flag_name
+from kleash.settings.other_names import suggest_setting
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,8 +85,10 @@ def read_flags(declaration: Any, program: str, summary: str, arguments: Sequence
     parsed, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
-        advice = suggest(word, flags) if word.startswith("-") else f" See {program} --help."
-        raise InputError(f'{program} does not take "{word}".{advice}')
+        names = [flag.removeprefix("--").replace("-", "_") for flag in flags]
+        is_name = word.startswith("-") or "=" in unknown[0]
+        advice = suggest_setting(word, names, flag_name) if is_name else ""
+        raise InputError(f'{program} does not take "{word}".{advice or f" See {program} --help."}')
     given = {name: value for name, value in vars(parsed).items() if value not in (None, [])}
     config = read_config(Path(given.pop("config")), list(hints)) if "config" in given else {}
     for field in fields(declaration):
@@ -162,5 +165,5 @@ def read_config(path: Path, known: Sequence[str]) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in read_toml(path, "--config").items()}
     for key in values:
         if key not in known:
-            raise InputError(f'{path}: unknown setting "{key}".{suggest(key, known)}')
+            raise InputError(f'{path}: unknown setting "{key}".{suggest_setting(key, known)}')
     return values

@@ -11,6 +11,7 @@ from typing import Any
 from kleash.errors import InputError, suggest
 from kleash.settings.base import refuse_unused, validated
 from kleash.settings.flags import read_toml
+from kleash.settings.other_names import suggest_setting
 from kleash.settings.recipe_keys import FILLED, GUESSES, STAGES, WORDS, Plan
 from kleash.settings.recipe_paths import absolute, anchored
 from kleash.settings.shared import Calling, Sampling, Scoring
@@ -151,7 +152,7 @@ def _top_keys(content: Mapping[str, Any]) -> dict[str, Any]:
         ]
         if homes:
             raise InputError(f'"{key}" is a setting of a stage. Put it under {" or ".join(homes)}.')
-        raise InputError(f'unknown key "{key}".{suggest("model" if key == "policy" else key, known)}')
+        raise InputError(f'unknown key "{key}".{suggest_setting(key, known)}')
     return values
 
 
@@ -166,7 +167,7 @@ def _table_keys(stage: str, table: Any) -> dict[str, Any]:
         if key not in known and key in _OWN:
             raise InputError(f'"{key}" is a key of the whole recipe. Move it above the first table.')
         if key not in known:
-            raise InputError(f'unknown key "{key}".{suggest(key, known)}')
+            raise InputError(f'unknown key "{key}".{suggest_setting(key, known)}')
         if isinstance(word := values[key], str) and (cure := GUESSES.get((stage, key), {}).get(word)):
             raise InputError(f'{key} = "{word}" names no model. {cure}. A folder of that name is "./{word}".')
     return values

@@ -112,7 +112,7 @@ class Calling(Running):
     """Servers."""
 
     server_timeout: PositiveFloat = 30.0
-    """How many seconds to wait for a reward or judge server before retrying."""
+    """How many seconds a reward or judge server has for its whole answer, before the request is retried."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from kleash.devices.distributed import group_for
 from kleash.devices.placement import HOST
 from kleash.errors import KleashError, brief
+from kleash.world import PROCESS_STATE
 
 WHOLE, SHARDS = "tensors.safetensors", "shards"
 
@@ -45,7 +46,8 @@ def load_into(tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Each process reads what it holds, with no word to the others."""
     if (folder / SHARDS).is_dir():
         try:
-            with warnings.catch_warnings(action="ignore"):  # Of being asked to work in one process.
+            # It warns of being asked to work in one process.
+            with PROCESS_STATE, warnings.catch_warnings(action="ignore"):
                 dcp.load(dict(tensors), checkpoint_id=folder / SHARDS, no_dist=True)
         except dcp.CheckpointException as error:
             raise OSError(_first_cause(error)) from None

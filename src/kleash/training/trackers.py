@@ -7,8 +7,9 @@ from typing import Any
 from uuid import uuid4
 
 from kleash.errors import InputError, brief
+from kleash.runs.files import writing
 from kleash.runs.folder import METRICS, Run
-from kleash.world import rank0_only, run_on_rank0
+from kleash.world import PROCESS_STATE, rank0_only, run_on_rank0
 
 Sink = Callable[[int, Mapping[str, float]], None]
 
@@ -31,13 +32,20 @@ def _tensorboard(run: Run, steps_done: int) -> Iterator[Sink]:
     from torch.utils.tensorboard import SummaryWriter
 
     # Steps that a killed run logged after its last checkpoint are about to be taken again.
-    with SummaryWriter(run.path / "tensorboard", purge_step=steps_done + 1) as writer:
+    folder = run.path / "tensorboard"
+    with writing(folder):
+        writer = SummaryWriter(folder, purge_step=steps_done + 1)
 
-        def write(step: int, figures: Mapping[str, float]) -> None:
+    def write(step: int, figures: Mapping[str, float]) -> None:
+        with writing(folder):
             for name, value in figures.items():
                 writer.add_scalar(name, value, step)
 
+    try:
         yield write
+    finally:
+        with writing(folder):
+            writer.close()
 
 
 @contextmanager
@@ -49,9 +57,16 @@ def _wandb(run: Run, steps_done: int) -> Iterator[Sink]:
         run.resolve(wandb_id=uuid4().hex[:12])
     config = {**run.settings, **run.resolved}
     try:
-        tracked = wandb.init(
-            id=config["wandb_id"], name=run.path.name, dir=run.path, config=config, resume="allow"
-        )
+        with PROCESS_STATE:
+            # A caller's active run stays theirs. Otherwise ours is the active one, for `wandb.log` in a reward.
+            tracked = wandb.init(
+                id=config["wandb_id"],
+                name=run.path.name,
+                dir=run.path,
+                config=config,
+                resume="allow",
+                reinit="default" if wandb.run is None else "create_new",
+            )
     except wandb.Error as error:
         raise InputError(
             f"--trackers wandb could not start ({brief(error)}). Log in, or set WANDB_MODE=offline."
