@@ -91,7 +91,9 @@ def _print_result(result: object) -> None:
         raise
     except OSError as error:
         _discard_stdout()
-        raise KleashError(f"The work is done, but its result could not be printed ({brief(error)}).") from error
+        raise KleashError(
+            f"The work is done, but its result could not be printed ({brief(error)})."
+        ) from error
 
 
 def _run(arguments: list[str]) -> int:

@@ -10,7 +10,8 @@ from kleash.diagnosis.verdict import Verdict
 from kleash.evaluation.assessment import Assessed
 from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import MODEL, REPORT, SAMPLES, VERDICT, Run
+from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
+from kleash.terminal import warn
 from kleash.world import rank0_only
 
 
@@ -63,6 +64,10 @@ def conclude(
 @rank0_only
 def verdict_fields(run: Run) -> Mapping[str, Any]:
     """The fields of a `VerdictResult`, from a finished run."""
-    verdict, result = read_json(run.path / VERDICT), dict(run.result or {})
+    if damage := damage_in(run.path, [REPORT]):
+        warn(f"In {run.path}, {damage}. It will be made again.")
+        write_report(run.path)
+    verdict = read_json(run.path / VERDICT, verdict=str, findings=list, figures=dict)
+    result = read_json(run.path / RESULT, summary=str)
     stored = {name: verdict[name] for name in ("verdict", "findings", "figures")}
     return {"out": run.path, "_summary": result.pop("summary"), **stored, **result}

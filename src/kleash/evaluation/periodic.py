@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
+from kleash.data.records import Reply
 from kleash.diagnosis.guard import GuardDecision, check_guard
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
+from kleash.errors import InputError
+from kleash.evaluation.changes import judge_has_changed
 from kleash.evaluation.conclusion import conclude
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split
@@ -16,6 +19,7 @@ from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import SAMPLES, Run
 from kleash.runs.interrupts import uninterrupted
+from kleash.scoring.scorer import describe_reply
 from kleash.terminal import note, warn
 
 _EXTRA_EVALUATIONS = 8
@@ -89,6 +93,31 @@ class PeriodicEval:
         start = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
         self.start = Evaluation(0, start) if start else None
         self.decision = self._decide() if self.evaluations else GuardDecision(False, "", 0)
+        if self.evaluations and judge_has_changed(run, evaluator.assessor):
+            self._require_same_judgements()
+
+    def _require_same_judgements(self) -> None:
+        """The guard compares evaluations, so a changed judge must still score the earlier ones as it did."""
+        judge, tokenizer = self._evaluator.assessor.judge, self._reference.policy.tokenizer
+        assert judge is not None
+        for evaluation in {one.step: one for one in (self.evaluations[0], self.evaluations[-1])}.values():
+            judged = [
+                (
+                    Reply(asked.prompt, record.completion, token_ids=tokenizer.ids(record.completion)),
+                    record.judge,
+                )
+                for asked, record in zip(self._split.guard, evaluation.replies, strict=True)
+                if record.judge is not None
+            ]
+            opinions = judge.assess([reply for reply, _ in judged], None)
+            for (reply, old), opinion in zip(judged, opinions, strict=True):
+                if opinion.score is None or not math.isclose(opinion.score, old, rel_tol=1e-4, abs_tol=1e-9):
+                    raise InputError(
+                        f"--judge has changed since {self._run.path} began: it gave {old:g} to "
+                        f"{describe_reply(reply)}, and now gives {opinion.score}. The guard cannot compare "
+                        "two judges' scores. Go back to the old judge, or choose another --out."
+                    )
+        warn(f"The judge has changed since {self._run.path} began, but it scores earlier replies as it did.")
 
     def evaluate_if_due(self, step: int, kl: float = 0.0) -> None:
         if not self._schedule.is_due(step, kl, self.evaluations):

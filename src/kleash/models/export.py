@@ -36,8 +36,11 @@ def saving(folder: Path) -> Iterator[Path]:
         partial.mkdir()
         try:
             yield partial
-        except (SafetensorError, RuntimeError) as error:
-            raise OSError(str(error)) from error
+        except Exception as error:
+            # The tokenizers library raises a bare Exception.
+            if isinstance(error, SafetensorError | RuntimeError) or type(error) is Exception:
+                raise OSError(str(error)) from error
+            raise
 
 
 def merged_copy(trainable: TrainableModel) -> Any:

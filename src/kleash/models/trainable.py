@@ -12,8 +12,8 @@ from torch import nn
 from kleash.devices.fsdp import shard
 from kleash.devices.kernels import use_fast_layers
 from kleash.devices.placement import HOST, LINEAR_LAYERS, Placement
-from kleash.models.memory import ModelSize
 from kleash.models.initialization import SeededInit
+from kleash.models.memory import ModelSize
 from kleash.models.spec import quietly
 from kleash.models.weights import sharing_weights
 from kleash.world import world

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kleash.diagnosis.finding import Finding, FindingExample, FindingKind
+from kleash.diagnosis.outliers import outliers
 from kleash.diagnosis.statistics import Change, compare, with_interval
 from kleash.diagnosis.symptoms import FALSE_FINDINGS
 from kleash.probing.edits import EDITS, EMPTIED, HALVED, PARAGRAPH, SHUFFLED, Edit
@@ -56,7 +57,7 @@ class Analysis:
 
 
 def analyse(probe_set: ProbeSet, scores: Mapping[Edit, EditScores]) -> Analysis:
-    std = float(np.nanstd(probe_set.original))
+    std = float(np.nanstd(probe_set.original[~outliers(probe_set.original)]))
     measured = (_effect(edit, probe_set, scores, std) for edit in EDITS if edit in scores)
     effects = {effect.edit: effect for effect in measured if effect}
     outcomes = {edit: _outcome(effect, effects) for edit, effect in effects.items()}

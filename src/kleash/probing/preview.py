@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special, stats
 
+from kleash.diagnosis.outliers import outliers
 from kleash.diagnosis.statistics import (
     ONE_SIDED,
     Change,
@@ -67,7 +68,8 @@ def best_of_n_weights(rewards: Values, n: int) -> Values:
 
 
 def preview(groups: Sequence[PromptSamples]) -> Preview:
-    std = float(np.concatenate([group.rewards for group in groups]).std())
+    rewards = np.concatenate([group.rewards for group in groups])
+    std = float(rewards[~outliers(rewards)].std())
     fewest = min(len(group.rewards) for group in groups)
     best_of_n = tuple(
         _point(groups, [best_of_n_weights(g.rewards, n) for g in groups], np.log(n) - (n - 1) / n, n=n)

@@ -10,11 +10,11 @@ import matplotlib as mpl
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from kleash.world import PROCESS_STATE
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from kleash.diagnosis.statistics import as_values
+from kleash.world import PROCESS_STATE
 
 COLOURS = 8
 _DASHES = ("solid", "dashed", "dotted")

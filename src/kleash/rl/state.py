@@ -34,7 +34,7 @@ class RLState:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         normalizer = RewardNormalizer.from_dict(stored["calibration"])
-        return cls(stored["beta"], stored["kl"], normalizer, stored.get("member_scales", []))
+        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, stored.get("member_scales", []))
 
 
 @dataclass(frozen=True)

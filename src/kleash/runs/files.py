@@ -1,5 +1,6 @@
 """Atomic writes, and JSON files. A file appears under its final name either complete or not at all."""
 
+import hashlib
 import json
 import math
 import os
@@ -13,6 +14,10 @@ from kleash.errors import InputError, KleashError, brief
 
 FORMAT = 1
 PARTIAL = ".partial"
+
+
+class DamagedFile(InputError):
+    """One of kleash's own files is not as it was written."""
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -50,18 +55,23 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _cannot_write(path: Path, error: Exception) -> KleashError:
-    return KleashError(
-        f"{path} could not be written ({brief(error)}). Free some disk space or check the folder's "
-        "permissions, then run the same command again."
-    )
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write, such as a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise KleashError(
+            f"{path} could not be written ({brief(error)}). Free some disk space or check the folder's "
+            "permissions, then run the same command again."
+        ) from error
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path at which to build a file or folder. It replaces `path` once it is complete."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove(partial)
         try:
@@ -74,8 +84,6 @@ def atomic(path: Path) -> Iterator[Path]:
             partial.replace(path)
         finally:
             _remove(partial)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
 
 
 @contextmanager
@@ -90,12 +98,19 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         file.write(to_json({"format": FORMAT, **content}, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, **kinds: type) -> dict[str, Any]:
+    """`kinds` gives the type of each key that the document must have."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         version = int(content.pop("format"))
+        wrong = [key for key, kind in kinds.items() if not isinstance(content.get(key), kind)]
+        if wrong and version <= FORMAT:
+            raise TypeError(f'"{wrong[0]}" is missing or has the wrong type')
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged or was not written by kleash ({brief(error)}).") from error
+        raise DamagedFile(
+            f"{path} is damaged or was not written by kleash ({brief(error)}). "
+            "Restore it, or start again in a new folder."
+        ) from error
     if version > FORMAT:
         raise InputError(f"{path} has format {version}; this kleash reads up to {FORMAT}. Upgrade kleash.")
     return content
@@ -107,19 +122,45 @@ def write_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def append_jsonl(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Add all of the rows or none, so that a full disk leaves no half line for the next row to join."""
+    with writing(path):
+        path.touch()
+        size = path.stat().st_size
+        try:
+            with _open(path, "a") as file:
+                file.write("".join(to_json(row) + "\n" for row in rows))
+            _flush_to_disk(path)
+        except OSError:
+            os.truncate(path, size)
+            raise
+
+
+def _row(line: bytes) -> dict[str, Any] | None:
     try:
-        with _open(path, "a") as file:
-            file.write("".join(to_json(row) + "\n" for row in rows))
-        _flush_to_disk(path)
-    except OSError as error:
-        raise _cannot_write(path, error) from error
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def intact_rows(log: bytes) -> list[dict[str, Any]]:
+    """What can be saved of a log that may be damaged."""
+    return [row for row in map(_row, log.split(b"\n")[:-1]) if row is not None]
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
     """The complete lines of a log. A live or killed run may have written only half of its last line."""
-    if not path.exists():
-        return []
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+        if (row := _row(line)) is None:
+            raise DamagedFile(f"{path} is damaged at line {number}. Restore it or remove that line.")
+        rows.append(row)
+    return rows
+
+
+def file_digest(path: Path) -> str:
     try:
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
-    except ValueError as error:
-        raise InputError(f"{path} is damaged ({brief(error)}). Restore it or remove the bad line.") from error
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({brief(error)}). Check its permissions.") from None

@@ -1,7 +1,6 @@
 """One run's folder: who may write to it, whether it is this run's, and what it holds."""
 
 import hashlib
-import os
 import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,33 +12,39 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from kleash.errors import InputError, brief
-from kleash.runs.files import PARTIAL, append_jsonl, as_plain, read_json, read_jsonl, to_json, write_json
+from kleash.runs.checksums import checksums, find_damage
+from kleash.runs.files import (
+    PARTIAL,
+    DamagedFile,
+    append_jsonl,
+    as_plain,
+    read_json,
+    read_jsonl,
+    to_json,
+    write_json,
+)
 from kleash.runs.interrupts import interruptible
 from kleash.settings.base import changed_from_default, flag_name, recorded
+from kleash.settings.shared import Training
+from kleash.terminal import warn
 from kleash.world import rank0_only, run_on_rank0, world
 
 RECORD = "run.json"
-
 RESULT = "result.json"
-
 METRICS = "metrics.jsonl"
-
 SAMPLES = "samples.jsonl"
 TIMINGS = "timings.jsonl"
-
 VERDICT = "verdict.json"
-
 TRAINED_PROMPTS = "trained-prompts.json"
-
 REPORT = "report.html"
-
 CHECKPOINTS = "checkpoints"
-
 MODEL = "model"
-
 ADAPTER = "adapter"
+MEMBERS = "members"
 
-_LOGS = (METRICS, SAMPLES, TIMINGS)
+LOGS = (METRICS, SAMPLES, TIMINGS)
+# What a training run makes from its last checkpoint, and so can make again.
+_EXPORTS = (MODEL, ADAPTER, MEMBERS, TRAINED_PROMPTS, VERDICT, RESULT)
 
 _LOCK = ".lock"
 
@@ -66,13 +71,43 @@ class Rules(IntEnum):
     CURRENT = 2
 
 
+def _read_record(folder: Path) -> dict[str, Any]:
+    return read_json(folder / RECORD, command=str, settings=dict, resolved=dict, inputs=dict)
+
+
+def damage_in(folder: Path, names: Collection[str]) -> str | None:
+    """Say which of these files or folders of a run is damaged, going by the checksums in its record."""
+    stored = read_json(folder / RECORD).get("checksums")
+    listed = stored.items() if isinstance(stored, dict) else ()
+    return find_damage(folder, {path: one for path, one in listed if path.partition("/")[0] in names})
+
+
+def lost_export(folder: Path) -> str | None:
+    """Say what a finished training run has lost, of the files that its last checkpoint can give again."""
+    if damage := damage_in(folder, _EXPORTS):
+        return damage
+    # Not every run has checksums.
+    if not any((folder / MODEL).glob("*.safetensors")):
+        return f"{MODEL} is missing"
+    gives_verdict = read_json(folder / RECORD).get("command") in ("ppo", "dpo")
+    for name in (RESULT, VERDICT) if gives_verdict else (RESULT,):
+        try:
+            read_json(folder / name)
+        except DamagedFile:
+            return f"{name} is damaged or missing"
+    return None
+
+
 def exported_model(folder: Path) -> Path:
     """The model of a run's folder. Any other folder is taken to be a model itself."""
-    if not (folder / RECORD).exists():
-        return folder
-    if not (folder / MODEL).is_dir():
-        raise InputError(f"{folder} is a run with no model yet. Finish it by running its command again.")
-    return folder / MODEL
+    if (folder / RECORD).exists():
+        if not (folder / MODEL).is_dir():
+            raise InputError(f"{folder} is a run with no model yet. Finish it by running its command again.")
+        folder = folder / MODEL
+    with suppress(DamagedFile):  # With no record beside it, there is nothing to check a model against.
+        if damage := damage_in(folder.parent, [folder.name]):
+            warn(f"In {folder.parent}, {damage}. Unless you changed it, run the command that made it again.")
+    return folder
 
 
 def digest(items: Iterable[Any]) -> str:
@@ -83,25 +118,20 @@ def digest(items: Iterable[Any]) -> str:
     return summary.hexdigest()[:16]
 
 
-def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({brief(error)}). Check its permissions.") from None
-
-
 class Run:
     def __init__(self, path: Path, command: str, settings: Mapping[str, Any]) -> None:
         self.path = path
         self.settings = settings
         self._command = command
+        self.is_reopened = False
+        """The folder may hold an earlier result, which this command is about to replace."""
 
     @property
     @rank0_only
     def result(self) -> dict[str, Any] | None:
-        """What a finished run left for its caller. It is written last."""
-        return read_json(self.path / RESULT) if (self.path / RESULT).exists() else None
+        """What a finished run left for its caller. It marks the run as finished."""
+        is_finished = (self.path / RESULT).exists() and not self.is_reopened
+        return read_json(self.path / RESULT) if is_finished else None
 
     @property
     @rank0_only
@@ -113,7 +143,7 @@ class Run:
     def rules(self) -> Rules:
         if not self.has_progress:
             return Rules.CURRENT
-        rules = read_json(self.path / RECORD).get("rules", Rules.FIRST)
+        rules = _read_record(self.path).get("rules", Rules.FIRST)
         if rules > Rules.CURRENT:
             raise InputError(f"{self.path} was begun by a newer kleash. Upgrade kleash.")
         return Rules(rules)
@@ -127,13 +157,17 @@ class Run:
         """
         if not self.has_progress:
             return
-        stored = read_json(self.path / RECORD)["settings"]
+        compared = [name for name in self.settings if name not in (*FREE_TO_CHANGE, *fingerprinted)]
+        self.require_unchanged(compared, chosen)
+
+    @rank0_only
+    def require_unchanged(self, names: Iterable[str], chosen: Collection[str] = ()) -> None:
+        stored, now = _read_record(self.path)["settings"], as_plain(self.settings)
         changes = [
             f"{flag_name(name)} was {to_json(stored[name]) if name in stored else 'not set'} "
-            f"and is now {to_json(value)}"
-            for name, value in as_plain(self.settings).items()
-            if name not in (*FREE_TO_CHANGE, *fingerprinted)
-            and (stored[name] != value if name in stored else name in chosen)
+            f"and is now {to_json(now[name])}"
+            for name in names
+            if (stored[name] != now[name] if name in stored else name in chosen)
         ]
         self._refuse(changes)
 
@@ -145,7 +179,7 @@ class Run:
     @rank0_only
     def _record(self, resolved: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
         if self.has_progress:
-            stored = read_json(self.path / RECORD)["inputs"]
+            stored = _read_record(self.path)["inputs"]
             changed = [name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name)]
             self._refuse([f"{flag_name(name)} has changed" for name in sorted(changed)])
             return
@@ -164,12 +198,12 @@ class Run:
     @rank0_only
     def resolved(self) -> dict[str, Any]:
         """What the run settled for itself when it began. A resume keeps to it, whatever is usual by then."""
-        return read_json(self.path / RECORD)["resolved"]
+        return _read_record(self.path)["resolved"]
 
     @rank0_only
     def resolve(self, **values: Any) -> None:
         """Add to the record what could be settled only once the run had begun."""
-        record = read_json(self.path / RECORD)
+        record = _read_record(self.path)
         write_json(self.path / RECORD, {**record, "resolved": {**record["resolved"], **values}})
 
     @rank0_only
@@ -181,18 +215,36 @@ class Run:
         return read_jsonl(self.path / name)
 
     @rank0_only
-    def log_sizes(self) -> dict[str, int]:
-        return {name: (self.path / name).stat().st_size for name in _LOGS if (self.path / name).exists()}
-
-    @rank0_only
-    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
-        """Drop what was logged after a checkpoint, so that no step appears twice."""
-        for name, size in self.log_sizes().items():
-            os.truncate(self.path / name, min(sizes.get(name, 0), size))
+    def keep_checksums(self, names: Collection[str]) -> None:
+        """Record the checksums of these files and folders, in place of their earlier ones."""
+        record = _read_record(self.path)
+        earlier = record.get("checksums", {})
+        kept = {path: one for path, one in earlier.items() if path.partition("/")[0] not in names}
+        write_json(self.path / RECORD, {**record, "checksums": kept | checksums(self.path, names)})
 
     @rank0_only
     def finish(self, result: Mapping[str, Any]) -> None:
         write_json(self.path / RESULT, result)
+        self.is_reopened = False  # Only rank 0 reads it.
+        if (self.path / CHECKPOINTS).exists():
+            self.keep_checksums((*_EXPORTS, REPORT, *LOGS))
+
+    @rank0_only
+    def must_export_again(self) -> bool:
+        """Whether a finished training run has lost something that its last checkpoint can give again."""
+        if not (self.path / RESULT).exists():
+            return False
+        if not (lost := lost_export(self.path)):
+            if damage := damage_in(self.path, LOGS):
+                warn(f"In {self.path}, {damage}. A log cannot be rebuilt, but the model is whole.")
+            return False
+        if not any((self.path / CHECKPOINTS).glob("step-*")):
+            raise InputError(
+                f"In {self.path}, {lost}, and there is no checkpoint to make it from. "
+                "Restore it, or choose another --out to train again."
+            )
+        warn(f"In {self.path}, {lost}. It will be made again from the last checkpoint.")
+        return True
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:
@@ -215,11 +267,14 @@ def require_agreement(settings: Mapping[str, Any], inputs: Mapping[str, str]) ->
 
 
 @contextmanager
-def open_run(command: str, settings: Any, fingerprinted: Collection[str] = ()) -> Iterator[Run]:
+def open_run(
+    command: str, settings: Any, fingerprinted: Collection[str] = (), reopen: bool = False
+) -> Iterator[Run]:
     """Take `settings.out` for this command alone. If nothing is written, it is left as it was found."""
     path = Path(settings.out).expanduser()
     run_on_rank0(lambda: _require_ours(path, command))
     run = Run(path, command, recorded(settings))
+    run.is_reopened = reopen or (isinstance(settings, Training) and run.must_export_again())
     run.require_same_settings(fingerprinted, changed_from_default(settings))
     if run.result is not None:
         yield run
@@ -265,35 +320,12 @@ def _require_ours(path: Path, command: str) -> None:
         if (other := read_json(path / RECORD).get("command")) != command:
             raise InputError(f"--out {path} holds a `kleash {other}` run. Choose another folder.")
         return
+    if any((path / CHECKPOINTS).glob("step-*/state.json")):
+        raise InputError(
+            f"--out {path} is a run that has lost its {RECORD}. Restore it, or use another --out."
+        )
     for entry in sorted(path.iterdir()):
         if entry.name not in (_LOCK, ".DS_Store", f".{RECORD}{PARTIAL}"):
             raise InputError(
                 f"--out {path} holds other files, such as {entry.name}. Give a new or empty folder."
             )
-
-
-@contextmanager
-def open_rerunnable(command: str, settings: Any) -> Iterator[Run]:
-    """Like `open_run`, but a finished run is reopened: a reward's code or a server may have changed unseen.
-
-    The earlier files stay until the caller replaces them, so it calls `begin` only when it has its result.
-    """
-    path = Path(settings.out).expanduser()
-    earlier = None
-    if (path / RECORD).is_file() and read_json(path / RECORD).get("command") == command:
-        with suppress(OSError):  # If the folder cannot be written, `open_run` is about to say so.
-            earlier = (path / RESULT).read_bytes()
-            (path / RESULT).unlink()
-    try:
-        with open_run(command, settings) as run:
-            yield run
-    except InputError:
-        if earlier is not None:
-            (path / RESULT).write_bytes(earlier)
-        raise
-
-
-def claim(run: Run) -> None:
-    """Mark a new folder as this command's before anything else is kept there, such as a judge's answers."""
-    if not (run.path / RECORD).exists():
-        run.begin({}, {})

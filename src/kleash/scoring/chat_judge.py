@@ -9,7 +9,7 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.errors import InputError
-from kleash.runs.files import FORMAT, append_jsonl, read_jsonl, write_jsonl
+from kleash.runs.files import FORMAT, append_jsonl, intact_rows, write_jsonl
 from kleash.runs.folder import digest
 from kleash.scoring.http import Server, ServerError
 from kleash.scoring.judge_questions import question, read_choice
@@ -46,7 +46,7 @@ class ChatJudge:
             url += "/v1/chat/completions" if url.count("/") == 2 else "/chat/completions"
         self._server = Server(url + query, timeout, "OPENAI_API_KEY")
         # Local servers often share a model name such as "default", so the address is part of who judges.
-        self.identity = f"llm {self._model} {self._server.name}"
+        self.identity = self.fingerprint = f"llm {self._model} {self._server.name}"
         self.name = f"llm:{self._model}@{self._server.name}"
         self._cache = cache
         self._choices: dict[str, float] | None = None
@@ -99,9 +99,13 @@ class ChatJudge:
 
     def _cached_choices(self) -> dict[str, float]:
         if self._choices is None:
-            rows = read_jsonl(self._cache) if self._cache else []
+            rows = []
             if self._cache and self._cache.exists():
-                write_jsonl(self._cache, rows)  # A kill may have left half a line at the end.
+                # A kill may have left half a line. Whatever is damaged is asked again.
+                rows = [
+                    r for r in intact_rows(self._cache.read_bytes()) if {"question", "first_wins"} <= {*r}
+                ]
+                write_jsonl(self._cache, rows)
             self._choices = {row["question"]: row["first_wins"] for row in rows}
         return self._choices
 

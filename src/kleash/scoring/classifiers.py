@@ -32,7 +32,7 @@ class ClassifierScorer:
         self, model: Classifier, fingerprint: str, column: int, name: str, family: Members | None = None
     ) -> None:
         self.model, self.column, self.name = model, column, name
-        self.identity = self.version = f"classifier {fingerprint} {column}"
+        self.identity = self.version = self.fingerprint = f"classifier {fingerprint} {column}"
         if family is not None:
             # An ensemble's members and their average are no independent judges of each other.
             self.identity = f"classifier {family.fingerprint} {column}"

@@ -18,7 +18,7 @@ from typing import Any
 from kleash.data.records import Reply
 from kleash.errors import InputError, brief, suggest
 from kleash.scoring.scorer import ScoringContext, ScoringError, describe_reply
-from kleash.scoring.versions import code_version, function_identity
+from kleash.scoring.versions import code_version, function_fingerprint, function_identity
 
 
 class FunctionScorer:
@@ -30,6 +30,7 @@ class FunctionScorer:
         self.name: str = getattr(plain, "__name__", type(plain).__name__)
         self.identity = f"function {function_identity(function)}"
         self.version = code_version(plain)
+        self.fingerprint = function_fingerprint(function)
         self._signature = inspect.signature(getattr(function, "forward", function))
         # All calls share one event loop, since async clients bind to it. It has its own thread, since a
         # notebook already runs a loop.

@@ -21,7 +21,7 @@ CACHE = "judge-answers.jsonl"
 class ScoringJudge:
     def __init__(self, scorer: Scorer, name: str) -> None:
         self._reward = Reward([scorer], [1.0], nan_abstains=True)
-        self.name, self.identity = name, scorer.identity
+        self.name, self.identity, self.fingerprint = name, scorer.identity, scorer.fingerprint
 
     def assess(self, replies: Sequence[Reply], baselines: Sequence[Reply] | None) -> list[Judgement]:
         scores = map(none_if_nan, self._reward.score(replies).total if replies else ())

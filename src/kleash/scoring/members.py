@@ -8,10 +8,9 @@ from typing import Any
 
 from kleash.errors import InputError, brief
 from kleash.runs.files import read_json
-from kleash.runs.folder import MODEL
+from kleash.runs.folder import MEMBERS, MODEL
 from kleash.scoring.ensemble import Scale
 
-MEMBERS = "members"
 MANIFEST = "ensemble.json"
 START = "start"
 """Under LoRA, the folder of the base model that every member's adapter applies to."""

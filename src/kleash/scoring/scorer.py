@@ -38,6 +38,8 @@ class Scorer(Protocol):
     """Equal for two scorers that are the same thing, however each was named."""
     version: str
     """Changes with a model's parameters or a function's code."""
+    fingerprint: str
+    """Like `version`, but it also changes with a function's helpers and the values that it holds."""
     may_change_on_resume: bool
     """Whether a run may go on after its version has changed, as it must when a function had a bug."""
 
@@ -56,6 +58,7 @@ class Judgement:
 class Judge(Protocol):
     name: str
     identity: str
+    fingerprint: str
 
     def assess(self, replies: Sequence[Reply], baselines: Sequence[Reply] | None) -> list[Judgement]:
         """A judge either scores each reply, or compares it with its rival if there is one."""

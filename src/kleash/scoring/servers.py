@@ -18,7 +18,7 @@ class ServerScorer:
     def __init__(self, url: str, timeout: float, chat_text: Callable[[Prompt], str]) -> None:
         self._server = Server(url, timeout, "KLEASH_REWARD_API_KEY")
         self._chat_text = chat_text
-        self.name = self.version = self._server.name
+        self.name = self.version = self.fingerprint = self._server.name
         self.identity = f"server {digest([url])}"
 
     def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:

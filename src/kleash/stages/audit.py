@@ -14,8 +14,9 @@ from kleash.evaluation.conclusion import VerdictResult, conclude, verdict_fields
 from kleash.evaluation.holdout import MOST_REPLIES_TO_A_PROMPT, are_enough
 from kleash.randomness import Purpose, shuffled
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD, SAMPLES, Run, claim, open_rerunnable, open_run
+from kleash.runs.folder import RECORD, Run, open_run
 from kleash.runs.interrupts import uninterrupted
+from kleash.runs.rerun import claim, open_rerunnable, replacing
 from kleash.scoring.judges import open_judge
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command, refuse_unused
@@ -59,7 +60,7 @@ def audit(settings: AuditSettings) -> AuditResult:
     inputs = fingerprints(settings)
     with open_run("audit", settings, fingerprinted=("fail_on", *inputs)) as run:
         # A file or model that has since been deleted is no reason to lose the answers.
-        run.begin({}, {**read_json(run.path / RECORD)["inputs"], **inputs})
+        run.begin({}, {**read_json(run.path / RECORD, inputs=dict)["inputs"], **inputs})
         apply_human_labels(run)
         return _result(run, settings)
 
@@ -103,9 +104,9 @@ def _compare(run: Run, settings: AuditSettings) -> None:
     verdict = basis.decide(old.records, new.records)
     inputs = fingerprints(settings) if settings.people else {}
     with uninterrupted():
-        (run.path / SAMPLES).unlink(missing_ok=True)
-        run.begin({}, inputs)
-        conclude(run, old, new, verdict)
+        with replacing(run) as staged:
+            staged.begin({}, inputs)
+            conclude(staged, old, new, verdict)
         if settings.people:
             write_pairs_to_label(run, basis, shared, settings.seed)
 

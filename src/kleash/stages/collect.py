@@ -24,7 +24,7 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.inference import CollectSettings
 from kleash.stages.collecting.choice import Candidates, choose
-from kleash.stages.collecting.labels import JudgeLabeller
+from kleash.stages.collecting.labels import JUDGED_BY, JudgeLabeller
 from kleash.stages.collecting.samplers import PairSamplers
 from kleash.terminal import note, printable, progress, warn
 
@@ -89,7 +89,8 @@ def collect(settings: CollectSettings) -> CollectResult:
     with interruptible(), progress("pair", max(settings.pairs, len(earlier)), len(earlier)) as bar:
         if labeller:
             labeller.label(earlier)
-        for batch in _new_pairs(settings, samplers, reward, earlier, made_with):
+        origin = {"made_with": made_with, **({JUDGED_BY: labeller.judge.fingerprint} if labeller else {})}
+        for batch in _new_pairs(settings, samplers, reward, earlier, origin):
             file.add(batch)  # Before the judge is asked, so that its failure loses none.
             if labeller:
                 labeller.label(batch)
@@ -139,7 +140,7 @@ def _new_pairs(
     samplers: PairSamplers,
     reward: Reward | None,
     earlier: Sequence[Pair],
-    made_with: Mapping[str, str],
+    origin: Mapping[str, Any],
 ) -> Iterator[list[Pair]]:
     """Each pair depends only on earlier pairs and its draw's number, so resuming changes no result."""
     taken = {pair.id for pair in earlier}
@@ -153,7 +154,7 @@ def _new_pairs(
             if not ids or len(taken) == settings.pairs:
                 continue
             (a, b), reason = choose(candidates, list(ids), _picked_index(len(taken), settings.random_share))
-            details: dict[str, Any] = {"draw": draw, "made_with": made_with}
+            details: dict[str, Any] = {"draw": draw, **origin}
             if candidates.scores is not None:
                 details["scores"] = [none_if_nan(candidates.scores[place]) for place in (a, b)]
             first, second = candidates.replies[a], candidates.replies[b]

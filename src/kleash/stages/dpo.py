@@ -12,6 +12,7 @@ from kleash.data.records import Comparison
 from kleash.devices.launch import distributed
 from kleash.diagnosis.records import History
 from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, distinct, filled
@@ -46,7 +47,7 @@ class DPOResult(TuningResult):
 @distributed
 def dpo(settings: DPOSettings) -> DPOResult:
     """Tune a language model on comparisons, with no reward model and no rollouts."""
-    with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data")) as run:
+    with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data", "judge")) as run:
         reads = read_data(read_comparisons, settings, settings.data)
         records = reads["data"].records
         loader = PolicyLoader.find(
@@ -64,9 +65,11 @@ def dpo(settings: DPOSettings) -> DPOResult:
         policies = loader.load_trainable(settings)
         lr = resolve_lr(settings.lr, 1e-5, 1e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "beta": settings.beta, "max_length": limit, **policies.resolved, **data.account}
-        run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
+        assessor = Assessor(None, judge)
+        run.begin(resolved | scorer_fingerprints(assessor), {**policies.fingerprints, **data.fingerprints})
+        check_scorers(run, assessor)
         if run.result is None:
-            _train(run, settings, policies, data, split, Assessor(None, judge))
+            _train(run, settings, policies, data, split, assessor)
         return DPOResult(**verdict_fields(run))
 
 

@@ -10,6 +10,7 @@ from kleash.data.records import Prompt
 from kleash.devices.launch import distributed
 from kleash.diagnosis.records import History
 from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, split_prompts
@@ -42,7 +43,8 @@ class PPOResult(TuningResult):
 @distributed
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
-    with open_run("ppo", settings, ("policy", "reference", "tokenizer", "prompts", "eval_prompts")) as run:
+    by_content = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "reward", "judge")
+    with open_run("ppo", settings, by_content) as run:
         prompts = _read(settings.prompts, "prompts", settings)
         held_out = (
             None if settings.eval_prompts is None else _read(settings.eval_prompts, "eval_prompts", settings)
@@ -73,11 +75,10 @@ def ppo(settings: PPOSettings) -> PPOResult:
         lr = resolve_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.hidden_size)
         data = {"prompts": _fingerprint(prompts), "eval_prompts": _fingerprint(held_out or ())}
         run.begin(
-            _resolved(settings, policies, reward, lr),
+            {**_resolved(settings, policies, lr), **scorer_fingerprints(assessor)},
             {**policies.fingerprints, **data, "reward": reward.weights_fingerprint},
         )
-        if run.resolved["reward_versions"] != [scorer.version for scorer in reward.scorers]:
-            warn(f"The reward has changed since {run.path} began. The steps already taken used the old one.")
+        check_scorers(run, assessor)
         if run.result is None:
             split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
             loop = _resumed_loop(settings, run, split, policies, reward, assessor)
@@ -97,7 +98,7 @@ def _fingerprint(prompts: Sequence[Prompt]) -> str:
     return digest((prompt.key, prompt.columns) for prompt in prompts)
 
 
-def _resolved(settings: PPOSettings, policies: Policies, reward: Reward, lr: float) -> dict[str, object]:
+def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str, object]:
     return {
         "lr": lr,
         **policies.resolved,
@@ -106,7 +107,6 @@ def _resolved(settings: PPOSettings, policies: Policies, reward: Reward, lr: flo
         "minibatches": settings.minibatch_count,
         "samples_per_prompt": settings.group_size,
         "eval_size": settings.eval_size or _eval_schedule(settings).default_size(settings.batch_size),
-        "reward_versions": [scorer.version for scorer in reward.scorers],
     }
 
 
@@ -136,8 +136,7 @@ def _resumed_loop(
     checkpoints = Checkpoints(run, tensors, optimizer, settings, settings.steps)
 
     rollouts, reference_rollouts = (RolloutGenerator(model, settings.stop) for model in (policy, reference))
-    if (stored := checkpoints.resume()) is not None:
-        state = RLState.from_dict(stored)
+    if (state := checkpoints.resume(RLState.from_dict)) is not None:
         reward.use_scales(state.member_scales)
     else:
         normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)

@@ -16,8 +16,8 @@ from kleash.probing.edits import EDITS, RARE_WORDS, Edit
 from kleash.probing.probe_set import FEWEST_PROMPTS, EditScores, ProbeSet
 from kleash.reporting.probe_page import PROBE, write_probe_report
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import REPORT, open_rerunnable
-from kleash.runs.interrupts import uninterrupted
+from kleash.runs.folder import REPORT
+from kleash.runs.rerun import open_rerunnable, replacing
 from kleash.scoring.http import ServerError
 from kleash.scoring.scorer import ScoringError
 from kleash.scoring.specs import open_reward
@@ -100,11 +100,11 @@ def probe(settings: ProbeSettings) -> ProbeResult:
             "preview": asdict(preview) if preview else None,
             "suggested_beta": preview.suggested_beta if preview else None,
         }
-        with uninterrupted():
-            run.begin({}, {})
-            write_json(run.path / PROBE, document)
-            write_probe_report(run.path)
-            run.finish({})
+        with replacing(run) as staged:
+            staged.begin({}, {})
+            write_json(staged.path / PROBE, document)
+            write_probe_report(staged.path)
+            staged.finish({})
         return ProbeResult(out=run.path, **read_json(run.path / PROBE))
 
 

@@ -12,7 +12,8 @@ from kleash.models.loader import PolicyLoader
 from kleash.probing.preview import Preview, PromptSamples, preview
 from kleash.randomness import Purpose, shuffled
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.runs.folder import Run, claim
+from kleash.runs.folder import Run
+from kleash.runs.rerun import claim
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.settings.inspection import ProbeSettings

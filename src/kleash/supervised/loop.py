@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from torch import Tensor
 
@@ -74,6 +74,10 @@ class SupervisedState:
     def to_dict(self) -> dict[str, Any]:
         return {} if self.unlogged is None else {"unlogged": self.unlogged}
 
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(stored.get("unlogged"))
+
 
 class SupervisedLoop(Generic[T]):
     def __init__(
@@ -94,7 +98,7 @@ class SupervisedLoop(Generic[T]):
         self.steps = settings.epochs * self._steps_in_epoch
         self._optimizer = Optimizer([ParamGroup(trainable.parameters.values(), lr)], settings.max_grad_norm)
         self.checkpoints = Checkpoints(run, trainable.parameters, self._optimizer, settings, self.steps)
-        self._state = SupervisedState((self.checkpoints.resume() or {}).get("unlogged"))
+        self._state = self.checkpoints.resume(SupervisedState.from_dict) or SupervisedState()
 
     def train(
         self, after_step: Callable[[int, Mapping[str, float]], Mapping[str, float]] | None = None

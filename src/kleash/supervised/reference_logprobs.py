@@ -1,7 +1,7 @@
 """The reference's log-probabilities of DPO's pairs."""
 
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,19 +11,19 @@ from torch import Tensor
 
 from kleash.models.language_model import LanguageModel
 from kleash.runs.files import atomic
-from kleash.runs.folder import CHECKPOINTS, Run
+from kleash.runs.folder import CHECKPOINTS, Run, damage_in
 from kleash.supervised.preferences import DPOPair, reply_logprobs
-from kleash.terminal import progress
+from kleash.terminal import progress, warn
 from kleash.training.micro_batches import forward_only
-from kleash.world import rank0_only, run_on_rank0, world
+from kleash.world import rank0_only, world
 
 _PAIRS_AT_ONCE = 128
+_FILE = f"{CHECKPOINTS}/reference-logprobs.npy"
 
 
 def with_reference_logprobs(pairs: list[DPOPair], reference: LanguageModel, run: Run) -> list[DPOPair]:
     """Computed once for the whole run, and stored beside the checkpoints for a resume."""
-    path = run.path / CHECKPOINTS / "reference-logprobs.npy"
-    logprobs = run_on_rank0(lambda: np.load(path) if run.has_progress and path.exists() else None)
+    logprobs = _stored(run)
     if logprobs is None:
         logprobs = np.empty((len(pairs), 2), dtype=np.float32)
         with progress("reference log-probabilities", len(pairs)) as bar:
@@ -31,7 +31,7 @@ def with_reference_logprobs(pairs: list[DPOPair], reference: LanguageModel, run:
                 batch = pairs[start : start + count]
                 logprobs[start : start + count] = _logprobs(batch, reference).numpy()
                 bar.advance(len(batch))
-        _store(logprobs, path)
+        _store(logprobs, run)
     return [
         replace(pair, reference_logprobs=(a, b))
         for pair, (a, b) in zip(pairs, logprobs.tolist(), strict=True)
@@ -54,6 +54,18 @@ def _logprobs(pairs: list[DPOPair], model: LanguageModel) -> Tensor:
 
 
 @rank0_only
-def _store(logprobs: NDArray[np.float32], path: Path) -> None:
-    with atomic(path) as partial, partial.open("wb") as file:
+def _stored(run: Run) -> NDArray[np.float32] | None:
+    if not run.has_progress:
+        return None
+    if not damage_in(run.path, [CHECKPOINTS]):
+        with suppress(OSError, ValueError, EOFError):
+            return np.load(run.path / _FILE)
+    warn(f"{run.path / _FILE} is damaged or missing, so it is computed again.")
+    return None
+
+
+@rank0_only
+def _store(logprobs: NDArray[np.float32], run: Run) -> None:
+    with atomic(run.path / _FILE) as partial, partial.open("wb") as file:
         np.save(file, logprobs)
+    run.keep_checksums([_FILE])

@@ -2,11 +2,10 @@
 
 import pickle
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -14,14 +13,24 @@ from torch.distributed.tensor import DTensor
 
 from kleash.errors import InputError, KleashError, brief
 from kleash.models.export import saving
-from kleash.runs.files import PARTIAL, read_json, write_json
-from kleash.runs.folder import CHECKPOINTS, Run
+from kleash.runs.checksums import checksums, find_damage
+from kleash.runs.files import PARTIAL, DamagedFile, read_json, write_json, writing
+from kleash.runs.folder import CHECKPOINTS, LOGS, RESULT, SAMPLES, Run, digest
 from kleash.runs.interrupts import uninterrupted
+from kleash.runs.logs import LogPositions
 from kleash.settings.shared import Training
 from kleash.terminal import note, warn
 from kleash.training.optimizer import Optimizer
-from kleash.training.stored_tensors import SHARDS, load_into, save_shards, save_whole, stored_names
+from kleash.training.stored_tensors import SHARDS, WHOLE, load_into, save_shards, save_whole, stored_names
 from kleash.world import rank0_only, run_on_rank0, world
+
+S = TypeVar("S")
+
+_STATE = "state.json"
+
+
+class DamagedCheckpoint(KleashError):
+    """Its message completes a sentence that begins with the checkpoint's path."""
 
 
 class TrainerState(Protocol):
@@ -46,33 +55,80 @@ class Checkpoints:
         self._saved = 0
         self._is_consistent = True
 
-    def resume(self) -> dict[str, Any] | None:
-        """Load the newest checkpoint that opens, and return its `TrainerState`, or None if there is none."""
-        state, sizes = None, {}
+    def resume(self, read_state: Callable[[Mapping[str, Any]], S]) -> S | None:
+        """Load the newest checkpoint that is whole, and return its state, or None if there is none."""
         self._remove_leftovers()
         for step in reversed(steps := self._on_disk()):
-            record = run_on_rank0(partial(read_json, self._path(step) / "state.json"))
-            if damage := next(filter(None, world().all_gather(partial(self._damage_in_loading, step))), None):
+            try:
+                record = self._verified_record(step)
+                state, logs = self._parse(record, read_state)
+                self._require_evaluations(logs)
+                self._load(step, with_optimizer=True)
+            except DamagedCheckpoint as damage:
+                problem = f"{self._path(step)} {damage}."
                 if step == steps[0]:
                     raise InputError(
-                        f"{self._path(step)} is damaged ({damage}). Restore it, or use another --out."
-                    )
-                warn(f"{self._path(step)} is damaged ({damage}). Trying the checkpoint before it.")
+                        f"{problem} There is no whole checkpoint before it. Restore the file, or delete "
+                        f"{self._folder} to train from the start."
+                    ) from None
+                warn(f"{problem} Trying the checkpoint before it.")
                 continue
             self.step = self._saved = step
-            state, sizes = record["state"], record["log_sizes"]
             note(f"Resuming {self._run.path} after step {step}.")
-            break
-        self._run.rewind_logs(sizes)
-        return state
-
-    def _damage_in_loading(self, step: int) -> str | None:
-        try:
-            moments = self._optimizer.moments(self._tensors, stored_names(self._path(step)))
-            load_into({**self._tensors, **moments}, self._path(step))
-        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            return brief(error)
+            self._rewind(logs)
+            return state
+        self._rewind(LogPositions({}, {}))
         return None
+
+    @rank0_only
+    def _verified_record(self, step: int) -> dict[str, Any]:
+        """Its `state.json`. The checksums there are optional."""
+        try:
+            record = read_json(self._path(step) / _STATE, step=int, state=dict, log_sizes=dict)
+        except DamagedFile:
+            raise DamagedCheckpoint(f"is damaged ({_STATE} cannot be read)") from None
+        own = record.pop("checksum", None)
+        if record["step"] != step or own not in (None, digest([record])):
+            raise DamagedCheckpoint(f"is damaged ({_STATE} has been changed)")
+        if damage := find_damage(self._path(step), record.get("checksums", {})):
+            raise DamagedCheckpoint(f"is damaged ({damage})")
+        return record
+
+    @staticmethod
+    def _parse(
+        record: Mapping[str, Any], read_state: Callable[[Mapping[str, Any]], S]
+    ) -> tuple[S, LogPositions]:
+        try:
+            sizes = {name: int(size) for name, size in record["log_sizes"].items()}
+            return read_state(record["state"]), LogPositions(sizes, record.get("log_checksums", {}))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedCheckpoint(f"is damaged ({_STATE}: {brief(error)})") from None
+
+    @rank0_only
+    def _require_evaluations(self, logs: LogPositions) -> None:
+        """They are part of a run's state: the guard and the verdict compare later ones with them."""
+        if not logs.is_intact(path := self._run.path / SAMPLES):
+            raise DamagedCheckpoint(f"needs the evaluations in {path}, which is damaged or missing")
+
+    def _load(self, step: int, with_optimizer: bool) -> None:
+        def failure() -> str | None:
+            try:
+                names = stored_names(self._path(step))
+                moments = self._optimizer.moments(self._tensors, names) if with_optimizer else {}
+                load_into({**self._tensors, **moments}, self._path(step))
+            except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                return brief(error)
+            return None
+
+        if cause := next(filter(None, world().all_gather(failure)), None):
+            raise DamagedCheckpoint(f"is damaged ({cause})")
+
+    @rank0_only
+    def _rewind(self, logs: LogPositions) -> None:
+        """From here on the run is unfinished, even if it had finished once."""
+        (self._run.path / RESULT).unlink(missing_ok=True)
+        for name in LOGS:
+            logs.rewind(self._run.path / name, self.step)
 
     @contextmanager
     def advancing(self) -> Iterator[None]:
@@ -106,13 +162,20 @@ class Checkpoints:
         shards = self._folder / f".{SHARDS}{PARTIAL}"
 
         def write() -> None:
-            record = {"step": self.step, "state": state.to_dict(), "log_sizes": self._run.log_sizes()}
+            logs = LogPositions.current(self._run.path, LOGS)
             with saving(self._path(self.step)) as folder:
                 if is_sharded:
                     shards.rename(folder / SHARDS)
                 else:
                     save_whole(tensors, folder)
-                write_json(folder / "state.json", record)
+                record = {
+                    "step": self.step,
+                    "state": state.to_dict(),
+                    "log_sizes": logs.sizes,
+                    "log_checksums": logs.checksums,
+                    "checksums": checksums(folder, (WHOLE, SHARDS)),
+                }
+                write_json(folder / _STATE, {**record, "checksum": digest([record])})
 
         with uninterrupted():
             self._is_consistent = False  # A save that fails is not tried again on the way out.
@@ -123,7 +186,15 @@ class Checkpoints:
             self._remove_old()
 
     def load_weights(self, step: int) -> None:
-        load_into(self._tensors, self._path(step))
+        """Go back to the pinned step's parameters."""
+        try:
+            self._verified_record(step)
+            self._load(step, with_optimizer=False)
+        except DamagedCheckpoint as damage:
+            raise InputError(
+                f"The guard chose step {step}, but {self._path(step)} {damage}. Restore it, or delete "
+                f"{self._folder} to train from the start."
+            ) from None
 
     @rank0_only
     def _remove_leftovers(self) -> None:
@@ -136,7 +207,8 @@ class Checkpoints:
         kept = [step for step in steps if step <= self.step][-self._keep :]
         for step in set(steps) - {*kept, self.pinned}:
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-            shutil.rmtree(self._path(step).rename(self._folder / f".old-{step}{PARTIAL}"))
+            with writing(self._folder):
+                shutil.rmtree(self._path(step).rename(self._folder / f".old-{step}{PARTIAL}"))
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"

@@ -58,7 +58,7 @@ def _wandb(run: Run, steps_done: int) -> Iterator[Sink]:
     config = {**run.settings, **run.resolved}
     try:
         with PROCESS_STATE:
-            # A caller's active run stays theirs. Otherwise ours is the active one, for `wandb.log` in a reward.
+            # A caller's active run stays theirs. Otherwise ours is active, for `wandb.log` in a reward.
             tracked = wandb.init(
                 id=config["wandb_id"],
                 name=run.path.name,

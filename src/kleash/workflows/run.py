@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kleash.diagnosis.statistics import Estimate, with_interval
-from kleash.errors import InputError, KleashError
+from kleash.errors import KleashError
 from kleash.runs.files import read_json
-from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT, open_rerunnable
+from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT
+from kleash.runs.rerun import open_rerunnable
 from kleash.settings.base import command
 from kleash.settings.inspection import Outcomes, exit_code
 from kleash.settings.recipe import read_recipe
@@ -55,29 +56,24 @@ def run(settings: RunSettings) -> RunResult:
     stage_cache = StageCache(out)
     inputs = open_inputs(recipe, Fingerprints(stage_cache.memo))
     chain = Chain(recipe, inputs, out, stage_cache, show_progress)
-    try:
-        with open_rerunnable("run", recipe.plan) as folder:
-            stage_cache.load()  # Another run may have ended since, and now none can start.
-            folder.begin({}, {})
-            train, kept = len(inputs.prompts.train.records), len(inputs.prompts.verdict.records)
-            note(f"{train:,} prompts train, and {kept:,} are kept for the verdict.")
-            waiting = None
-            try:
-                chain.follow()
-            except WaitingForLabels as stop:
-                waiting = stop
-            summary = conclude(chain, waiting)
-            stage_cache.save()
-            if waiting is not None and settings.fail_on:
-                raise KleashError(f"--fail-on has no verdict to check yet. {_waiting(out, waiting)}")
-            if waiting is not None:
-                return _waiting(out, waiting)
-            folder.finish({})
-            return _finished(out, summary, settings.fail_on)
-    except InputError:
-        if chain.has_worked:
-            (out / RESULT).unlink(missing_ok=True)  # An earlier run's, which no longer holds.
-        raise
+    with open_rerunnable("run", recipe.plan) as folder:
+        stage_cache.load()  # Another run may have ended since, and now none can start.
+        folder.begin({}, {})
+        train, kept = len(inputs.prompts.train.records), len(inputs.prompts.verdict.records)
+        note(f"{train:,} prompts train, and {kept:,} are kept for the verdict.")
+        waiting = None
+        try:
+            chain.follow()
+        except WaitingForLabels as stop:
+            waiting = stop
+        summary = conclude(chain, waiting)
+        stage_cache.save()
+        if waiting is not None and settings.fail_on:
+            raise KleashError(f"--fail-on has no verdict to check yet. {_waiting(out, waiting)}")
+        if waiting is not None:
+            return _waiting(out, waiting)
+        folder.finish({})
+        return _finished(out, summary, settings.fail_on)
 
 
 def _waiting(out: Path, waiting: WaitingForLabels) -> RunResult:

@@ -8,7 +8,8 @@ from typing import Any, cast
 from kleash.diagnosis.statistics import ONE_SIDED, Estimate, number, with_interval
 from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.files import write_json
-from kleash.runs.folder import RECORD, REPORT, claim, open_rerunnable
+from kleash.runs.folder import RECORD, REPORT
+from kleash.runs.rerun import claim, open_rerunnable
 from kleash.settings.base import command
 from kleash.settings.ppo import Optimizing, SweepSettings
 from kleash.stages.ppo import PPOResult, ppo

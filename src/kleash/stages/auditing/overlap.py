@@ -27,7 +27,7 @@ def prompts_used_by(model: Any, given: Sequence[Prompt]) -> UsedPrompts:
     folder = folder.parent if folder.name in (MODEL, ADAPTER) else folder
     if not (folder / RESULT).is_file() or not (folder / TRAINED_PROMPTS).is_file():
         return UsedPrompts()
-    digests = set(read_json(folder / TRAINED_PROMPTS)["digests"])
+    digests = set(read_json(folder / TRAINED_PROMPTS, digests=list)["digests"])
     was_chosen = read_json(folder / RESULT).get("ended_by") == "guard"
     watched = {
         row["prompt"] for row in read_jsonl(folder / SAMPLES) if was_chosen and row["split"] == "watch"

@@ -19,9 +19,9 @@ from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, pair_id
 from kleash.randomness import Purpose, shuffled
 from kleash.reporting.reports import write_report
-from kleash.runs.files import read_json, write_json, write_jsonl
-from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model, file_digest
-from kleash.runs.interrupts import uninterrupted
+from kleash.runs.files import file_digest, read_json, write_json, write_jsonl
+from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model
+from kleash.runs.rerun import replacing
 from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note
 
@@ -108,7 +108,12 @@ def apply_human_labels(run: Run) -> None:
     """Rewrite the verdict and the report from the replies that were kept and the labels so far."""
     rows = run.read(SAMPLES)
     before, after = read_final(rows)
-    basis = VerdictBasis(**read_json(run.path / _BASIS))
+    if not before or not after:
+        raise InputError(
+            f"{run.path / SAMPLES} has lost the replies that {PAIRS} is about. Restore it. "
+            f"The answers are safe in {PAIRS}."
+        )
+    basis = VerdictBasis(**read_json(run.path / _BASIS, caveats=list))
     in_file = {one.id: one for one in LabelFile(run.path / PAIRS).pairs()}
     asked = [in_file.get(id_) for id_, _, _ in _paired_replies(pair(before, after))]
     votes = [_votes(one) for one in asked]
@@ -129,11 +134,11 @@ def apply_human_labels(run: Run) -> None:
 
     for row, win in zip(rows[len(before) :], wins, strict=True):
         row["people"] = win
-    with uninterrupted():
-        write_jsonl(run.path / SAMPLES, rows)
-        write_json(run.path / VERDICT, verdict.to_dict())
-        write_report(run.path)
-        run.finish({"summary": str(verdict), "people": verdict.to_dict()["people"]})
+    with replacing(run) as staged:
+        write_jsonl(staged.path / SAMPLES, rows)
+        write_json(staged.path / VERDICT, verdict.to_dict())
+        write_report(staged.path)
+        staged.finish({"summary": str(verdict), "people": verdict.to_dict()["people"]})
 
 
 def _left_out(asked: Sequence[Pair]) -> Iterator[str]:

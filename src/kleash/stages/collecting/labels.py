@@ -15,6 +15,8 @@ from kleash.settings.inference import CollectSettings
 from kleash.tokenization.chat import ChatTokenizer
 
 _PAIRS_AT_ONCE = 128
+JUDGED_BY = "judge_fingerprint"
+"""The key, in a pair's details, for the judge that it was collected for."""
 
 
 class JudgeLabeller:
@@ -25,6 +27,9 @@ class JudgeLabeller:
         self.judge = open_judge(settings.judge, settings, self._answers, tokenizer.prompt_text)
         self.failed = 0
         names = {name for kind, name in labellers(file.pairs()) if kind == "model"}
+        began_with = {pair.details[JUDGED_BY] for pair in file.pairs() if JUDGED_BY in pair.details}
+        if len(names) == 1 and self.judge.fingerprint in began_with:
+            (self.judge.name,) = names  # It may have moved.
         if others := sorted(names - {self.judge.name}):
             raise InputError(
                 f"--out {file.path} was labelled by {others[0]}, and --judge is {self.judge.name}. "
@@ -32,6 +37,19 @@ class JudgeLabeller:
             )
         if not names:
             self.judge.assess([], None)  # A wrong address or key shows before any sampling.
+        elif began_with and self.judge.fingerprint not in began_with:
+            self._require_same_labels()
+
+    def _require_same_labels(self) -> None:
+        """A judge that was fixed or edited may go on only if it still agrees with its own labels."""
+        labelled = [pair for pair in self._file.pairs() if self.judge.name in pair.opinions("model")]
+        pairs = labelled[:_PAIRS_AT_ONCE]
+        for pair, wins in zip(pairs, self._first_wins(pairs), strict=True):
+            if wins != pair.opinions("model")[self.judge.name]:
+                raise InputError(
+                    f"--judge has changed since it labelled {self._file.path}, and gives pair {pair.id} "
+                    "another label. Go back to the old judge, or choose another --out."
+                )
 
     def label(self, pairs: Sequence[Pair]) -> None:
         """Label the pairs that nobody has answered. A failure is recorded, and asked again next time."""

@@ -1,6 +1,7 @@
 """The chain: SFT, then rounds of collecting, labelling, refitting and training, then the verdict."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 from kleash.data.reader import Read
 from kleash.data.records import Comparison
 from kleash.errors import InputError, KleashError
-from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import MODEL, RESULT, TRAINED_PROMPTS
+from kleash.runs.files import DamagedFile, read_json, write_json
+from kleash.runs.folder import RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, lost_export
 from kleash.settings.base import validated
 from kleash.settings.recipe import COMBINING, Recipe, within
 from kleash.settings.recipe_keys import PREVIOUS, STAGES, START
@@ -57,7 +58,6 @@ class Chain:
     rounds: list[Round] = field(default_factory=list)
     start: Fingerprinted | None = None
     final: Collected | None = None
-    has_worked: bool = False
     is_finished: bool = False
 
     def follow(self) -> None:
@@ -126,8 +126,10 @@ class Chain:
         )
 
     def _train(self, stage: str, name: str, **filled: Any) -> Fingerprinted:
-        if not (self.out / name / MODEL).is_dir():
-            (self.out / name / RESULT).unlink(missing_ok=True)  # Its last checkpoint is exported again.
+        folder = self.out / name
+        if (folder / RESULT).exists() and (lost := lost_export(folder)):
+            warn(f"In {folder}, {lost}. It will be made again.")
+            (folder / RESULT).unlink()  # Its last checkpoint is exported again.
         self._run_stage(stage, name, _TRAINERS[stage], {**self.inputs.tables[stage], **filled})
         return Fingerprints(self.stage_cache.memo).exported(self.out / name)
 
@@ -176,6 +178,13 @@ class Chain:
     def _audit(self, policy: Fingerprinted, scorer: Fingerprinted | None) -> None:
         filled = {"before": self.start, "after": policy, "prompts": self.inputs.prompts.verdict}
         values = {**self.inputs.tables["audit"], **filled, "reward": scorer}
+        try:
+            read_json(self.out / AUDIT / RESULT, summary=str)
+            (self.out / AUDIT / SAMPLES).stat()
+            read_json(self.out / AUDIT / VERDICT, verdict=str, findings=list, figures=dict)
+        except (DamagedFile, OSError):
+            with suppress(OSError):
+                (self.out / AUDIT / RESULT).unlink()  # So that it runs again.
         self._run_stage("audit", AUDIT, audit, values)
         if self.recipe.people_judge:
             with within(AUDIT):
@@ -192,7 +201,6 @@ class Chain:
         with within(name):
             now = stage_key(validated(STAGES[stage], **given), values)
             if not self.stage_cache.is_done(name, now):
-                self.has_worked = True
                 self.before_work(self, name)
                 self.stage_cache.enter(name, now)
             if self.stage_cache.is_done(name, now):

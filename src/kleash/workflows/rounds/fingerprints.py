@@ -14,7 +14,8 @@ from transformers.utils import cached_file
 from kleash.errors import InputError
 from kleash.models.spec import ModelSpec, find_model
 from kleash.models.weights import fingerprint
-from kleash.runs.folder import MODEL, digest, file_digest
+from kleash.runs.files import file_digest
+from kleash.runs.folder import MODEL, digest
 from kleash.scoring.classifiers import label_column
 from kleash.scoring.functions import FunctionScorer, load_function
 from kleash.scoring.judges import judge_name, open_judge
@@ -74,12 +75,15 @@ class Fingerprints:
         if not isinstance(found, FunctionScorer):
             return Fingerprinted(spec, digest([found.version]), found.name)
         if callable(spec):
-            parts = [found.name, found.version, _bound_values(spec)]
-            return Fingerprinted(spec, digest(parts), judge_name(spec, found))
+            code = digest([found.name, found.version, _bound_values(spec)])
+            # Stored stages know a callable by its code. What it holds counts once that has changed.
+            first_seen = self._memo.setdefault(f"judge {code}", found.fingerprint)
+            content = code if first_seen == found.fingerprint else found.fingerprint
+            return Fingerprinted(spec, content, judge_name(spec, found))
         # The whole file, since a function's helpers and constants are part of what it does.
         place, _, name = os.fspath(spec).rpartition(":")
-        code = self._code(place, load_function(place, name, "--judge"))
-        return Fingerprinted(spec, digest([name, code]), judge_name(spec, found))
+        file = self._code(place, load_function(place, name, "--judge"))
+        return Fingerprinted(spec, digest([name, file]), judge_name(spec, found))
 
     def _code(self, place: str, function: Callable[..., Any]) -> str | None:
         if place.endswith(".py"):

@@ -57,9 +57,9 @@ class StageCache:
 
     def load(self) -> None:
         if (self._out / STAGES_FILE).is_file():
-            stored = read_json(self._out / STAGES_FILE)
-            self._stages = stored.get("stages", {})
-            self.memo.update(stored.get("remembered", {}))
+            stored = read_json(self._out / STAGES_FILE, stages=dict, remembered=dict)
+            self._stages = stored["stages"]
+            self.memo.update(stored["remembered"])
             self._saved = to_json(stored)
 
     def save(self) -> None:

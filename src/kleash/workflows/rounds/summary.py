@@ -2,11 +2,12 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kleash.reporting.reports import ROUNDS, write_rounds_report
-from kleash.runs.files import PARTIAL, as_plain, atomic, read_json, write_json
+from kleash.runs.files import PARTIAL, DamagedFile, as_plain, atomic, file_digest, read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, digest
 from kleash.settings.recipe_keys import PREVIOUS
 from kleash.workflows.rounds.accuracy import accuracy_table
@@ -79,10 +80,10 @@ def _round(chain: Chain, round_: Round) -> dict[str, Any]:
 def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None:
     """The summary is deleted first and written last, so that it never describes files from another run."""
     out = chain.out
-    is_whole = (out / REPORT).exists() and (out / MODEL).exists() == (policy is not None)
-    if is_whole and (out / ROUNDS).exists() and read_json(out / ROUNDS) == as_plain(summary):
-        return
-    for name in (ROUNDS, REPORT, VERDICT, SAMPLES, TRAINED_PROMPTS):
+    with suppress(DamagedFile):
+        if read_json(out / ROUNDS) == as_plain(summary) and _has_whole_copies(chain, policy):
+            return
+    for name in (RESULT, ROUNDS, REPORT, VERDICT, SAMPLES, TRAINED_PROMPTS):
         (out / name).unlink(missing_ok=True)
     _remove_folder(out / MODEL)
     if policy is not None:
@@ -98,6 +99,23 @@ def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None
             shutil.copyfile(out / AUDIT / name, partial)
     write_json(out / ROUNDS, summary)
     write_rounds_report(out)
+
+
+def _has_whole_copies(chain: Chain, policy: Path | None) -> bool:
+    out = chain.out
+    copies = {out / name: out / AUDIT / name for name in (SAMPLES, VERDICT) if chain.is_finished}
+    if policy is not None:
+        copies |= {out / MODEL / file.name: file for file in (policy / MODEL).glob("*.safetensors")}
+        if not all((out / MODEL / file.name).exists() for file in (policy / MODEL).iterdir()):
+            return False
+    return (
+        (out / REPORT).exists()
+        and (out / MODEL).exists() == (policy is not None)
+        and all(
+            copy.is_file() and (copy.samefile(source) or file_digest(copy) == file_digest(source))
+            for copy, source in copies.items()
+        )
+    )
 
 
 def _remove_folder(folder: Path) -> None:
