@@ -14,7 +14,7 @@ from kleash.errors import brief
 from kleash.scoring.calling import Call, OpenRLHFCaller, TRLCaller, caller_for
 from kleash.scoring.formats import Formatting
 from kleash.scoring.scorer import ScoringContext, ScoringError, describe_reply
-from kleash.scoring.versions import code_version, function_identity
+from kleash.scoring.versions import code_version, function_fingerprint, function_identity
 
 # A reward that runs the policy's code can meet `sys.exit(0)`, which must not pass for success.
 _FAILURES = (Exception, SystemExit, asyncio.CancelledError)
@@ -28,6 +28,7 @@ class FunctionScorer:
         self.name: str = getattr(plain, "__name__", type(plain).__name__)
         self.identity = f"function {function_identity(function)}"
         self.version = code_version(plain)
+        self.fingerprint = function_fingerprint(function)
         self._formatting = formatting
         self._caller = caller_for(function, self.name, formatting)
         self.uses_format = isinstance(self._caller, OpenRLHFCaller) or (

@@ -20,7 +20,7 @@ class ServerScorer:
     def __init__(self, url: str, timeout: float, formatting: Formatting) -> None:
         self._server = Server(url, timeout, "KLEASH_REWARD_API_KEY")
         self._queries = Queries(self._server.name, formatting)
-        self.name = self.version = self._server.name
+        self.name = self.version = self.fingerprint = self._server.name
         self.identity = f"server {digest([url])}"
 
     def choose_format(self, replies: Sequence[Reply]) -> None:
