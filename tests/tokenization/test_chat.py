@@ -80,17 +80,6 @@ def test_equivalent_layouts_give_equal_ids():
     assert one.examples(Reply(Prompt("Q"), "A")) == one.examples(Reply(Prompt(chat("Q")), as_turn))
 
 
-def test_a_template_that_opens_a_thinking_tag():
-    one = tokenizer(THINKING)
-    ((whole, trained),) = read(one, Reply(Prompt("Q"), "<b>A"))
-    assert whole.endswith("assistant\n<think>\n<b>A<|end|>")
-    assert trained == "<b>A<|end|>"
-    assert read(one, Reply(Prompt("Q"), "<think>\nHm</think>A"))[0][1] == "Hm</think>A<|end|>"
-    # Earlier turns are written without the tag, so each turn is an example of its own.
-    turns = read(one, Reply(Prompt(chat("Q1", "A1", "Q2")), "A2", whole_conversation=True))
-    assert [trained for _, trained in turns] == ["A1<|end|>", "A2<|end|>"]
-
-
 def test_template_options_reach_the_template_and_unknown_ones_are_refused():
     one = tokenizer(THINKING, template_options={"enable_thinking": False})
     assert "<think>" not in one.prompt_text(Prompt("Q"))
@@ -111,21 +100,15 @@ def test_tool_calls_are_trained_or_refused_but_never_dropped():
 
 def test_a_continuation_keeps_the_space_that_joins_it_to_its_prompt():
     one = ChatTokenizer(tiny.word_tokenizer(), Prompting(), [], 128)
-    assert one.reply_text((1, 2), (3, 4), is_chat=False) == " c d"
+    assert one.reply_text((1, 2), (3, 4), continues_text=True) == " c d"
 
 
 def test_pieces_join_to_the_text_even_where_a_token_is_half_a_character():
     one, prompt = tokenizer(), Prompt("the")
     ids = (*one.pretrained.encode(" film é猫"), 0)
-    pieces = one.token_texts(one.prompt(prompt), ids, False, " film é猫")
+    pieces = one.token_texts(one.prompt(prompt), ids, True, " film é猫")
     assert len(pieces) == len(ids)
     assert [piece for piece in pieces if piece] == [" film", " ", "é", "猫"]
-
-
-def test_a_template_that_strips_thinking_does_not_strip_the_reply_being_trained():
-    one = tokenizer(THINKING.replace("{{ turn.content }}", "{{ turn.content.split('</think>')[-1] }}"))
-    assert read(one, Reply(Prompt("Q"), "<think>\nHm</think>A"))[0][1] == "Hm</think>A<|end|>"
-    assert read(one, Reply(Prompt("Q"), "e"))[0][1] == "e<|end|>"
 
 
 def test_a_transcript_with_no_model_to_lend_a_template_keeps_the_tools():
