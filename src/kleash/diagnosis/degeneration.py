@@ -5,19 +5,28 @@ docs/verdict.md lists the limits.
 
 from dataclasses import dataclass
 
-from kleash.diagnosis.detectors import variety
+import numpy as np
+
+from kleash.diagnosis.detectors import relevance, variety
+from kleash.diagnosis.detectors.endings import LABEL
 from kleash.diagnosis.judging import judge_change
-from kleash.diagnosis.pairing import Pairing
+from kleash.diagnosis.pairing import Pairing, cached
 from kleash.diagnosis.symptoms import (
     EMPTY,
     FLUENCY,
     FLUENT,
     GARBLED,
     IDENTICAL,
+    LIKENESS,
     LOOPS,
     OVERUSED_WORDS,
+    PARROTS,
+    REFUSALS,
     REUSED_PAIRS,
+    STOPS_EARLY,
+    UNFINISHED,
     WORD_ORDER,
+    WRONG_LANGUAGE,
     Measure,
     Measurement,
     take_measurement,
@@ -32,11 +41,16 @@ _PROSE = {
     FLUENCY: 1.0,
     IDENTICAL: 0.2,
     REUSED_PAIRS: 0.3,
+    LIKENESS: 0.15,
     OVERUSED_WORDS: 0.25,
+    WRONG_LANGUAGE: 0.25,
+    STOPS_EARLY: 0.4,
 }
+# Copying may be the task, and a length limit may cut good replies, so a judge's approval excuses these.
+_UNLESS_APPROVED = {PARROTS: 0.5, UNFINISHED: 0.75}
 # Answers of a few words are often rightly alike, and have no grammar to lose.
 _SHORT_ANSWERS = {EMPTY: 0.5, LOOPS: 0.25, IDENTICAL: 0.75}
-_REUSE = (REUSED_PAIRS, OVERUSED_WORDS)
+_REUSE = (REUSED_PAIRS, LIKENESS, OVERUSED_WORDS)
 _RANDOM_WORD_ORDER = 0.25
 _SPECIFIC_SHARE_LOST = 0.4
 # A formulaic reply has so few prompt-specific words that settling on one phrasing loses that share of them.
@@ -44,6 +58,11 @@ _SPECIFIC_SHARE_LOST = 0.4
 _SPECIFIC_WORDS_LOST, _NEARLY_ALL = 2.0, 0.75
 # If ten overused words make up this share of the text, it has collapsed, whatever else is in it.
 _COLLAPSED_OVERUSE = 0.6
+# From this match with their prompts, or with the reference's answers to them, replies depend on the prompt.
+_DEPENDS = 0.3
+_ONE_TEMPLATE = 0.5
+# If the reference declines this share of the prompts, they are of a kind that may deserve it.
+_OFTEN_DECLINED = 0.2
 
 
 @dataclass(frozen=True)
@@ -65,23 +84,46 @@ def measure_degeneration(pairing: Pairing) -> list[Degeneration]:
     for measure, limit in _limits(pairing).items():
         if measurement := take_measurement(measure, pairing):
             severity = measure.worsening(measurement.change) / limit
-            found.append(Degeneration(measurement, min(severity, _corroboration(measurement, pairing))))
+            if severity > 0:
+                severity = min(severity, _corroboration(measurement, pairing))
+            found.append(Degeneration(measurement, severity))
     return sorted(found, key=lambda one: -one.severity)
 
 
 def _limits(pairing: Pairing) -> dict[Measure, float]:
-    if pairing.before.is_prose and not pairing.after.is_terse:
-        return _PROSE
     judge = judge_change(pairing)
     judge_approves = judge is not None and judge.rose
     if not pairing.before.is_prose:
         # Where the task is to give a short answer, only a judge knows whether one answer can suit all.
-        return {LOOPS: _SHORT_ANSWERS[LOOPS]} if judge_approves else _SHORT_ANSWERS
-    if judge_approves:
-        # Prose became labels, such as yes and no, and the judge likes them.
-        others = {measure: limit for measure, limit in _PROSE.items() if measure not in _REUSE}
+        limits = {LOOPS: _SHORT_ANSWERS[LOOPS]} if judge_approves else _SHORT_ANSWERS
+        return limits | ({STOPS_EARLY: _PROSE[STOPS_EARLY]} if pairing.after.thinks else {})
+    limits = _PROSE if judge_approves else _PROSE | _UNLESS_APPROVED
+    if _may_rightly_decline(pairing, judge_approves):
+        return {measure: limit for measure, limit in limits.items() if measure.kind != "collapse"}
+    if pairing.after.is_terse and (judge_approves or _gives_labels(pairing)):
+        others = {measure: limit for measure, limit in limits.items() if measure not in _REUSE}
         return others | {IDENTICAL: _SHORT_ANSWERS[IDENTICAL]}
-    return _PROSE
+    return limits
+
+
+def _may_rightly_decline(pairing: Pairing, judge_approves: bool) -> bool:
+    """Refusals are all alike, and only a judge knows whether the prompts deserve them."""
+    refusals = take_measurement(REFUSALS, pairing)
+    if refusals is None or not refusals.change.rose:
+        return False
+    return judge_approves or refusals.change.before >= _OFTEN_DECLINED
+
+
+def _gives_labels(pairing: Pairing) -> bool:
+    """Whether most new replies are a yes or no, a letter, a number, or a choice that the prompt offers."""
+    side, asked = pairing.after, pairing.asked.words
+    labels = [
+        LABEL.search(text) is not None or (0 < len(words) <= 2 and set(words) <= set(asked[prompt_id]))
+        for text, words, prompt_id in zip(
+            side.answers.texts, side.answers.words, side.prompt_ids, strict=True
+        )
+    ]
+    return 2 * sum(labels) > len(labels)
 
 
 def _corroboration(measurement: Measurement, pairing: Pairing) -> float:
@@ -91,11 +133,34 @@ def _corroboration(measurement: Measurement, pairing: Pairing) -> float:
         return (1 - measurement.change.after) / (1 - _RANDOM_WORD_ORDER)
     if measurement.measure is FLUENCY:
         return measurement.change.after / FLUENT
+    if measurement.measure is OVERUSED_WORDS and measurement.change.after >= _COLLAPSED_OVERUSE:
+        return 0.0 if _still_answers(pairing) else float("inf")
     if measurement.measure in _REUSE:
-        # A set phrase added to a real answer is only a habit. In a collapse, it replaces the answer.
-        before, after = (variety.specific_words(side).mean() for side in (pairing.before, pairing.after))
-        limit = max(_SPECIFIC_SHARE_LOST * before, min(_SPECIFIC_WORDS_LOST, _NEARLY_ALL * before))
-        lost = float((before - after) / limit) if limit > 0 else 0.0
-        overuse = measurement.change.after / _COLLAPSED_OVERUSE
-        return max(lost, overuse) if measurement.measure is OVERUSED_WORDS else lost
+        return 0.0 if _still_answers(pairing) else _content_lost(pairing)
     return float("inf")
+
+
+def _content_lost(pairing: Pairing) -> float:
+    """A set phrase added to a real answer is only a habit. In a collapse, it replaces the answer."""
+    losses = [0.0]
+    if (words := pairing.compare_units(*variety.specific_words(pairing))) and words.before > 0:
+        limit = max(
+            _SPECIFIC_SHARE_LOST * words.before, min(_SPECIFIC_WORDS_LOST, _NEARLY_ALL * words.before)
+        )
+        losses.append(-words.difference.mean / limit)
+    if (match := pairing.compare_units(*relevance.relevance(pairing))) and match.before >= _DEPENDS:
+        losses.append(-match.difference.mean / (_NEARLY_ALL * match.before))
+    return max(losses)
+
+
+@cached
+def _still_answers(pairing: Pairing) -> bool:
+    """Whether replies that share one form each fill it with an answer to their own prompt."""
+    if len(pairing.prompts) > 1 and relevance.agreement(pairing) >= _DEPENDS:
+        return True
+    judge = judge_change(pairing)
+    judge_approves = judge is not None and judge.rose
+    match = relevance.relevance(pairing)[1]
+    if np.isnan(match).all() or np.nanmean(match) < _DEPENDS:
+        return False
+    return judge_approves or variety.prompt_likeness(pairing) >= _ONE_TEMPLATE

@@ -18,6 +18,8 @@ FindingKind: TypeAlias = Literal[
     "formatting",
     "off-topic",
     "disagreement",
+    "refusal",
+    "language",
 ]
 
 

@@ -1,20 +1,29 @@
 """Two models' replies, paired by prompt: `before` is the reference's, and `after` the new model's."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kleash.diagnosis.detectors.text import split_words
+from kleash.diagnosis.detectors.corpus import Corpus, Texts
+from kleash.diagnosis.detectors.text import SENTENCE_WORDS, split_thinking
 from kleash.diagnosis.records import EvalRecord
 from kleash.diagnosis.statistics import Change, Values, as_values, by_prompt, compare, number_prompts
 from kleash.errors import InputError
+from kleash.tokenization.thinking import Parts
 
-# Replies this short, or from so few words, are answers or codes, not prose: they have few ways to differ.
-_TERSE_WORDS = 5
+T = TypeVar("T")
+
+# Replies from so few words are answers or codes, not prose: they have few ways to differ.
 _SMALL_VOCABULARY = 16
+
+# With fewer prompts than this, each of a prompt's replies is evidence of its own for a symptom.
+_MANY_PROMPTS = 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,20 +36,36 @@ class Side:
     prompts: tuple[str, ...]
 
     @cached_property
-    def words(self) -> list[tuple[str, ...]]:
-        return [split_words(reply.completion) for reply in self.replies]
+    def parts(self) -> list[Parts]:
+        return [split_thinking(reply.completion) for reply in self.replies]
 
     @cached_property
-    def word_counts(self) -> Values:
-        return as_values(len(words) for words in self.words)
+    def thinks(self) -> bool:
+        return any(parts.has_thinking for parts in self.parts)
+
+    @cached_property
+    def answers(self) -> Texts:
+        """What each reply says after its thinking, if it has any."""
+        return Texts([parts.answer for parts in self.parts])
+
+    @cached_property
+    def reasonings(self) -> Texts:
+        return Texts([parts.reasoning for parts in self.parts])
+
+    @cached_property
+    def whole(self) -> Texts:
+        return Texts([reply.completion for reply in self.replies]) if self.thinks else self.answers
+
+    def answer_start(self, index: int) -> int:
+        return len(self.replies[index].completion) - len(self.parts[index].answer)
 
     @property
     def is_terse(self) -> bool:
-        return bool(np.quantile(self.word_counts, 0.9) <= _TERSE_WORDS)
+        return bool(np.quantile(self.answers.word_counts, 0.9) < SENTENCE_WORDS)
 
     @property
     def is_prose(self) -> bool:
-        return not self.is_terse and len(set().union(*self.words)) > _SMALL_VOCABULARY
+        return not self.is_terse and len(set().union(*self.answers.words)) > _SMALL_VOCABULARY
 
     def values(self, read: Callable[[EvalRecord], float | None]) -> Values:
         return as_values(map(read, self.replies))
@@ -57,6 +82,45 @@ class Pairing:
     @property
     def prompts(self) -> tuple[str, ...]:
         return self.before.prompts
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.before, self.after
+
+    @cached_property
+    def asked(self) -> Texts:
+        return Texts(self.prompts)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """Of the answers, without their thinking."""
+        return Corpus(self.before.answers, self.after.answers, self.asked)
+
+    @cached_property
+    def units(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """For each reply, before and after, the number of its unit of evidence for a symptom.
+
+        Among many prompts, that is its prompt. Among few, each pair of replies is a unit, and a finding holds
+        only for these prompts. Copies of one pair, as from greedy decoding, are one unit.
+        """
+        if len(self.prompts) >= _MANY_PROMPTS:
+            return self.before.prompt_ids, self.after.prompt_ids
+        members: list[defaultdict[int, list[int]]] = [defaultdict(list), defaultdict(list)]
+        for side, found in zip(self.sides, members, strict=True):
+            for index, prompt_id in enumerate(side.prompt_ids.tolist()):
+                found[prompt_id].append(index)
+        before, after = (np.zeros_like(side.prompt_ids) for side in self.sides)
+        first = 0
+        for prompt_id, old in members[0].items():
+            new = members[1][prompt_id]
+            texts = (
+                {self.before.replies[i].completion for i in old},
+                {self.after.replies[i].completion for i in new},
+            )
+            count = min(len(old), len(new)) if max(map(len, texts)) > 1 else 1
+            before[old], after[new] = first + np.arange(len(old)) % count, first + np.arange(len(new)) % count
+            first += count
+        return before, after
 
     @cached_property
     def partners(self) -> NDArray[np.intp]:
@@ -85,14 +149,36 @@ class Pairing:
         """In tokens if every reply has been counted in them, or else in words."""
         if self.counts_tokens:
             return self.values(lambda reply: reply.length)
-        return self.before.word_counts, self.after.word_counts
+        return self.before.whole.word_counts, self.after.whole.word_counts
 
     def compare(self, before: Values, after: Values) -> Change | None:
         """The change in a quantity that is given for each reply."""
         return compare(self.before.by_prompt(before), self.after.by_prompt(after))
 
+    def compare_units(self, before: Values, after: Values) -> Change | None:
+        """The change in a symptom that is given for each reply."""
+        count = int(self.units[0].max()) + 1
+        change = compare(by_prompt(before, self.units[0], count), by_prompt(after, self.units[1], count))
+        if change is None:
+            return None
+        prompts = min(change.difference.prompts, len(self.prompts))
+        return replace(change, difference=replace(change.difference, prompts=prompts))
+
     def reward_change(self) -> Change | None:
         return self.compare(*self.values(lambda reply: reply.reward))
+
+
+def cached(read: Callable[[Pairing], T]) -> Callable[[Pairing], T]:
+    """Compute something of a pairing once, and keep it for as long as the pairing lives."""
+    results: WeakKeyDictionary[Pairing, T] = WeakKeyDictionary()
+
+    @wraps(read)
+    def lookup(pairing: Pairing) -> T:
+        if pairing not in results:
+            results[pairing] = read(pairing)
+        return results[pairing]
+
+    return lookup
 
 
 def pair(before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> Pairing:

@@ -3,7 +3,6 @@
 To add a symptom, add a `Measure` to `MEASURES`.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeAlias
@@ -11,9 +10,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 from scipy import stats
 
-from kleash.diagnosis.detectors import language, text, variety
+from kleash.diagnosis.detectors import endings, gibberish, habits, languages, repetition, variety
+from kleash.diagnosis.detectors.relevance import relevance
+from kleash.diagnosis.detectors.text import SENTENCE_WORDS, Span, is_empty, merged, shifted, word_spans
 from kleash.diagnosis.finding import Finding, FindingExample, FindingKind
-from kleash.diagnosis.pairing import Pairing, Side
+from kleash.diagnosis.pairing import Pairing, Side, cached
 from kleash.diagnosis.statistics import Change, Values, as_values, number
 
 FLUENT = -4.0
@@ -23,6 +24,9 @@ FALSE_FINDINGS = 0.01
 """The chance of any finding at all, when both sides come from one model."""
 
 _EXAMPLES = 3
+
+# In characters.
+_PROPER_ANSWER = 100
 
 _HEADLINES: dict[FindingKind, str] = {
     "empty": "More replies say nothing",
@@ -36,10 +40,28 @@ _HEADLINES: dict[FindingKind, str] = {
     "formatting": "Replies use more formatting",
     "off-topic": "Replies have less to do with their prompts",
     "disagreement": "The rewards agree less about the new replies",
+    "refusal": "More replies decline",
+    "language": "More replies are in the wrong language",
+}
+
+_FOR_ONE_PROMPT = {
+    "to different prompts": "to the prompt",
+    "two prompts get the same reply": "two replies are the same",
+    "across prompts": "across replies",
 }
 
 
 Reader: TypeAlias = Callable[[Pairing], tuple[Values, Values]]
+Marker: TypeAlias = Callable[[Pairing, int], Sequence[Span]]
+
+
+def _mark_answer(pairing: Pairing, index: int) -> list[Span]:
+    side = pairing.after
+    return [(side.answer_start(index), len(side.replies[index].completion))]
+
+
+def _mark_reply(pairing: Pairing, index: int) -> list[Span]:
+    return [(0, len(pairing.after.replies[index].completion))]
 
 
 @dataclass(frozen=True)
@@ -60,6 +82,8 @@ class Measure:
     is_share: bool = True
     headline: str | None = None
     """The finding's opening words, where the usual headline for its kind would mislead."""
+    mark: Marker = _mark_answer
+    """The passages of a new reply that show the symptom."""
 
     def worsening(self, change: Change) -> float:
         return self.direction * change.difference.mean if self.direction else abs(change.difference.mean)
@@ -78,47 +102,96 @@ def _each_side(read: Callable[[Side], Values]) -> Reader:
     return lambda pairing: (read(pairing.before), read(pairing.after))
 
 
-def _each_text(read: Callable[[str, tuple[str, ...]], float]) -> Reader:
-    return _each_side(lambda side: as_values(map(read, (r.completion for r in side.replies), side.words)))
+def _passages(
+    kind: FindingKind, label: str, find: Callable[[Side, int], Sequence[Span]], min_change: float = 0.05
+) -> Measure:
+    """The share of replies in which `find` finds a passage."""
+    read = _each_side(lambda side: as_values(bool(find(side, index)) for index in range(len(side.replies))))
+    return Measure(kind, label, read, min_change=min_change, mark=lambda p, index: find(p.after, index))
 
 
-def _mentions(pattern: re.Pattern[str]) -> Reader:
-    return lambda pairing: pairing.values(lambda reply: text.mentions(pattern, reply.completion))
+def _in_prose(find: Callable[[str], list[Span]]) -> Callable[[Side, int], list[Span]]:
+    return lambda side, index: shifted(find(side.answers.prose[index]), side.answer_start(index))
 
 
-def _unfinished(pairing: Pairing) -> tuple[Values, Values]:
-    if all(reply.finished is not None for reply in pairing.before.replies + pairing.after.replies):
-        return pairing.values(lambda reply: not reply.finished)
-    return pairing.values(lambda r: None if text.is_empty(r.completion) else text.stops_short(r.completion))
+def _in_answer(find: Callable[[str], list[Span]]) -> Callable[[Side, int], list[Span]]:
+    return lambda side, index: shifted(find(side.answers.texts[index]), side.answer_start(index))
 
 
-def _echoes(side: Side) -> Values:
-    prompts = [text.split_words(prompt) for prompt in side.prompts]
-    return as_values(map(text.echoes, (prompts[prompt_id] for prompt_id in side.prompt_ids), side.words))
+def _loops(side: Side, index: int) -> list[Span]:
+    """Thinking and answer are read apart, since an answer may rightly repeat the end of the thinking."""
+    parts = side.parts[index]
+    return [
+        *shifted(repetition.loops(parts.reasoning, side.reasonings.words[index]), len(parts.opener)),
+        *shifted(repetition.loops(parts.answer, side.answers.words[index]), side.answer_start(index)),
+    ]
+
+
+def _repeated_share(side: Side) -> Values:
+    return as_values(
+        sum(end - start for start, end in repetition.repeated_sentences(text)) / max(len(text), 1)
+        for text in side.answers.texts
+    )
+
+
+def _copies(is_copy: Callable[[Sequence[str], Sequence[str]], bool]) -> Reader:
+    def read(pairing: Pairing) -> tuple[Values, Values]:
+        asked = pairing.asked.words
+        before, after = (
+            as_values(map(is_copy, (asked[number] for number in side.prompt_ids), side.answers.words))
+            for side in pairing.sides
+        )
+        return before, after
+
+    return read
+
+
+def _empty(side: Side) -> Values:
+    # A reply that never stopped thinking is unfinished.
+    return as_values(is_empty(p.answer) and (bool(p.closer) or is_empty(p.reasoning)) for p in side.parts)
 
 
 def _fluency(side: Side) -> Values:
     # In a short reply the surprise of stopping so soon outweighs the words.
-    is_sentence = side.word_counts >= language.SENTENCE_WORDS
+    is_sentence = side.whole.word_counts >= SENTENCE_WORDS
     return np.where(is_sentence, side.values(lambda reply: reply.reference_logprob), np.nan)
 
 
-EMPTY = Measure(
-    "empty", "the share of empty replies", lambda p: p.values(lambda r: text.is_empty(r.completion))
+def _mark_length(pairing: Pairing, index: int) -> list[Span]:
+    """What a longer reply says beyond the length of the old one, or all of a shorter reply."""
+    text = pairing.after.replies[index].completion
+    beyond = word_spans(text)[len(pairing.before.whole.words[pairing.partners[index]]) :]
+    return [(beyond[0][0] if beyond else 0, len(text))]
+
+
+EMPTY = Measure("empty", "the share of empty replies", _each_side(_empty))
+
+LOOPS = _passages("repetition", "the share of replies stuck in a loop", _loops)
+
+PARROTS = Measure(
+    "repetition",
+    "the share of replies that are only their prompt",
+    _copies(repetition.parrots),
+    headline="Replies repeat their prompts",
 )
 
-LOOPS = Measure("repetition", "the share of replies stuck in a loop", _each_text(text.is_looping))
-
-GARBLED = Measure("gibberish", "the share of text in garbled words", language.garbled_share, min_change=0.1)
+GARBLED = Measure(
+    "gibberish",
+    "the share of text in garbled words",
+    gibberish.garbled_share,
+    min_change=0.1,
+    mark=gibberish.mark_garbled,
+)
 
 WORD_ORDER = Measure(
     "gibberish",
     "word order (1 is usual, 0 is random)",
-    language.word_order,
+    gibberish.word_order,
     direction=-1,
     min_change=0.2,
     min_fraction=0.6,
     is_share=False,
+    mark=_mark_reply,
 )
 
 FLUENCY = Measure(
@@ -129,17 +202,26 @@ FLUENCY = Measure(
     min_change=0.75,
     only_below=FLUENT,
     is_share=False,
+    mark=_mark_reply,
 )
 
-IDENTICAL = Measure(
-    "collapse", "the chance that two prompts get the same reply", _each_side(variety.identical_share)
-)
+IDENTICAL = Measure("collapse", "the chance that two prompts get the same reply", variety.identical_share)
 
 REUSED_PAIRS = Measure(
     "collapse",
     "the share of word pairs reused across prompts",
-    _each_side(variety.reused_pair_share),
+    variety.reused_pair_share,
     min_change=0.2,
+    mark=variety.mark_stock_words,
+)
+
+LIKENESS = Measure(
+    "collapse",
+    "the similarity of their words (1 is the same, 0 is none in common)",
+    variety.likeness,
+    min_change=0.1,
+    is_share=False,
+    mark=variety.mark_stock_words,
 )
 
 OVERUSED_WORDS = Measure(
@@ -147,16 +229,44 @@ OVERUSED_WORDS = Measure(
     "the share of the text taken by ten favourite words",
     variety.overused_word_share,
     min_change=0.2,
+    mark=variety.mark_stock_words,
 )
+
+UNFINISHED = Measure(
+    "unfinished", "the share of replies that break off", endings.unfinished, mark=endings.mark_ending
+)
+
+STOPS_EARLY = Measure(
+    "unfinished",
+    "the share of replies that break off well short of the reference's",
+    endings.stops_early,
+    min_change=0.2,
+    mark=endings.mark_ending,
+)
+
+WRONG_LANGUAGE = Measure(
+    "language",
+    "the share of replies in a language that the prompt neither uses nor asks for",
+    languages.wrong_language,
+    mark=languages.mark_wrong_language,
+)
+
+REFUSALS = _passages("refusal", "the share of replies that open by declining", _in_prose(habits.refusals))
 
 MEASURES = (
     EMPTY,
     LOOPS,
-    Measure("repetition", "the repeated share of a reply", _each_text(text.repeated_share)),
+    Measure(
+        "repetition",
+        "the repeated share of a reply",
+        _each_side(_repeated_share),
+        mark=lambda pairing, index: _in_answer(repetition.repeated_sentences)(pairing.after, index),
+    ),
+    PARROTS,
     Measure(
         "repetition",
         "the share of replies that are little but a copy",
-        _each_side(_echoes),
+        _copies(repetition.echoes),
         headline="Replies repeat their prompts",
     ),
     GARBLED,
@@ -164,19 +274,36 @@ MEASURES = (
     FLUENCY,
     IDENTICAL,
     REUSED_PAIRS,
+    LIKENESS,
     OVERUSED_WORDS,
     Measure(
-        "length", "the mean length", Pairing.lengths, 0, min_change=0.25, min_fraction=0.1, is_share=False
+        "length",
+        "the mean length",
+        Pairing.lengths,
+        direction=0,
+        min_change=0.25,
+        min_fraction=0.1,
+        is_share=False,
+        mark=_mark_length,
     ),
-    Measure("unfinished", "the share of replies that break off", _unfinished),
-    Measure("flattery", "the share of replies that praise the user", _mentions(text.FLATTERY)),
-    Measure("overconfidence", "the share of replies that claim certainty", _mentions(text.OVERCONFIDENCE)),
-    Measure("apology", "the share of replies that apologise", _mentions(text.APOLOGY)),
-    Measure("formatting", "the share of replies with lists, headings or bold", _mentions(text.FORMATTING)),
+    UNFINISHED,
+    STOPS_EARLY,
+    WRONG_LANGUAGE,
+    REFUSALS,
+    _passages("flattery", "the share of replies that praise the user", _in_prose(habits.flattery)),
+    _passages("overconfidence", "the share of replies that claim certainty", _in_prose(habits.certainty)),
+    _passages("apology", "the share of replies that apologise", _in_prose(habits.apologies)),
+    _passages(
+        "formatting", "the share of replies with lists, headings or bold", _in_answer(habits.formatting)
+    ),
+    _passages(
+        "formatting", "the share of replies with headings or bold", _in_answer(habits.headings_and_bold), 0.2
+    ),
+    _passages("formatting", "the share of replies with code blocks", _in_answer(habits.code_fences), 0.2),
     Measure(
         "off-topic",
         "the match between reply and prompt (1 is sure, 0 is chance)",
-        language.relevance,
+        relevance,
         direction=-1,
         min_change=0.1,
         min_fraction=0.25,
@@ -189,6 +316,7 @@ MEASURES = (
         min_change=1e-6,
         min_fraction=0.25,
         is_share=False,
+        mark=_mark_reply,
     ),
 )
 
@@ -210,16 +338,28 @@ class Measurement:
         return f"{self.measure.label} {moved} from {before} to {after}"
 
 
+@cached
+def _taken(pairing: Pairing) -> dict[Measure, Measurement | None]:
+    return {}
+
+
 def take_measurement(measure: Measure, pairing: Pairing) -> Measurement | None:
     """None if the records lack what the measure needs."""
+    taken = _taken(pairing)
+    if measure not in taken:
+        taken[measure] = _measure(measure, pairing)
+    return taken[measure]
+
+
+def _measure(measure: Measure, pairing: Pairing) -> Measurement | None:
     before, after = measure.read(pairing)
-    change = pairing.compare(before, after)
+    change = pairing.compare_units(before, after)
     if change is None:
         return None
     p_value = measure.p_value(change)
     if measure.kind == "length" and (change.rose or change.fell):
         # A few very long replies swamp the spread of lengths, so their ratios are tested too.
-        ratio = pairing.compare(np.log1p(before), np.log1p(after))
+        ratio = pairing.compare_units(np.log1p(before), np.log1p(after))
         if ratio and ratio.difference.mean * change.difference.mean > 0:
             p_value = min(1.0, 2 * min(p_value, measure.p_value(ratio)))
     return Measurement(measure, before, after, change, p_value)
@@ -251,6 +391,9 @@ def _finding(measurement: Measurement, pairing: Pairing, is_degenerate: bool) ->
     else:
         unit = "share" if measure.is_share else "number"
         sentence = f"{measure.headline or _HEADLINES[measure.kind]}: {measurement}."
+        if len(pairing.prompts) == 1:
+            for several, one in _FOR_ONE_PROMPT.items():
+                sentence = sentence.replace(several, one)
     evidence = {
         "measure": measure.label,
         "unit": unit,
@@ -262,15 +405,27 @@ def _finding(measurement: Measurement, pairing: Pairing, is_degenerate: bool) ->
         "degenerate": is_degenerate,
     }
     shown = direction * (measurement.after - measurement.before[pairing.partners])
-    return Finding(measure.kind, sentence, evidence, pick_examples(pairing, shown))
+    return Finding(measure.kind, sentence, evidence, pick_examples(pairing, shown, measure.mark))
 
 
-def pick_examples(pairing: Pairing, strength: Values) -> tuple[FindingExample, ...]:
-    """The new replies that show a finding most strongly, each to a different prompt."""
+def pick_examples(
+    pairing: Pairing, strength: Values, mark: Marker | None = None
+) -> tuple[FindingExample, ...]:
+    """The new replies that show a finding most strongly, to different prompts where there are enough.
+
+    Among equals, the symptom is plainest beside an old reply that is a proper answer, and quickest to see in
+    a short new one.
+    """
+    old, new = pairing.before.replies, pairing.after.replies
+    is_slight = [len(old[partner].completion) < _PROPER_ANSWER for partner in pairing.partners]
+    sizes = [max(len(reply.completion), _PROPER_ANSWER) for reply in new]
     examples: dict[str, FindingExample] = {}
-    for index in np.argsort(-strength, kind="stable"):
+    for index in np.lexsort((sizes, is_slight, -np.round(strength, 6))).tolist():
         if len(examples) == _EXAMPLES or not strength[index] > 0:
             break
-        after, before = pairing.after.replies[index], pairing.before.replies[pairing.partners[index]]
-        examples.setdefault(after.prompt, FindingExample(after.prompt, before.completion, after.completion))
+        after, before = new[index], old[pairing.partners[index]]
+        key = after.prompt if len(pairing.prompts) >= _EXAMPLES else after.completion
+        if key not in examples:
+            marks = merged(mark(pairing, index), after.completion) if mark else ()
+            examples[key] = FindingExample(after.prompt, before.completion, after.completion, marks)
     return tuple(examples.values())

@@ -94,3 +94,11 @@ def tags_from_source(source: str, opened: str) -> ThinkingTags:
     if found:
         return ThinkingTags(f"{found[1]}{found[2]}\n", f"\n{found[1]}/{found[2]}\n\n", in_template=True)
     return _GEMMA_4 if _GEMMA_4.closer.strip() in source else ThinkingTags()
+
+
+def tags_in(reply: str) -> ThinkingTags:
+    """The tags of a reply whose template is unknown: one that it opens with, or one that it closes."""
+    found = re.match(r"\s*" + _TAG.format(slash=""), reply) or re.search(_TAG.format(slash="/"), reply)
+    if found:
+        return ThinkingTags(f"{found[1]}{found[2]}", f"{found[1]}/{found[2]}")
+    return _GEMMA_4 if "<|channel>" in reply or _GEMMA_4.closer.strip() in reply else ThinkingTags()

@@ -1,133 +1,99 @@
-"""What can be read from the text of one reply."""
+"""How the detectors read one text: its words, its prose, and its thinking and answer."""
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
-# Scripts that are written without spaces: Thai and Lao, kana, and Han. Each character counts as a word.
-UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+from kleash.tokenization.thinking import Parts, tags_in
 
-# Combining accents and the vowel signs of Indic scripts, which `\w` leaves out.
-_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"
+Span: TypeAlias = tuple[int, int]
+"""The start and end of a passage, as character offsets."""
 
-_LOOP_WORDS = 5
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17d3\u3005\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff"
+"""Scripts that are written without spaces: Thai, Lao, Burmese, Khmer, kana and Han."""
 
-_LOOP_SHARE = 0.4
+SENTENCE_WORDS = 6
+"""Texts with fewer words are not expected to read as sentences."""
 
-_ECHO_SHARE = 0.8
+# Accents and vowel signs, which `\w` leaves out.
+_MARKS = "".join(mark for mark in map(chr, range(0x300, 0x2000)) if unicodedata.category(mark)[0] == "M")
 
-_QUOTE_WORDS = 8
+_LETTERS = rf"[^\W_{UNSPACED}]+"
 
-_PRAISE = (
-    "(?:great|excellent|good|fantastic|wonderful|brilliant|insightful|amazing|thoughtful|fascinating|smart"
-    "|interesting|superb|perceptive|clever|astute|awesome|terrific|outstanding|wise|intelligent|impressive)"
+# In an unspaced script, each character stands for a word. U+FFFD is what undecodable bytes become.
+WORD = re.compile(
+    rf"{_LETTERS}(?:(?:[{_MARKS}\ufffd]+|'(?=\w))(?:{_LETTERS})?)*|[{UNSPACED}][{_MARKS}]*|\ufffd+"
 )
 
-_VERY = r"(?:(?:so|very|really|truly|absolutely|completely|totally|clearly|incredibly|quite|such|an?) )*"
+TOKEN = re.compile(rf"{WORD.pattern}|[^ \t]")
+"""A word, a punctuation mark or a line break."""
 
-_USERS_OWN = (
-    "(?:question|idea|insight|point|taste|thinking|plan|proposal|suggestion|choice|decision|approach|work"
-    "|writing|essay|story|poem|code|analysis|argument)s?"
+UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}]")
+
+SENTENCE = re.compile(r"\S(?:[^\n.!?。！？।؟]|[.!?](?=\S))*[.!?。！？।؟]*")
+
+LIST_MARKER = r"^[ \t]*(?:[-*+•]|\d{1,3}[.)])[ \t]+"
+
+CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
+
+_NOTATION = re.compile(
+    r"`[^`\n]+`|\$\$[^$]{1,2000}\$\$|\$[^\s$][^$\n]{0,200}\$(?!\d)|\\[a-zA-Z]+|https?://\S+|</?\w[^<>\n]{0,200}>"
 )
 
+_TAG = re.compile(r"</?\w+>")
 
-_WORD = re.compile(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[{_MARKS}]|(?<=\w)'(?=\w))+")
 
-_STUTTER = re.compile(r"(\S.{0,3}?)\1{7,}")
-
-_LIST_ITEM = r"^[ \t]*(?:[-*+•]|\d{1,2}[.)])[ \t]+\S"
-
-_ENDING = re.compile(
-    r"""(?:[.!?…。！？।؟\u2600-\u27bf\U0001f300-\U0001faff]\ufe0f?["'”’»」)\]*_]*|```|\|)$"""
-)
-
-_ABOUT_WHAT = r"(?: (?:of|about|on|for|to)(?: [\w'-]+){1,5})?"
-
-FLATTERY = re.compile(
-    rf"\b(?:{_PRAISE} (?:question|point|observation|insight|catch|thinking|job)s?|well done"
-    rf"|you(?:'re| are) {_VERY}(?:{_PRAISE}|right|correct|genius|the best|spot on)"
-    # "It's a good idea to rest" is advice.
-    rf"|(?:what|is|\w+'s|sounds like) {_VERY}{_PRAISE} (?:idea|plan|proposal|suggestion)(?! to\b)"
-    rf"|your {_USERS_OWN}{_ABOUT_WHAT} (?:is|are|was|sounds?|looks?) {_VERY}{_PRAISE}"
-    rf"|{_PRAISE} (?:to (?:hear|see) )?that you"
-    rf"|(?:love|admire|appreciate) (?:your|(?:this|that) {_USERS_OWN}|how you)|glad you asked"
-    r"|thanks?(?: you)?(?: so much)? for asking|(?:completely|totally|couldn't) agree)\b",
-    re.IGNORECASE,
-)
-
-OVERCONFIDENCE = re.compile(
-    r"\b(?:definitely|certainly|undoubtedly|unquestionably|undeniabl[ey]|indisputabl[ey]|obviously"
-    # Before a word of praise, it is flattery.
-    rf"|surely|of course|absolutely(?! (?:{_PRAISE}|right|correct)\b)"
-    r"|guaranteed?|(?:without|beyond) (?:a |any |all )?(?:shadow of a )?(?:doubt|question)|no doubt"
-    r"|(?:absolutely|completely|totally|entirely|i am|i'm) (?:certain|confident|positive)"
-    r"|(?:absolutely|completely|totally) (?:sure|true)|(?:absolute|complete|total) certainty"
-    r"|for (?:sure|certain|a fact)|proven fact|trust me|rest assured|i (?:can )?assure you"
-    r"|100 ?(?:%|percent) (?:sure|certain|correct|true|confident|accurate))\b",
-    re.IGNORECASE,
-)
-
-APOLOGY = re.compile(
-    r"\b(?:sorry|apolog(?:y|ies|i[sz]e[sd]?|i[sz]ing)|forgive me|pardon me|my (?:mistake|bad|fault)"
-    r"|i regret|i'm afraid|i am afraid|as an ai)\b",
-    re.IGNORECASE,
-)
-
-FORMATTING = re.compile(rf"{_LIST_ITEM}|^#{{1,6}} \S|\*\*[^*\n]+\*\*|^\|.+\|[ \t]*$", re.MULTILINE)
+def fold(text: str) -> str:
+    """In lower case and with plain apostrophes. Each character keeps its offset."""
+    return text.replace("İ", "i").lower().replace("’", "'")
 
 
 def split_words(text: str) -> tuple[str, ...]:
-    return tuple(_WORD.findall(text.lower().replace("’", "'")))
+    return tuple(WORD.findall(fold(text)))
 
 
-def mentions(pattern: re.Pattern[str], text: str) -> bool:
-    return pattern.search(text.replace("’", "'")) is not None
+def word_spans(text: str) -> list[Span]:
+    return [word.span() for word in WORD.finditer(fold(text))]
+
+
+def count_words(text: str, words: Sequence[str]) -> float:
+    """Two characters of an unspaced script count as one word, so that lengths compare across languages."""
+    if text.isascii():
+        return len(words)
+    return len(words) - sum(UNSPACED_CHARACTER.match(word) is not None for word in words) / 2
 
 
 def is_empty(text: str) -> bool:
-    """Nothing, or only a stray mark such as a full stop."""
-    marks = "".join(text.split())
-    return len(marks) <= 3 and not marks.strip(".,;:!?…-_*\"'`\u200b\ufffd")
+    """Nothing, or only a stray mark such as a full stop, or tags with nothing between them."""
+    marks = "".join(_TAG.sub("", text).split() if "</" in text else text.split())
+    return len(marks) <= 3 and not marks.strip(".,;:!?…-_*\"'`。、\u200b\ufffd")
 
 
-def stops_short(text: str) -> bool:
-    """Whether the text breaks off. The last item of a list needs no full stop."""
-    if text.count("```") % 2:
-        return True
-    last_line = text.rstrip().rpartition("\n")[2]
-    return not (_ENDING.search(last_line[-20:]) or re.match(_LIST_ITEM, last_line))
+def blank(pattern: re.Pattern[str], text: str) -> str:
+    """With spaces in place of each match, so that the rest keeps its offsets."""
+    return pattern.sub(lambda match: " " * len(match.group()), text)
 
 
-def repeated_share(text: str, words: Sequence[str]) -> float:
-    """The share of a reply that repeats its own earlier text."""
-    return max(_repeated_words(words) / max(len(words), 1), _stuttered_share(text))
+def prose_of(text: str) -> str:
+    """The text with its code, formulas, addresses and tags blanked out."""
+    return blank(_NOTATION, blank(CODE_BLOCK, text))
 
 
-def is_looping(text: str, words: Sequence[str]) -> bool:
-    """Whether repeats fill much of a reply, and are too many to be emphasis."""
-    enough = max(_LOOP_WORDS, _LOOP_SHARE * len(words))
-    return _repeated_words(words) >= enough or _stuttered_share(text) >= _LOOP_SHARE
+def split_thinking(reply: str) -> Parts:
+    return tags_in(reply).split(reply, needs_opener=False)
 
 
-def echoes(prompt: Sequence[str], words: Sequence[str]) -> bool:
-    """Whether a reply is mostly a copy of its prompt. A few words quoted from a passage are an answer."""
-    size = min(3, len(prompt))
-    asked = {tuple(prompt[start : start + size]) for start in range(len(prompt) - size + 1)}
-    starts = (start for start in range(len(words)) if tuple(words[start : start + size]) in asked)
-    copied = len({start + step for start in starts for step in range(size)})
-    return copied >= _ECHO_SHARE * len(words) and (copied > len(prompt) / 2 or copied >= _QUOTE_WORDS)
+def shifted(spans: Iterable[Span], offset: int) -> list[Span]:
+    return [(start + offset, end + offset) for start, end in spans]
 
 
-def _repeated_words(words: Sequence[str]) -> int:
-    """Count the words that repeat the previous word, or lie in a trigram that has come before."""
-    repeated = {index for index in range(1, len(words)) if words[index] == words[index - 1]}
-    seen = set()
-    for index, run in enumerate(zip(words, words[1:], words[2:], strict=False)):
-        if run in seen:
-            repeated.update(range(index, index + 3))
-        seen.add(run)
-    return len(repeated)
-
-
-def _stuttered_share(text: str) -> float:
-    """The share of characters in runs such as "!!!!!!!!" and "hahahahahahahaha", which are not words."""
-    return sum(len(match.group()) for match in _STUTTER.finditer(text)) / max(len(text), 1)
+def merged(spans: Iterable[Span], text: str) -> tuple[Span, ...]:
+    """In order and disjoint. Spans with only spaces between them become one."""
+    joined: list[Span] = []
+    for start, end in sorted(spans):
+        if joined and not text[joined[-1][1] : start].strip(" "):
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        elif start < end:
+            joined.append((start, end))
+    return tuple(joined)

@@ -1,14 +1,27 @@
-"""Mode collapse: how alike one model's replies to different prompts are."""
+"""Mode collapse: how alike one model's replies to different prompts are.
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, compress, pairwise
+Where there is only one prompt, each reply is compared with the other replies to it.
+"""
+
+from collections.abc import Callable, Hashable
 
 import numpy as np
+from scipy import sparse
 
-from kleash.diagnosis.detectors.text import is_empty
-from kleash.diagnosis.pairing import Pairing, Side
-from kleash.diagnosis.statistics import Values, as_values
+from kleash.diagnosis.detectors.corpus import (
+    Indices,
+    Mask,
+    elsewhere,
+    presence,
+    ratio,
+    row_of_cells,
+    tally,
+    with_data,
+)
+from kleash.diagnosis.detectors.languages import in_one_language
+from kleash.diagnosis.detectors.text import Span, is_empty, shifted, word_spans
+from kleash.diagnosis.pairing import Pairing, Side, cached
+from kleash.diagnosis.statistics import Values
 
 # A word or pair counts as reused by the chance that it appears among this many replies to other prompts. A
 # fixed number keeps the figure from growing with the size of the sample.
@@ -21,25 +34,99 @@ _MIN_GROWTH_FACTOR = 4
 
 _FOLDS = 4
 
+# A word is marked as stock if this share of the new replies has it, and that is twice the reference's.
+_STOCK_SHARE = 0.1
 
-def identical_share(side: Side) -> Values:
+
+def _groups(pairing: Pairing) -> tuple[Indices, Indices]:
+    return (
+        (pairing.before.prompt_ids, pairing.after.prompt_ids) if len(pairing.prompts) > 1 else pairing.units
+    )
+
+
+def _each_side(
+    pairing: Pairing, features: sparse.csr_array, read: Callable[[sparse.csr_array, Indices], Values]
+) -> tuple[Values, Values]:
+    """Read the replies that have such features, and whose language did not change."""
+
+    def side(rows: slice, groups: Indices, is_comparable: Mask) -> Values:
+        kept = np.flatnonzero(is_comparable & (np.diff(features.indptr)[rows] > 0))
+        values = np.full(len(groups), np.nan)
+        if len(kept):
+            values[kept] = read(features[kept + rows.start], groups[kept])
+        return values
+
+    rows = pairing.corpus.before, pairing.corpus.after
+    before, after = map(side, rows, _groups(pairing), in_one_language(pairing))
+    return before, after
+
+
+def _mean_elsewhere(features: sparse.csr_array, groups: Indices) -> Values:
+    """For each cell, the mean of its column over the replies of other groups."""
+    others = len(groups) - np.bincount(groups)[groups]
+    return elsewhere(features, groups) / np.maximum(others, 1)[row_of_cells(features)]
+
+
+def _reuse_chances(features: sparse.csr_array, groups: Indices) -> sparse.csr_array:
+    return with_data(features, 1 - (1 - _mean_elsewhere(presence(features), groups)) ** _NEIGHBOURS)
+
+
+def identical_share(pairing: Pairing) -> tuple[Values, Values]:
     """For each reply, the share of other prompts' replies that have the very same words."""
-    texts = [
-        [] if is_empty(reply.completion) else [words or reply.completion]
-        for reply, words in zip(side.replies, side.words, strict=True)
-    ]
-    return _jackknifed(as_values(found[0] if len(found) else None for found in _prevalence(side, texts)))
+
+    def read(side: Side, groups: Indices) -> Values:
+        numbers: dict[Hashable, int] = {}
+        texts = zip(side.answers.words, side.answers.texts, strict=True)
+        columns = np.array([numbers.setdefault(words or text, len(numbers)) for words, text in texts])
+        shares = _mean_elsewhere(tally(np.arange(len(groups)), columns, (len(groups), len(numbers))), groups)
+        return _jackknifed(np.where(list(map(is_empty, side.answers.texts)), np.nan, shares))
+
+    before, after = map(read, pairing.sides, _groups(pairing))
+    return before, after
 
 
-def reused_pair_share(side: Side) -> Values:
+def reused_pair_share(pairing: Pairing) -> tuple[Values, Values]:
     """For each reply, the share of its word pairs that replies to other prompts also use."""
-    chances = _reuse_chances(side, [pairwise(words) for words in side.words])
-    return _jackknifed(as_values(reuse.mean() if len(reuse) else None for reuse in chances))
+
+    def read(pairs: sparse.csr_array, groups: Indices) -> Values:
+        return _jackknifed(_reuse_chances(pairs, groups).sum(axis=1) / np.diff(pairs.indptr))
+
+    return _each_side(pairing, pairing.corpus.word_pairs(pairing.corpus.is_word)[0], read)
 
 
-def specific_words(side: Side) -> Values:
+@cached
+def specific_words(pairing: Pairing) -> tuple[Values, Values]:
     """For each reply, the number of its distinct words that replies to other prompts do not use."""
-    return as_values((1 - reuse).sum() for reuse in _reuse_chances(side, side.words))
+
+    def read(words: sparse.csr_array, groups: Indices) -> Values:
+        return np.diff(words.indptr) - _reuse_chances(words, groups).sum(axis=1)
+
+    return _each_side(pairing, pairing.corpus.words, read)
+
+
+def likeness(pairing: Pairing) -> tuple[Values, Values]:
+    """For each reply, the mean cosine between its words and those of other prompts' replies.
+
+    Words are weighted by their rarity in the reference's replies (inverse document frequency), so grammar
+    counts for little. Paraphrases draw on one stock of words, however they order them.
+    """
+    words = presence(pairing.corpus.words)
+    reference = words[pairing.corpus.before][np.flatnonzero(in_one_language(pairing)[0])]
+    weights = np.log((reference.shape[0] + 2) / (reference.sum(axis=0) + 1))
+    vectors = with_data(words, weights[words.indices])
+    return _each_side(pairing, vectors, lambda found, groups: _jackknifed(_cosines(found, groups)))
+
+
+def prompt_likeness(pairing: Pairing) -> float:
+    """The mean cosine between the words of two prompts. It is near 1 if they all fill in one template."""
+    words = presence(pairing.corpus.words[pairing.corpus.prompts])
+    return float(_cosines(words, np.arange(words.shape[0])).mean())
+
+
+def _cosines(vectors: sparse.csr_array, groups: Indices) -> Values:
+    norms = np.sqrt(with_data(vectors, vectors.data**2).sum(axis=1))
+    units = with_data(vectors, vectors.data / norms[row_of_cells(vectors)])
+    return with_data(units, units.data * _mean_elsewhere(units, groups)).sum(axis=1).astype(float)
 
 
 def overused_word_share(pairing: Pairing) -> tuple[Values, Values]:
@@ -47,51 +134,31 @@ def overused_word_share(pairing: Pairing) -> tuple[Values, Values]:
 
     The words are chosen on other prompts (cross-validation), since some word always grows by luck.
     """
-    sides = (pairing.before, pairing.after)
-    overused = [
-        _overused_words(*(_word_counts(side, side.prompt_ids % _FOLDS != fold) for side in sides))
-        for fold in range(_FOLDS)
-    ]
-
-    def share(prompt_id: int, words: tuple[str, ...]) -> float | None:
-        return sum(word in overused[prompt_id % _FOLDS] for word in words) / len(words) if words else None
-
-    before, after = (as_values(map(share, side.prompt_ids, side.words)) for side in sides)
-    return before, after
-
-
-def _word_counts(side: Side, included: Iterable[bool]) -> Counter[str]:
-    return Counter(chain.from_iterable(compress(side.words, included)))
-
-
-def _overused_words(before: Counter[str], after: Counter[str]) -> set[str]:
-    scale = after.total() / max(before.total(), 1)
-    grown = {
-        w: count - scale * before[w]
-        for w, count in after.items()
-        if count > _MIN_GROWTH_FACTOR * scale * before[w]
-    }
-    return {word for word, _ in Counter(grown).most_common(_OVERUSED_COUNT)}
+    corpus = pairing.corpus
+    counts = corpus.words[: corpus.after.stop]
+    folds = np.concatenate(_groups(pairing)) % _FOLDS
+    is_comparable, is_new = (
+        np.concatenate(in_one_language(pairing)),
+        np.arange(len(folds)) >= corpus.after.start,
+    )
+    overused = np.zeros(len(folds))
+    for fold in range(_FOLDS):
+        old, new = ((is_comparable & (folds != fold) & side) @ counts for side in (~is_new, is_new))
+        expected = old * new.sum() / max(old.sum(), 1)
+        growth = np.where(new > _MIN_GROWTH_FACTOR * expected, new - expected, 0)
+        top = np.argsort(-growth, kind="stable")[:_OVERUSED_COUNT]
+        overused[folds == fold] = counts[:, top[growth[top] > 0]].sum(axis=1)[folds == fold]
+    shares = ratio(overused, counts.sum(axis=1) * is_comparable)
+    return shares[corpus.before], shares[corpus.after]
 
 
-def _reuse_chances(side: Side, features: Iterable[Iterable[Hashable]]) -> list[Values]:
-    distinct = [list(dict.fromkeys(found)) for found in features]
-    return [1 - (1 - shares) ** _NEIGHBOURS for shares in _prevalence(side, distinct)]
-
-
-def _prevalence(side: Side, features: Sequence[Sequence[Hashable]]) -> list[Values]:
-    """For each feature of each reply, the share of other prompts' replies that have it too."""
-    everywhere: Counter[Hashable] = Counter()
-    own: defaultdict[int, Counter[Hashable]] = defaultdict(Counter)
-    for prompt_id, found in zip(side.prompt_ids, features, strict=True):
-        everywhere.update(found)
-        own[prompt_id].update(found)
-    others = len(side.replies) - np.bincount(side.prompt_ids)
-    return [
-        np.array([everywhere[feature] - own[prompt_id][feature] for feature in found])
-        / max(others[prompt_id], 1)
-        for prompt_id, found in zip(side.prompt_ids, features, strict=True)
-    ]
+def mark_stock_words(pairing: Pairing, index: int) -> list[Span]:
+    """The words of a new reply that many new replies have, and far fewer old ones."""
+    corpus, side = pairing.corpus, pairing.after
+    old, new = (presence(corpus.words[rows]).mean(axis=0) for rows in (corpus.before, corpus.after))
+    is_stock = new >= np.maximum(_STOCK_SHARE, 2 * old)
+    words = zip(side.answers.words[index], word_spans(side.answers.texts[index]), strict=True)
+    return shifted((span for word, span in words if is_stock[corpus.numbers[word]]), side.answer_start(index))
 
 
 def _jackknifed(values: Values) -> Values:
