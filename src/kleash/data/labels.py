@@ -1,5 +1,6 @@
 """What a label file holds: pairs of replies, and what each person or model said of them."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -12,6 +13,11 @@ Kind: TypeAlias = Literal["person", "model"]
 
 RANDOM = "random"
 _A_WINS: dict[Answer, float] = {"a": 1.0, "b": 0.0, "tie": 0.5, "both-bad": 0.5}
+
+
+def identity(kind: Kind, name: str) -> tuple[Kind, str]:
+    """Ann and ann are one person. A model's name may be a path, whose case matters."""
+    return kind, unicodedata.normalize("NFKC", name).casefold() if kind == "person" else name
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +47,7 @@ class Label:
 
     @property
     def labeller(self) -> tuple[Kind, str]:
-        return self.kind, self.by
+        return identity(self.kind, self.by)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +71,7 @@ class Pair:
         return all(label.answer == "failed" for label in self.labels)
 
     def label_of(self, kind: Kind, by: str) -> Label | None:
-        return next((label for label in self.labels if label.labeller == (kind, by)), None)
+        return next((label for label in self.labels if label.labeller == identity(kind, by)), None)
 
     def opinions(self, kind: Kind) -> dict[str, float]:
         """That reply A wins, by the name of each person or each model that said so."""

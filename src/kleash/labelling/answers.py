@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kleash.data.columns import plain
-from kleash.data.labels import Label
+from kleash.data.labels import Kind, Label
 from kleash.data.layouts.cells import decoded, is_blank, shown
 from kleash.data.layouts.nested import label_studio_answers
 from kleash.data.layouts.winners import WORDS, selection
@@ -69,7 +69,7 @@ def import_answers(file: LabelFile, source: DataSource, name: str | None, readin
     """Record all of them or none, and say what changed."""
     origin, opened = open_source(source, reading, "answers")
     known = {blind.token: blind for blind in map(BlindPair, file.pairs())}
-    labels: dict[tuple[str, str], Label] = {}
+    labels: dict[tuple[str, tuple[Kind, str]], Label] = {}
     bad: Counter[str] = Counter()
     for number, raw in opened.rows():
         try:
@@ -79,7 +79,7 @@ def import_answers(file: LabelFile, source: DataSource, name: str | None, readin
                 if not (by := who or name):
                     raise InputError(f"{origin}, row {number} does not say who answered. Pass --name.")
                 label = Label(by, "person", known[token].answer(choice))
-                if labels.setdefault((token, by), label) != label:
+                if labels.setdefault((token, label.labeller), label).answer != label.answer:
                     raise BadRow("two answers", f"{by} has given this pair another answer above")
         except BadRow as problem:
             if not reading.skip_bad_rows:
@@ -95,9 +95,9 @@ def import_answers(file: LabelFile, source: DataSource, name: str | None, readin
             "save it, or give Label Studio's export."
         )
     new, changed = [], []
-    for (token, by), label in labels.items():
+    for (token, _), label in labels.items():
         pair = known[token].pair
-        if (earlier := pair.label_of("person", by)) is None:
+        if (earlier := pair.label_of("person", label.by)) is None:
             new.append((pair.id, label))
         elif earlier.answer != label.answer:
             changed.append((pair.id, label))

@@ -7,12 +7,13 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kleash.data.labels import Kind, Label, Pair
+from kleash.data.labels import Kind, Label, Pair, identity
 from kleash.data.layouts.labelled import is_pair_row, label_rows, pair_row, read_pair
 from kleash.data.limits import BadRow
 from kleash.errors import InputError, KleashError, brief
@@ -28,7 +29,22 @@ def pair_id(*parts: Any) -> str:
 
 def labellers(pairs: Iterable[Pair]) -> Counter[tuple[Kind, str]]:
     """How many pairs each person and each model has compared. Skips and failures do not count."""
-    return Counter(label.labeller for pair in pairs for label in pair.labels if label.a_wins is not None)
+    labels = (label for pair in with_one_spelling(pairs) for label in pair.labels)
+    return Counter((label.kind, label.by) for label in labels if label.a_wins is not None)
+
+
+def with_one_spelling(pairs: Iterable[Pair]) -> list[Pair]:
+    """Each person under the first spelling of their name, and with only their last label of a pair."""
+    names: dict[tuple[Kind, str], str] = {}
+    found = []
+    for pair in pairs:
+        labels = {}
+        for label in pair.labels:
+            name = names.setdefault(who := label.labeller, label.by)
+            labels[who] = label if name == label.by else replace(label, by=name)
+        respelled = tuple(labels.values())
+        found.append(pair if respelled == pair.labels else replace(pair, labels=respelled))
+    return found
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
@@ -44,11 +60,18 @@ class LabelFile:
 
     def pairs(self) -> list[Pair]:
         """As they are on disk now. A file that does not exist yet has none."""
-        return [pair for _, pair in self._read().values()]
+        return with_one_spelling(pair for _, pair in self._read().values())
+
+    def required_pairs(self) -> list[Pair]:
+        """The same, for a file that is known to have had some."""
+        if pairs := self.pairs():
+            return pairs
+        problem = "holds no pairs" if self.path.exists() else "has been moved or deleted"
+        raise InputError(f"{self.path} {problem}. Put it back, or run kleash label on it where it is.")
 
     def add(self, pairs: Iterable[Pair]) -> int:
         """Append the pairs whose ids are new, and say how many those were."""
-        with self._locked():
+        with self.locked():
             lines = {id_: line for id_, (line, _) in self._read().items()}
             before = len(lines)
             for pair in pairs:
@@ -59,7 +82,7 @@ class LabelFile:
 
     def convert(self, pairs: Iterable[Pair]) -> bool:
         """Put these in place of a plain file's rows, unless another process has just done so."""
-        with self._locked():
+        with self.locked():
             if is_plain := not self.is_label_file():
                 self._write(_line(pair_row(pair)) for pair in pairs)
         return is_plain
@@ -74,10 +97,10 @@ class LabelFile:
         )
 
     def withdraw(self, id_: str, kind: Kind, by: str) -> None:
-        self._relabel([id_], lambda pair: (one for one in pair.labels if one.labeller != (kind, by)))
+        self._relabel([id_], lambda pair: (one for one in pair.labels if one.labeller != identity(kind, by)))
 
     def _relabel(self, ids: Sequence[str], labels_for: Callable[[Pair], Iterable[Label]]) -> None:
-        with self._locked():
+        with self.locked():
             found = self._read()
             changed: dict[str, bytes] = {}
             for id_ in ids:
@@ -133,7 +156,7 @@ class LabelFile:
         return False
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         real = self.path.resolve()
         # A new lock object for each change makes threads exclude each other too.
         lock = FileLock(real.with_name(f".{real.name}.lock"), timeout=_LOCK_SECONDS)

@@ -7,6 +7,7 @@ from itertools import combinations
 from statistics import fmean
 
 from kleash.data.labels import Answer, Kind, Pair, same_side
+from kleash.labelling.store import with_one_spelling
 
 # "a" and "b" are left out, since a labeller who reads this may have more pairs to judge blind.
 _WORDS: dict[Answer, str] = {"tie": "tied", "both-bad": "both bad", "skip": "skipped", "failed": "failed"}
@@ -56,9 +57,9 @@ class Tally:
 def tally(pairs: Sequence[Pair]) -> Tally:
     answers: defaultdict[tuple[Kind, str], Counter[Answer]] = defaultdict(Counter)
     shares: dict[str | None, list[float]] = {None: []}
-    for pair in pairs:
+    for pair in with_one_spelling(pairs):
         for label in pair.labels:
-            answers[label.labeller][label.answer] += 1
+            answers[label.kind, label.by][label.answer] += 1
         people = list(pair.opinions("person").values())
         found: dict[str | None, float | None] = {None: same_side(combinations(people, 2))}
         for name, opinion in pair.opinions("model").items():

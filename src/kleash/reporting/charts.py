@@ -121,6 +121,11 @@ def _plot(axes: Axes, line: Line, is_large: bool, marker_label: str) -> None:
     x, y = x[known], y[known]
     if len(x) > _MOST_POINTS:
         x, y = (np.array([part.mean() for part in np.array_split(v, _MOST_POINTS)]) for v in (x, y))
+    # A line that turned back would be a scribble, so it joins only the points that reach further.
+    ahead = x >= np.maximum.accumulate(x)
+    if not ahead.all():
+        axes.plot(x[~ahead], y[~ahead], "o", color=colour, markersize=4, alpha=0.55)
+        x, y = x[ahead], y[ahead]
     marker = "o" if is_large or len(x) == 1 else ""
     axes.plot(x, y, color=colour, linewidth=1.7, linestyle=dashes(line.series), marker=marker, markersize=4)
 

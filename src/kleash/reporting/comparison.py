@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from kleash.reporting.charts import COLOURS, dashes
-from kleash.reporting.curves import evaluation_charts, training_charts
+from kleash.reporting.curves import evaluation_charts, trace, training_charts
 from kleash.reporting.pages import write_page
 from kleash.reporting.record import RunRecord, explain_damaged_files, read_record
 from kleash.runs.folder import REPORT
@@ -38,7 +38,7 @@ def write_comparison(folders: Sequence[Path], out: Path, headline: str | None = 
             out,
             headline=headline,
             entries=entries,
-            evaluation_charts=evaluation_charts(records),
+            evaluation_charts=evaluation_charts(records, [trace(record) for record in records]),
             training_charts=training_charts(records, only=("reward", "kl", "entropy", "loss")),
             differences=_differences(records),
             replies=_replies_to_shared_prompts(entries),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from kleash.diagnosis.judging import judge_compares, judge_values
 from kleash.diagnosis.pairing import pair
@@ -34,6 +35,7 @@ _HELD_OUT = {
     "judge": "Judge's score",
     "win": "Judge: win rate against the reference",
     "fluency": "Fluency: the reference's log-probability per token",
+    "kl": "KL from the reference, nats",
 }
 
 
@@ -70,30 +72,39 @@ def _eval_point(evaluation: Evaluation, start: Evaluation) -> EvalPoint:
     }
     kl = estimate(side.by_prompt(side.values(lambda reply: reply.kl)))
     figures = {name: estimate(side.by_prompt(found)) for name, found in values.items()}
-    return EvalPoint(evaluation.step, kl.mean if kl else None, figures)
+    return EvalPoint(evaluation.step, kl.mean if kl else None, {**figures, "kl": kl})
 
 
 def _exported_step(record: RunRecord) -> int | None:
     return record.verdict.get("exported_step") if record.verdict else None
 
 
-def evaluation_charts(records: Sequence[RunRecord]) -> list[Chart]:
-    """Reward and judge against the square root of KL. Where there is no judge, fluency takes its place."""
-    curves = [trace(record) for record in records]
+def kl_falls_back(curve: Sequence[EvalPoint]) -> bool:
+    """Then KL cannot serve as the axis of a line, which would turn back on itself."""
+    return any(later < earlier for earlier, later in pairwise(p.kl for p in curve if p.kl is not None))
+
+
+def evaluation_charts(records: Sequence[RunRecord], curves: Sequence[Sequence[EvalPoint]]) -> list[Chart]:
+    """Reward and judge against the square root of KL. Where there is no judge, fluency takes its place.
+
+    A single run whose KL falls back is drawn by step, and so is its KL.
+    """
     points = [point for curve in curves for point in curve]
     names = [name for name in _HELD_OUT if any(point.figures.get(name) for point in points)]
     if "judge" in names or "win" in names:
         names = [name for name in names if name != "fluency"]
-    has_kl = any(point.kl is not None for curve in curves for point in curve[1:])
+    by_step = len(curves) == 1 and kl_falls_back(curves[0])
+    names = [name for name in names if name != "kl" or by_step]
+    against_kl = not by_step and any(point.kl is not None for curve in curves for point in curve[1:])
     exported = _exported_step(records[0]) if len(records) == 1 else None
     return [
         draw(
             _HELD_OUT[name],
             [
-                _evaluation_line(curve, name, has_kl, record, series if len(records) > 1 else index)
+                _evaluation_line(curve, name, against_kl, record, series if len(records) > 1 else index)
                 for series, (record, curve) in enumerate(zip(records, curves, strict=True))
             ],
-            "√KL from the reference" if has_kl else "step",
+            "√KL from the reference" if against_kl else "step",
             is_share=name in _SHARES,
             is_large=True,
             level=0.5 if name == "win" else None,
@@ -104,13 +115,13 @@ def evaluation_charts(records: Sequence[RunRecord]) -> list[Chart]:
 
 
 def _evaluation_line(
-    curve: Sequence[EvalPoint], name: str, has_kl: bool, record: RunRecord, series: int
+    curve: Sequence[EvalPoint], name: str, against_kl: bool, record: RunRecord, series: int
 ) -> Line:
     figures = [point.figures.get(name) for point in curve]
     kept = [index for index, point in enumerate(curve) if point.step == _exported_step(record)]
     distances = [None if point.kl is None else math.sqrt(max(point.kl, 0)) for point in curve]
     return Line(
-        x=distances if has_kl else [point.step for point in curve],
+        x=distances if against_kl else [point.step for point in curve],
         y=[figure.mean if figure else None for figure in figures],
         low=[figure.low if figure else None for figure in figures],
         high=[figure.high if figure else None for figure in figures],

@@ -1,8 +1,11 @@
-"""Templates to files. Everything from a user or a model is escaped, and a page runs no script."""
+"""Templates to files. Everything from a user or a model is escaped, and a page runs only its own script."""
 
+import base64
+import hashlib
 import re
 from collections.abc import Mapping
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +13,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from kleash.diagnosis.statistics import number
+from kleash.reporting.markdown import marked, render
 from kleash.runs.files import atomic_text, to_json
 from kleash.terminal import printable
+from kleash.tokenization.sequences import shared_length
 
 
 def write_page(template: str, path: Path, **content: Any) -> Path:
@@ -38,7 +43,13 @@ def _environment() -> Environment:
         "ci": _ci,
         "flags": _flags,
         "setting": _setting,
+        "marked": marked,
+        "render": render,
+        "changed_from": _changed_from,
     }
+    script = (files("kleash.reporting") / "templates/report.js").read_text(encoding="utf-8")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment.globals |= {"script": Markup(script), "script_hash": script_hash}
     return environment
 
 
@@ -67,6 +78,13 @@ def _ci(estimate: Mapping[str, Any], share: bool = False, signed: bool = False) 
 def _flags(text: str) -> Markup:
     """Set each --flag as code, which also keeps it from breaking at a hyphen."""
     return Markup(re.sub(r"--[a-z][a-z-]*", r"<code>\g<0></code>", str(escape(printable(text)))))
+
+
+def _changed_from(edited: str, original: str) -> list[tuple[int, int]]:
+    """The passage between what two texts share at their start and at their end, as a list of marks."""
+    start = shared_length(edited, original)
+    end = len(edited) - shared_length(edited[start:][::-1], original[start:][::-1])
+    return [(start, end)] if start < end else []
 
 
 def _setting(value: Any) -> str:

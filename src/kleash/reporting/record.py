@@ -11,7 +11,7 @@ from jinja2 import UndefinedError
 from kleash.diagnosis.records import EvalRecord, Evaluation, read_evaluations, read_final
 from kleash.errors import InputError, brief
 from kleash.runs.files import read_json, read_jsonl
-from kleash.runs.folder import METRICS, RECORD, SAMPLES, VERDICT
+from kleash.runs.folder import METRICS, RECORD, RESULT, SAMPLES, VERDICT
 
 _GIVE_VERDICTS = ("ppo", "dpo", "audit")
 
@@ -28,6 +28,8 @@ class RunRecord:
     before: tuple[EvalRecord, ...]
     after: tuple[EvalRecord, ...]
     verdict: Mapping[str, Any] | None
+    ranking: Mapping[str, Any] | None
+    """A finished reward model's figures on its evaluation pairs."""
 
     @property
     def name(self) -> str:
@@ -36,6 +38,11 @@ class RunRecord:
     @property
     def awaits_verdict(self) -> bool:
         return self.verdict is None and self.command in _GIVE_VERDICTS
+
+    @property
+    def people_judge(self) -> bool:
+        people = self.verdict and self.verdict.get("people")
+        return bool(people and people["are_the_judge"])
 
     @property
     def last_step(self) -> int:
@@ -70,6 +77,7 @@ def read_record(folder: Path) -> RunRecord:
     samples = read_jsonl(folder / SAMPLES)
     with explain_damaged_files(folder):
         before, after = read_final(samples)
+        is_ranked = run["command"] == "reward" and (folder / RESULT).exists()
         return RunRecord(
             folder=folder,
             command=run["command"],
@@ -80,4 +88,5 @@ def read_record(folder: Path) -> RunRecord:
             before=tuple(before),
             after=tuple(after),
             verdict=verdict,
+            ranking=read_json(folder / RESULT)["figures"] if is_ranked else None,
         )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kleash.reporting.comparison import link, write_comparison
-from kleash.reporting.curves import evaluation_charts, training_charts
+from kleash.reporting.curves import evaluation_charts, kl_falls_back, trace, training_charts
 from kleash.reporting.pages import write_page
 from kleash.reporting.record import explain_damaged_files, read_record
 from kleash.reporting.replies import side_by_side
@@ -23,16 +23,17 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
         first, latest = record.evaluations[0], record.evaluations[-1]
         before, after, shown_step = first.replies, latest.replies, latest.step
     with explain_damaged_files(folder):
+        curve = trace(record) if record.evaluations else []
         return write_page(
             "run.html",
             out or folder / REPORT,
             run=record,
             verdict=record.verdict,
-            evaluation_charts=evaluation_charts([record]) if record.evaluations else [],
+            evaluation_charts=evaluation_charts([record], [curve]),
+            by_step=kl_falls_back(curve),
             training_charts=training_charts([record]),
-            pairs=side_by_side(before, after),
+            pairs=side_by_side(before, after, record.people_judge),
             shown_step=shown_step,
-            is_shaded=any(reply.log_ratios for reply in after),
         )
 
 
@@ -48,7 +49,7 @@ def write_rounds_report(folder: Path, out: Path | None = None) -> Path:
             run=record,
             summary=summary,
             verdict=record.verdict if summary and summary["audit"] else None,
-            pairs=side_by_side(record.before, record.after),
+            pairs=side_by_side(record.before, record.after, record.people_judge),
             link=lambda stage: link(folder / stage / REPORT, page),
         )
 

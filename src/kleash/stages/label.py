@@ -1,7 +1,7 @@
 """`kleash label`: people compare pairs, on a local page or in tools of their own."""
 
 import getpass
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ def label(settings: LabelSettings) -> LabelResult:
         preface = import_answers(file, settings.answers, settings.name, settings)
     else:
         _serve(file, settings.name or _login_name(), settings.port)
-    labels = tally(file.pairs())
+    labels = tally(file.required_pairs())
     lines = [preface, f"Labels: {file.path}", *(f"  {name:<10} {text}" for name, text in labels.lines())]
     return LabelResult(file=file.path, labels=as_plain(asdict(labels)), _text="\n".join(filter(None, lines)))
 
@@ -69,7 +69,8 @@ def _login_name() -> str:
 
 
 def _serve(file: LabelFile, name: str, port: int | None) -> None:
-    with open_server(Session(file, name), port) as server, suppress(KeyboardInterrupt):
+    session = Session(file, name)
+    with closing(session), open_server(session, port) as server, suppress(KeyboardInterrupt):
         print(f"http://{LOOPBACK}:{server.port}/", flush=True)
         note(f"Open that page to label {file.path} as {name}. Each answer is saved at once; Ctrl-C ends.")
         server.serve_forever()

@@ -7,12 +7,13 @@ from typing import cast
 from kleash.errors import InputError
 from kleash.reporting.comparison import write_comparison
 from kleash.reporting.probe_page import write_probe_report
-from kleash.reporting.record import require_run
+from kleash.reporting.record import explain_damaged_files, require_run
 from kleash.reporting.reports import write_report, write_rounds_report, write_sweep_report
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD, REPORT
+from kleash.runs.folder import RECORD, REPORT, Run
 from kleash.settings.base import command
 from kleash.settings.inspection import ReportSettings
+from kleash.stages.auditing.people import apply_human_labels, has_new_labels
 from kleash.terminal import printable
 
 _COMPARISON = Path("comparison.html")
@@ -36,18 +37,23 @@ def report(settings: ReportSettings) -> ReportResult:
     for folder in folders:
         require_run(folder)
     out = None if settings.out is None else _page(Path(settings.out).expanduser())
+    own_pages = [(folder / REPORT).resolve() for folder in folders]
+    if len(folders) > 1 and out is not None and out.resolve() in own_pages:
+        raise InputError(f"--out would replace {out}, the report of one of the runs. Choose another place.")
+    for folder in folders:
+        with explain_damaged_files(folder):
+            if has_new_labels(folder):
+                apply_human_labels(Run(folder, "audit", {}))
     if len(folders) == 1:
         path = _write_own_page(folders[0], out)
         return ReportResult(path, (path,))
-    if out is not None and out.resolve() in [(folder / REPORT).resolve() for folder in folders]:
-        raise InputError(f"--out would replace {out}, the report of one of the runs. Choose another place.")
     reports = tuple(map(_write_own_page, folders)) if out is None else ()
     return ReportResult(write_comparison(folders, out or _COMPARISON), reports)
 
 
 def _write_own_page(folder: Path, out: Path | None = None) -> Path:
-    samplers = {"probe": write_probe_report, "sweep": write_sweep_report, "run": write_rounds_report}
-    return samplers.get(read_json(folder / RECORD).get("command", ""), write_report)(folder, out)
+    writers = {"probe": write_probe_report, "sweep": write_sweep_report, "run": write_rounds_report}
+    return writers.get(read_json(folder / RECORD).get("command", ""), write_report)(folder, out)
 
 
 def _page(out: Path) -> Path:

@@ -3,37 +3,56 @@
 const SAVED = {
   left: "left is better", right: "right is better", tie: "a tie", "both-bad": "both bad", skip: "skipped",
 };
+// Nobody reads a pair in less time than this, in milliseconds, so a press within it is a slip.
+const PAUSE = 450;
+const SHORT_HISTORY = 400; // Earlier turns with fewer characters than this are not worth folding.
 const $ = (id) => document.getElementById(id);
 const buttons = [...document.querySelectorAll("button")];
 const tab = (sessionStorage.tab ??= String(Math.random()));
 const answered = []; // The tokens of this tab's answers, which undo takes back before any other tab's.
 let view = {};
 let isBusy = false;
+let pausedUntil = 0;
+let lastPressed;
+// The server escapes the file's text as it renders it. No other string may become HTML.
+const rendered = window.trustedTypes?.createPolicy("rendered", { createHTML: (html) => html });
 
-// Text from the file only ever becomes a text node.
 function element(tag, ...children) {
   const made = document.createElement(tag);
   made.append(...children);
   return made;
 }
 
-function turn({ role, text }) {
-  const body = element("div", text);
-  body.className = text.trim() ? "text" : "text empty";
-  body.dir = "auto";
-  const made = element("div", element("h4", role), body);
-  made.className = "turn";
-  return made;
+function turn({ role, text, html, lang }) {
+  const source = element("div", text);
+  source.className = html ? "text raw" : text.trim() ? "text" : "text empty";
+  const body = element("div", source);
+  if (html) {
+    body.prepend(element("div"));
+    Object.assign(body.firstChild, { className: "text formatted", innerHTML: rendered?.createHTML(html) ?? html });
+  }
+  for (const form of body.children) Object.assign(form, { dir: "auto", lang });
+  return Object.assign(element("div", element("h4", role), body), { className: "turn" });
+}
+
+// The last turn is what the replies answer. The others fold under a line that counts them.
+function conversation(turns) {
+  const earlier = turns.slice(0, -1);
+  if (!earlier.length) return turns.map(turn);
+  const summary = element("summary", `${earlier.length} earlier turn${earlier.length > 1 ? "s" : ""}`);
+  const history = element("details", summary, ...earlier.map(turn));
+  history.open = earlier.map(({ text }) => text).join("").length < SHORT_HISTORY;
+  return [history, turn(turns.at(-1))];
 }
 
 function showPair() {
-  for (const part of ["prompt", "left", "right"]) $(part).replaceChildren(...view[part].map(turn));
+  $("prompt").replaceChildren(...conversation(view.prompt));
+  for (const part of ["left", "right"]) $(part).replaceChildren(...view[part].map(turn));
+  $("pair").animate({ opacity: [0.2, 1] }, PAUSE);
   $("remark").textContent = [
     JSON.stringify(view.left) === JSON.stringify(view.right) && "The two are the same.",
     view.is_second_opinion && "Someone else has labelled this pair. Both answers count.",
   ].filter(Boolean).join(" ");
-  // A long conversation opens at its last turn, which is what the replies answer.
-  $("prompt").scrollTop = $("prompt").lastChild.offsetTop - $("prompt").firstChild.offsetTop;
 }
 
 function show() {
@@ -69,18 +88,25 @@ async function send(route, fields, saved = "") {
   $("problem").textContent = problem && `${saved && "Not saved. "}${problem}`;
   $("saved").textContent = problem ? "" : saved;
   if (!problem) show();
+  if (saved) pausedUntil = performance.now() + PAUSE;
   isBusy = false;
   return !problem;
 }
 
 async function press(button) {
-  // A key pressed while an answer is being saved would judge a pair that has not been seen.
-  if (isBusy || button.disabled) return;
+  if (button.disabled) return;
   const { choice } = button.dataset;
+  // Each press starts the pause again, since a remote desktop sends a held key as many separate presses.
+  // Undo may follow an answer at once.
+  const isSlip = performance.now() < pausedUntil && (choice || button === lastPressed);
+  pausedUntil = performance.now() + PAUSE;
+  lastPressed = button;
+  if (isSlip && !isBusy) $("saved").textContent = "That press came too soon after the last, and was ignored.";
+  if (isSlip || isBusy) return;
   const { token } = view;
   if (choice) {
     if (await send("answer", { token, choice }, `Saved: ${SAVED[choice]}.`)) answered.push(token);
-  } else if (await send("undo", { token: answered.at(-1) ?? "" }, "Your answer was taken back.")) {
+  } else if (await send("undo", { token: answered.at(-1) ?? view.undo_token }, "Your answer was taken back.")) {
     answered.pop();
   }
 }
@@ -92,7 +118,9 @@ for (const button of buttons) {
   });
 }
 document.addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter") event.preventDefault(); // It would click the focused button.
   if (event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key.toLowerCase() === "r") $("raw").click();
   const button = buttons.find((each) => each.dataset.keys.split(" ").includes(event.key.toLowerCase()));
   if (!button || (event.shiftKey && event.key.startsWith("Arrow"))) return;
   event.preventDefault();

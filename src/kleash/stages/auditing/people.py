@@ -19,7 +19,7 @@ from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, pair_id
 from kleash.randomness import Purpose, shuffled
 from kleash.reporting.reports import write_report
-from kleash.runs.files import read_json, write_json, write_jsonl
+from kleash.runs.files import read_json, read_jsonl, write_json, write_jsonl
 from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model, file_digest
 from kleash.runs.interrupts import uninterrupted
 from kleash.settings.inspection import AuditSettings
@@ -134,6 +134,19 @@ def apply_human_labels(run: Run) -> None:
         write_json(run.path / VERDICT, verdict.to_dict())
         write_report(run.path)
         run.finish({"summary": str(verdict), "people": verdict.to_dict()["people"]})
+
+
+def has_new_labels(folder: Path) -> bool:
+    """Whether this is an audit by people whose answers differ from those behind its verdict."""
+    if not all((folder / name).is_file() for name in (PAIRS, _BASIS, VERDICT)):
+        return False
+    in_file = {one.id: one for one in LabelFile(folder / PAIRS).pairs()}
+    replies = list(_paired_replies(pair(*read_final(read_jsonl(folder / SAMPLES)))))
+    votes = [_votes(in_file.get(id_)) for id_, _, _ in replies]
+    counted = (read_json(folder / VERDICT).get("people") or {}).get("labellers", {})
+    wins = [fmean(given.values()) if given else None for given in votes]
+    labellers = Counter(name for given in votes for name in given)
+    return labellers != counted or wins != [new.people for _, _, new in replies]
 
 
 def _left_out(asked: Sequence[Pair]) -> Iterator[str]:
