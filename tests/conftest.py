@@ -1,5 +1,7 @@
+import asyncio
 import gc
 import itertools
+import shutil
 from pathlib import Path
 from unittest.mock import patch
 
@@ -67,6 +69,37 @@ def train(new_folder, no_report):
         return kleash.ppo(**{**defaults, **settings})
 
     return run
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    playwright = pytest.importorskip("playwright.sync_api")
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if found is None:
+        pytest.skip("needs Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=found)
+
+
+@pytest.fixture
+def open_page(chromium):
+    """Opens an address in a window of its own. The test fails if the page logs an error or opens a dialog."""
+    pages, complaints = [], []
+
+    def open_(url, width=1280, **options):
+        pages.append(page := chromium.new_page(viewport={"width": width, "height": 800}, **options))
+        page.on("console", lambda line: "Failed to load resource" in line.text or complaints.append(line.text))
+        for event in ("pageerror", "dialog"):
+            page.on(event, lambda complaint: complaints.append(complaint))
+        page.goto(url)
+        return page
+
+    yield open_
+    for page in pages:
+        page.close()
+    # Playwright leaves its event loop marked as running, which would break asyncio.run in later tests.
+    asyncio._set_running_loop(None)
+    assert complaints == []
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
 import socket
+import time
+from collections import Counter
 
 import pytest
 from labelling.pair_files import answers, make_file, make_pair, person
@@ -8,6 +10,7 @@ from kleash.data.labels import Label
 from kleash.labelling.server import build_app, open_server
 from kleash.labelling.session import Session
 from kleash.labelling.store import LabelFile
+from kleash.labelling.tally import tally
 
 
 def client(file, name="x"):
@@ -50,6 +53,86 @@ def test_a_page_left_open_cannot_answer_under_another_name(tmp_path):
     token = post(client(file, "x"), "/pair")["token"]
     assert "Reload" in post(client(file, "y"), "/answer", token=token, choice="left")["error"]
     assert answers(file) == [{}]
+
+
+def film(view):
+    return int(view["prompt"][0]["text"].split()[-1])
+
+
+def opinions(file):
+    """How many pairs have each number of answers."""
+    return Counter(map(len, answers(file)))
+
+
+def test_two_people_at_once_get_different_pairs_and_share_one_in_five(tmp_path):
+    file = make_file(tmp_path, 60)
+    pages = [client(file, name) for name in "xy"]
+    views = [post(page, "/pair") for page in pages]
+    for turn in range(40):
+        assert film(views[0]) != film(views[1])
+        views[turn % 2] = post(pages[turn % 2], "/answer", token=views[turn % 2]["token"], choice="left")
+    assert opinions(file) == {0: 24, 1: 32, 2: 4}
+
+
+def test_two_people_in_turn_share_one_in_five_and_leave_no_gap(tmp_path):
+    file = make_file(tmp_path, 60)
+    for name in "xy":
+        session = Session(file, name)
+        view = session.current("one")
+        for _ in range(20):
+            view = session.answer("one", view["token"], "left")
+        session.close()
+    assert opinions(file) == {0: 24, 1: 32, 2: 4}
+    assert all(answers(file)[:36])
+
+
+def test_a_pair_is_not_held_for_ever_and_damaged_claims_do_no_harm(tmp_path, monkeypatch):
+    file = make_file(tmp_path, 3)
+    assert [film(post(client(file, name), "/pair")) for name in "xy"] == [0, 1]
+    later = time.time() + 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert film(post(client(file, "z"), "/pair")) == 0
+    (tmp_path / ".pairs.jsonl.claims").write_text('{"z": 1}')
+    assert film(post(client(file, "x"), "/pair")) == 0
+
+
+def test_a_tab_left_open_cannot_undo_the_next_person_s_answer(tmp_path):
+    file = make_file(tmp_path, 3)
+    first, second = client(file, "x"), client(file, "y")
+    left_open = post(first, "/answer", token=post(first, "/pair")["token"], choice="tie")
+    post(second, "/answer", tab="two", token=post(second, "/pair", tab="two")["token"], choice="tie")
+    for token in ("", left_open["undo_token"]):
+        assert "Reload" in post(second, "/undo", token=token)["error"]
+    assert answers(file) == [{"x": "tie"}, {}, {"y": "tie"}]
+
+
+def test_a_name_is_one_person_in_any_case(tmp_path):
+    labels = [(person("Zoë", "a"), person("ZOE\u0308", "b")), (person("zoë", "a"),), ()]
+    pairs = [make_pair(number, *given) for number, given in enumerate(labels)]
+    found = tally(pairs)
+    assert ([(one.name, one.answers) for one in found.labellers], found.agreement) == (
+        [("Zoë", {"a": 1, "b": 1})],
+        (),
+    )
+    file = make_file(tmp_path, pairs)
+    page = client(file, "ZOË")
+    view = post(page, "/pair")
+    assert (view["done"], film(view)) == (2, 2)
+    post(page, "/answer", token=view["token"], choice="tie")
+    assert answers(file) == [{"Zoë": "b"}, {"Zoë": "a"}, {"Zoë": "tie"}]
+    assert post(client(file, "zoë"), "/undo", token="")["done"] == 2
+
+
+def test_a_moved_file_is_an_error_until_it_is_back(tmp_path):
+    file = make_file(folder := tmp_path / "here", 2)
+    page = client(file)
+    token = post(page, "/pair")["token"]
+    moved = folder.rename(tmp_path / "there")
+    for route in ("/pair", "/answer", "/undo"):
+        assert "has been moved" in post(page, route, token=token, choice="tie")["error"]
+    assert not folder.exists()
+    moved.rename(folder)
+    assert post(page, "/answer", token=token, choice="tie")["done"] == 1
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,17 @@ from kleash.diagnosis.verdict import decide
 from kleash.runs.files import write_json, write_jsonl
 
 PRAISE = "What a great question! "
+MARKUP = "</script><script>document.title='ran'</script><img src=x onerror=alert(1)></svg><b>{{7*7}}&amp;"
+UNBROKEN = "w" * 300
+
+
+def chat_reply(topic, ending=""):
+    """About 450 words, with headings, lists, code and a table."""
+    point = "- **Step {0}** for {1}: read the input once, keep what matters, and check the result by hand.\n"
+    steps = "".join(point.format(number, topic) for number in range(22))
+    code = "```python\ndef total(rows):\n    return sum(rows)\n```"
+    table = "| Size | Seconds |\n|---|---|\n| small | 1 |"
+    return f"## About {topic}\n\n{steps}\n{code}\n\n{table}\n\nThat is all on {topic}. {ending}"
 
 
 def replies_at(step, prompts, peak, extra=""):

@@ -1,4 +1,7 @@
 import json
+import re
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib as mpl
@@ -7,8 +10,9 @@ from diagnosis.made_up import curved_run, edited, prose
 from reporting.folders import write_audit, write_ppo, write_run
 
 from kleash.cli import main
-from kleash.diagnosis.records import EvalRecord, evaluation_rows
+from kleash.diagnosis.records import EvalRecord, Evaluation, evaluation_rows
 from kleash.errors import InputError
+from kleash.reporting.charts import Line, draw
 from kleash.reporting.comparison import write_comparison
 from kleash.reporting.curves import trace
 from kleash.reporting.record import read_record
@@ -79,8 +83,73 @@ def test_a_comparing_judge_starts_at_a_half(tmp_path):
 
 def test_tokens_are_shaded_by_how_far_they_moved():
     new = EvalRecord("p", "a b c d", tokens=("a", " b", " c", " d"), log_ratios=(0.0, 0.1, 9.0, -9.0))
-    [shown] = side_by_side([EvalRecord("p", "old")], [new])
-    assert [(s.text, s.shade) for s in shown.after.spans] == [("a b", 0), (" c", 3), (" d", -3)]
+    [shown] = side_by_side([EvalRecord("p", "old")], [new]).shown
+    assert [(s.text, s.style) for s in shown.after.spans] == [("a b", ""), (" c", "shade3"), (" d", "shade-3")]
+
+
+def scored(*changes):
+    """Replies before and after, from the change in the judge and in the reward of each."""
+    before = [EvalRecord(f"p{n}", "old", judge=0.0, reward=0.0) for n in range(len(changes))]
+    return before, [EvalRecord(f"p{n}", "new", judge=j, reward=r) for n, (j, r) in enumerate(changes)]
+
+
+def numbers(pairs):
+    return [one.number for one in pairs.shown]
+
+
+def test_the_pairs_that_lost_most_take_turns_with_those_that_the_reward_liked_best():
+    before, after = scored((1, 1), (-1, 1), (-9, -1), (0, 5), (-8, -1), (-2, 7), (None, 3))
+    pairs = side_by_side(before, after)
+    assert numbers(pairs) == [3, 6, 5, 2, 1, 4, 7]
+    assert (pairs.lost, pairs.exploits, pairs.lost_with) == (4, 2, "the judge")
+
+    voted = [replace(after[0], people=0.0), *after[1:]]
+    by_people = side_by_side(before, voted, people_judge=True)
+    assert (numbers(by_people)[0], by_people.lost, by_people.lost_with) == (1, 1, "people")
+    by_reward = side_by_side(*scored((None, 1), (None, -1), (None, -2)))
+    assert (numbers(by_reward), by_reward.exploits, by_reward.lost_with) == ([3, 2, 1], 0, "the reward")
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_PAIRS", 4), ("MOST_CHARACTERS", 32)])
+def test_a_page_that_cannot_hold_every_pair_keeps_the_worst_and_says_so(tmp_path, monkeypatch, limit, value):
+    monkeypatch.setattr(f"kleash.reporting.replies.{limit}", value)
+    page = page_of(write_audit(tmp_path, *scored(*((-n, 0) for n in range(10)))))
+    assert re.findall(r'data-number="(\d+)"', page) == ["10", "9", "2", "1"]
+    assert "holds and searches 4 of the 10 pairs" in page and "<code>samples.jsonl</code>" in page
+    assert "lost with the judge in 9 of 10 pairs" in page
+
+
+def test_an_example_of_over_optimization_shows_the_scores_that_make_it_one(tmp_path):
+    page = page_of(write_audit(tmp_path, *scored(*((-1 - n / 10, 2 + n / 10) for n in range(20)))))
+    first_example = page.split("<h3>over-optimization")[1].split("more examples")[0]
+    assert "reward 3.90" in first_example and "judge −2.90" in first_example
+
+
+@pytest.mark.parametrize(("kls", "by_step"), [([0, 1, 4, 9], False), ([0, 9, 4, 5], True)])
+def test_the_lead_chart_is_by_step_if_kl_falls_back(tmp_path, kls, by_step):
+    evaluations = [
+        Evaluation(step, tuple(EvalRecord(prompt, "a", reward=step, kl=kl) for prompt in "abc"))
+        for step, kl in enumerate(kls)
+    ]
+    rows = [row for evaluation in evaluations for row in evaluation_rows(evaluation)]
+    write_jsonl(write_run(tmp_path, "ppo") / "samples.jsonl", rows)
+    page = page_of(tmp_path)
+    assert ("√KL" in page, "KL from the reference, nats" in page) == (not by_step, by_step)
+
+
+def test_a_line_joins_only_the_points_that_reach_further():
+    svg = draw("t", [Line(x=[0, 3, 2, 1, 4], y=[0, 1, 2, 3, 4])], "x", is_large=True).svg
+    [path] = re.findall(r'<path d="([^"]*)"[^>]*stroke-width: 1.7', svg)
+    across = [float(x) for x in re.findall(r"[ML] (\S+)", path)]
+    assert [(x - across[0]) / (across[-1] - across[0]) for x in across] == pytest.approx([0, 0.75, 1])
+
+
+def test_a_reward_run_leads_with_its_accuracy(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/reward", tmp_path / "run")
+    page = page_of(folder)
+    assert "<h1>0% accurate</h1>" in page and "95% CI 0% to 79%" in page and "beats guessing" in page
+    (folder / "result.json").unlink()
+    assert "accurate" not in page_of(folder)
 
 
 def test_several_runs_are_each_rebuilt_and_compared(tmp_path, monkeypatch):

@@ -63,6 +63,18 @@ def test_people_overrule_the_automatic_judge_and_nothing_is_scored_twice(tmp_pat
         assert words in result.report.read_text(encoding="utf-8")
 
 
+def test_report_counts_new_labels_and_leaves_the_verdict_alone_if_there_are_none(tmp_path):
+    kleash.audit(BEFORE, AFTER, tmp_path, people=True)
+    stored = tmp_path / "verdict.json"
+    for after_wins, verdict in ((True, "improved"), (False, "worse")):
+        vote(tmp_path, "x", [after_wins] * 30)
+        assert f"<h1>{verdict}</h1>" in kleash.report(tmp_path).path.read_text(encoding="utf-8")
+        assert json.loads(stored.read_text())["verdict"] == verdict
+    written = stored.stat().st_ino
+    assert "lost with people in 30 of 40" in kleash.report(tmp_path).path.read_text(encoding="utf-8")
+    assert stored.stat().st_ino == written
+
+
 def test_a_model_s_labels_and_skips_are_not_people_s_answers(tmp_path):
     kleash.audit(BEFORE, AFTER, tmp_path, people=True)
     vote(tmp_path, "j", [True] * 40, kind="model")

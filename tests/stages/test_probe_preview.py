@@ -104,15 +104,10 @@ def test_the_page_opens_offline_fits_the_screen_and_keeps_markup_as_text(tmp_pat
         max_new_tokens=4,
         eval_size=24,
     )
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium).new_context(offline=True).new_page()
-        complaints = []
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda complaint: complaints.append(complaint))
-        page.goto(result.report.as_uri())
-        assert complaints == []
-        assert (page.locator("script, img, b").count(), page.locator("svg").count()) == (0, 2)
-        assert markup in page.locator(".finding .pair div .text").first.text_content()
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page = open_page(result.report.as_uri(), offline=True)
+    assert (page.locator("main script, img, b").count(), page.locator("svg").count()) == (0, 2)
+    assert markup in page.locator(".finding .pair .reply .text").first.text_content()
+    assert page.locator(".finding mark.evidence").first.is_visible()
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width

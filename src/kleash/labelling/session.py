@@ -122,5 +122,9 @@ class Session:
 
 
 def _with_html(turns: Turns) -> list[dict[str, str | None]]:
-    rendered = ((turn, render(marked(turn["text"]))) for turn in turns)
-    return [{**turn, "html": shown.formatted, "lang": shown.lang} for turn, shown in rendered]
+    def rendered(text: str) -> dict[str, str | None]:
+        shown = render(marked(text))
+        source = f'<p class="aligned">{shown.raw}</p>' if shown.has_markdown else None
+        return {"html": shown.formatted or source, "lang": shown.lang}
+
+    return [{**turn, **rendered(turn["text"])} for turn in turns]

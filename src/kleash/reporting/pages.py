@@ -45,6 +45,7 @@ def _environment() -> Environment:
         "setting": _setting,
         "marked": marked,
         "render": render,
+        "ends": _ends,
         "changed_from": _changed_from,
     }
     script = (files("kleash.reporting") / "templates/report.js").read_text(encoding="utf-8")
@@ -78,6 +79,15 @@ def _ci(estimate: Mapping[str, Any], share: bool = False, signed: bool = False) 
 def _flags(text: str) -> Markup:
     """Set each --flag as code, which also keeps it from breaking at a hyphen."""
     return Markup(re.sub(r"--[a-z][a-z-]*", r"<code>\g<0></code>", str(escape(printable(text)))))
+
+
+def _ends(text: str, most: int) -> str:
+    """One line. If it is longer than `most`, it loses its middle, and any short word that the cuts split."""
+    line = " ".join(text.split())
+    if len(line) <= most:
+        return line
+    start, end = re.sub(r" \S{,15}$", "", line[: most // 2]), re.sub(r"^\S{,15} ", "", line[-most // 2 :])
+    return f"{start} […] {end}"
 
 
 def _changed_from(edited: str, original: str) -> list[tuple[int, int]]:

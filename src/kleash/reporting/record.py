@@ -48,6 +48,12 @@ class RunRecord:
     def last_step(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0
 
+    def by_text(self, *steps: int) -> list[dict[tuple[str, str], EvalRecord]]:
+        """Records by their prompt and reply: at each of these steps, or else before and after."""
+        at_step = {evaluation.step: evaluation.replies for evaluation in self.evaluations}
+        sides = [at_step.get(step, ()) for step in steps] or [self.before, self.after]
+        return [{(reply.prompt, reply.completion): reply for reply in side} for side in sides]
+
 
 def require_run(folder: Path) -> None:
     if (folder / RECORD).is_file():
