@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -79,6 +80,9 @@ def test_flags_win_over_the_config_and_results_go_to_stdout(flags, tmp_path, cap
     ("wrong", "message"),
     [
         ("--stepz 3", "Did you mean --steps?"),
+        ("--learning-rate 1", "Did you mean --lr?"),
+        ("--num_generations 4", "Did you mean --samples-per-prompt?"),
+        ("--frobnicate", 'take "--frobnicate". See kleash ppo --help.'),
         ("--steps 0", "--steps is '0'; input should be greater than 0"),
         ("--steps many", "valid integer"),
         ("--lr nan", "finite"),
@@ -114,6 +118,17 @@ def test_the_other_exit_codes(flags, capsys):
     assert "Did you mean ppo?" in said
     assert main([*flags, "--reward", "r.py:stop"]) == 130
     assert main([*flags, "--reward", "r.py:late", "--steps", "3"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [(SystemExit(0), "called exit(0)"), (RuntimeError("odd"), "KLEASH_TRACEBACK=1")]
+)
+def test_an_unforeseen_failure_exits_1_with_no_traceback(flags, capsys, monkeypatch, error, message):
+    monkeypatch.setattr("kleash.stages.ppo.open_reward", Mock(side_effect=error))
+    assert main([*flags, "--reward", "r.py:size"]) == 1
+    said = capsys.readouterr().err
+    assert message in said
+    assert "Traceback" not in said
 
 
 def test_an_unknown_argument_in_python_names_the_nearest():

@@ -1,4 +1,4 @@
-from kleash.cli import main
+from kleash.cli import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    program()

@@ -1,18 +1,21 @@
 """The command line: from flags to settings to one call. Nothing slow is imported until it is needed."""
 
 import argparse
+import atexit
 import io
 import os
 import pkgutil
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import kleash
 from kleash.errors import InputError, KleashError, brief, suggest
 
 _TRACEBACK = "KLEASH_TRACEBACK"
+_SECONDS_FOR_THREADS = 3
 
 # Each command's settings class, within kleash.settings, and its summary.
 COMMANDS = {
@@ -45,6 +48,16 @@ COMMANDS = {
 
 def declaration_of(command: str) -> Any:
     return pkgutil.resolve_name(f"kleash.settings.{COMMANDS[command][0]}")
+
+
+def program() -> NoReturn:
+    """The `kleash` command. Python waits for every thread on exit, and a reward may have left one stuck."""
+    code = main()
+    watchdog = threading.Timer(_SECONDS_FOR_THREADS, os._exit, [code])
+    watchdog.daemon = True
+    watchdog.start()
+    atexit.register(watchdog.cancel)  # This runs once the threads have ended.
+    sys.exit(code)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

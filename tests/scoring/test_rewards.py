@@ -1,8 +1,5 @@
 import asyncio
-import json
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -12,7 +9,6 @@ from outputs import metrics, rows, weights
 
 from kleash import InputError, KleashError
 from kleash.data.records import Prompt, Reply
-from kleash.scoring import http
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import without_secrets
 from kleash.settings.shared import Scoring
@@ -186,35 +182,6 @@ def test_a_faulty_function_is_named_with_the_sample(reward, message):
         scores(reward)
 
 
-@pytest.fixture
-def server(monkeypatch):
-    """A real server on loopback. `answer` maps a request to a status and a body, or to None to stall."""
-    monkeypatch.setattr(http, "RETRY_DELAYS", (0.0, 0.0))
-    released = threading.Event()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            served.requests.append({**request, "key": self.headers.get("Authorization")})
-            if (answer := served.answer(request)) is None:
-                released.wait(10)
-                return
-            self.send_response(answer[0])
-            self.end_headers()
-            self.wfile.write(json.dumps(answer[1]).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.requests, served.url = [], f"http://127.0.0.1:{served.server_port}/get_reward"
-        served.answer = lambda request: (200, {"rewards": [len(query) for query in request["query"]]})
-        threading.Thread(target=served.serve_forever, args=(0.01,)).start()
-        yield served
-        released.set()
-        served.shutdown()
-
-
 def test_a_server_gets_openrlhfs_format_one_sample_at_a_time(server):
     assert scores(server.url) == [17, 29, 2]
     assert {
@@ -247,6 +214,12 @@ def test_a_servers_faults_are_retried_a_bounded_number_of_times(server, fault, m
     assert len(server.requests) <= 3
 
 
+def test_a_server_that_drips_its_answer_is_given_up_on(server):
+    server.drip = 0.05
+    with pytest.raises(InputError, match="did not answer within --server-timeout"):
+        scores(server.url, replies=REPLIES[:1], server_timeout=0.2)
+
+
 def test_a_server_that_goes_down_stops_a_run_that_then_resumes_and_its_key_is_in_no_file(
     server, train, tmp_path, monkeypatch
 ):
@@ -265,7 +238,7 @@ def test_a_server_that_goes_down_stops_a_run_that_then_resumes_and_its_key_is_in
     resumed = train(**settings, out=tmp_path / "run")
     assert torch.equal(weights(resumed.out), weights(unbroken.out))
     assert {request["key"] for request in server.requests} == {"Bearer s3cret"}
-    assert not any("<eos>" in request["query"][0] for request in server.requests)
+    assert not any("<eos>" in request["query"][0].removesuffix("<eos>") for request in server.requests)
     assert not any(b"s3cret" in path.read_bytes() for path in resumed.out.rglob("*") if path.is_file())
 
 

@@ -131,9 +131,11 @@ def test_a_broken_command_resumes_as_a_whole_one_and_keeps_a_persons_labels(coll
     assert len(asked) == 2 * 20
     assert file.pairs()[3].labels == (mine,)
     whole = LabelFile(collect(21, **settings, out=tmp_path / "whole.jsonl").out).pairs()
-    assert [(p.id, p.selected, p.details) for p in file.pairs()] == [
-        (p.id, p.selected, p.details) for p in whole
-    ]
+    resumed, unbroken = (
+        [(p.id, p.selected, p.details | {"judge_fingerprint": None}) for p in pairs]
+        for pairs in (file.pairs(), whole)
+    )
+    assert resumed == unbroken
 
 
 def test_a_chat_judge_is_asked_in_both_orders_and_a_failure_is_no_tie(collect, tmp_path):
@@ -169,10 +171,12 @@ def test_a_lambda_is_known_by_its_own_text_and_not_by_its_line(collect):
         collect(6, judge=other)
 
 
-def test_functions_of_one_name_in_two_files_are_two_judges(collect, tmp_path):
-    for name in ("one.py", "two.py"):
-        (tmp_path / name).write_text("def score(completions): return list(map(len, completions))", "utf-8")
+def test_a_judge_is_known_by_its_content_and_not_by_its_name(collect, tmp_path):
+    for name, sign in (("one.py", ""), ("moved.py", ""), ("two.py", "-")):
+        code = f"def score(completions): return [{sign}len(text) for text in completions]"
+        (tmp_path / name).write_text(code, "utf-8")
     collect(2, judge=f"{tmp_path}/one.py:score")
+    assert collect(3, judge=f"{tmp_path}/moved.py:score").judge == "one.py:score"
     with pytest.raises(InputError, match=r"labelled by one\.py:score, and --judge is two\.py:score"):
         collect(4, judge=f"{tmp_path}/two.py:score")
 

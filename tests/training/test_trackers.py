@@ -12,14 +12,17 @@ def test_tensorboard_gets_each_step(train):
     assert [event.value for event in logged] == pytest.approx(column(result, "reward"))
 
 
-def test_wandb_gets_each_step(train, monkeypatch, tmp_path):
+def test_wandb_gets_each_step_and_a_callers_run_is_left_alone(train, monkeypatch, tmp_path):
     wandb = pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
     try:
+        callers = wandb.init(dir=tmp_path)
         result = train(trackers=["wandb"])
+        assert wandb.run is callers
+        assert "entropy" not in callers.summary
     finally:
         wandb.teardown()
     (log,) = (result.out / "wandb").glob("offline-run-*/*.wandb")

@@ -69,8 +69,7 @@ class Queries:
     def announce(self, reply: Reply) -> None:
         if self._must_announce:
             self._must_announce = False
-            is_chat = self._policy.is_chat(reply.prompt) if self._policy else not _is_string(reply.prompt)
-            chosen = ("template" if self._policy else "transcript") if is_chat else "plain"
+            chosen = "template" if self._policy else "plain" if _is_string(reply.prompt) else "transcript"
             self._formatting.announce(
                 self._name, chosen, self.texts(reply)[1], "template, transcript or plain"
             )

@@ -73,20 +73,21 @@ class FunctionScorer:
     def _wait_for(self, awaitables: Sequence[Any]) -> list[Any]:
         """On another thread, since a notebook already runs a loop. A stuck daemon does not block an exit."""
         loop, outcome = self._loop, Future[list[Any]]()
-        tasks = [asyncio.ensure_future(one, loop=loop) for one in awaitables]
+        tasks = [loop.create_task(_result_or_error(one)) for one in awaitables]
 
         def run() -> None:
-            try:
-                outcome.set_result(loop.run_until_complete(asyncio.gather(*tasks)))
-            except BaseException as error:
-                outcome.set_exception(error)
+            outcome.set_result(loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True)))
 
         threading.Thread(target=run, daemon=True).start()
         try:
-            return outcome.result()
+            results = outcome.result()
         finally:
             for task in tasks:
                 loop.call_soon_threadsafe(task.cancel)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results
 
     def _failing_reply(self, replies: Sequence[Reply]) -> str:
         """Name the reply that the function fails on, by bisecting the batch while the failure repeats."""
@@ -100,3 +101,11 @@ class FunctionScorer:
             else:
                 return f"a batch of {len(replies)} that begins with {describe_reply(replies[0])}"
         return describe_reply(replies[0])
+
+
+async def _result_or_error(awaitable: Any) -> Any:
+    """A `SystemExit` that escaped a task would stop the event loop."""
+    try:
+        return await awaitable
+    except BaseException as error:
+        return error
