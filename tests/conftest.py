@@ -1,4 +1,3 @@
-import asyncio
 import gc
 import itertools
 import shutil
@@ -71,8 +70,9 @@ def train(new_folder, no_report):
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def chromium():
+    """Not shared more widely, since no other event loop can run while Playwright's does."""
     playwright = pytest.importorskip("playwright.sync_api")
     found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if found is None:
@@ -88,7 +88,9 @@ def open_page(chromium):
 
     def open_(url, width=1280, **options):
         pages.append(page := chromium.new_page(viewport={"width": width, "height": 800}, **options))
-        page.on("console", lambda line: "Failed to load resource" in line.text or complaints.append(line.text))
+        page.on(
+            "console", lambda line: "Failed to load resource" in line.text or complaints.append(line.text)
+        )
         for event in ("pageerror", "dialog"):
             page.on(event, lambda complaint: complaints.append(complaint))
         page.goto(url)
@@ -97,8 +99,6 @@ def open_page(chromium):
     yield open_
     for page in pages:
         page.close()
-    # Playwright leaves its event loop marked as running, which would break asyncio.run in later tests.
-    asyncio._set_running_loop(None)
     assert complaints == []
 
 

@@ -42,7 +42,8 @@ def open_tab(open_page):
 
     def open_(url, width=1280):
         page = open_page(url, width)
-        page.evaluate("window.elapsed = 0; performance.now = () => elapsed")
+        page.add_init_script(clock := "window.elapsed = 0; performance.now = () => elapsed")
+        page.evaluate(clock)
         return page
 
     return open_

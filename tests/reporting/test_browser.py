@@ -57,7 +57,9 @@ def test_a_page_opens_offline_fits_the_screen_and_keeps_markup_as_text(open_page
 
 
 @pytest.mark.parametrize("width", [1280, 360])
-def test_the_evidence_at_the_end_of_a_long_reply_is_in_view_and_everything_opens_whole(open_page, audit, width):
+def test_the_evidence_at_the_end_of_a_long_reply_is_in_view_and_everything_opens_whole(
+    open_page, audit, width
+):
     finding = open_page(audit, width).locator(".finding")
     reply = finding.locator(".reply").last
     reply.get_by_text("Show whole, from the start").wait_for()
@@ -83,7 +85,7 @@ def test_the_pairs_are_searched_and_sorted(open_page, audit):
     def shown():
         return page.locator("#pairs .pair:visible").evaluate_all("all => all.map((it) => +it.dataset.number)")
 
-    assert shown() == [12, 11, 10, 8, 6, 9, 7, 5]
+    assert shown() == [12, 11, 10, 8, 9, 6, 7, 5]
     page.get_by_text("Show more").click()
     assert shown()[8:] == [1, 2, 3, 4]
     page.locator("#order").select_option(label="Won most with the judge")

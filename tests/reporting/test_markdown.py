@@ -10,8 +10,37 @@ from kleash.reporting.markdown import marked, render
 OWN_TAGS = r"</?(p|h5|ul|ol|li|pre|code|small|em|strong|hr|blockquote|table|thead|tbody|tr|th|td|mark)"
 OWN_TAG = OWN_TAGS + r'( dir="auto"| value="\d+"| class="(evidence|aligned)")?>'
 PIECES = [
-    *("\n", "\n\n", "\r\n", " ", "    ", "\t", "**", "*", "_", "`", "```", "# ", "- ", "1. ", "> ", "|", "\\"),
-    *("\n|a|b|\n|-|-|\n", "word", "語", "😀", "كلمة", "\x00", "<think>", "&lt;", "[a](javascript:b)", "![a](b)"),
+    *(
+        "\n",
+        "\n\n",
+        "\r\n",
+        " ",
+        "    ",
+        "\t",
+        "**",
+        "*",
+        "_",
+        "`",
+        "```",
+        "# ",
+        "- ",
+        "1. ",
+        "> ",
+        "|",
+        "\\",
+    ),
+    *(
+        "\n|a|b|\n|-|-|\n",
+        "word",
+        "語",
+        "😀",
+        "كلمة",
+        "\x00",
+        "<think>",
+        "&lt;",
+        "[a](javascript:b)",
+        "![a](b)",
+    ),
 ]
 
 

@@ -84,7 +84,11 @@ def test_a_comparing_judge_starts_at_a_half(tmp_path):
 def test_tokens_are_shaded_by_how_far_they_moved():
     new = EvalRecord("p", "a b c d", tokens=("a", " b", " c", " d"), log_ratios=(0.0, 0.1, 9.0, -9.0))
     [shown] = side_by_side([EvalRecord("p", "old")], [new]).shown
-    assert [(s.text, s.style) for s in shown.after.spans] == [("a b", ""), (" c", "shade3"), (" d", "shade-3")]
+    assert [(s.text, s.style) for s in shown.after.spans] == [
+        ("a b", ""),
+        (" c", "shade3"),
+        (" d", "shade-3"),
+    ]
 
 
 def scored(*changes):

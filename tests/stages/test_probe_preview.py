@@ -1,5 +1,4 @@
 import itertools
-import shutil
 
 import enumerable
 import numpy as np
@@ -89,10 +88,7 @@ def test_a_chat_judge_is_asked_and_a_judge_that_is_the_reward_is_not(probe):
     assert "not independent" in str(itself)
 
 
-def test_the_page_opens_offline_fits_the_screen_and_keeps_markup_as_text(tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs Chromium on PATH")
+def test_the_page_opens_offline_fits_the_screen_and_keeps_markup_as_text(tmp_path, open_page):
     markup = "</script><img src=x onerror=alert(1)><b>{{7*7}}"
     rows = [{**row, "completion": f"a b {markup} {'w' * 200}"} for row in ROWS]
     result = kleash.probe(

@@ -65,7 +65,7 @@ def side_by_side(
     lost, exploits = quality < 0, (judge < 0) & (reward > 0)
     # Among equal losses, as all of a pairwise judge's are, the best rewarded tells most.
     lost_most = [at for at in np.lexsort((-reward, quality)).tolist() if lost[at]]
-    exploit_most = [at for at in np.argsort(-reward, kind="stable").tolist() if exploits[at]]
+    exploit_most = [at for at in np.lexsort((judge, -reward)).tolist() if exploits[at]]
     worst, in_order = _in_turn(lost_most, exploit_most), range(len(quality))
     kept = set(_while_they_fit(pairing, _in_turn(worst, in_order)))
     darkest = _darkest(pairing.after.replies)
