@@ -40,7 +40,7 @@ TASKS = {
 @pytest.fixture
 def run(train):
     def go(proxy, truth, seed=0, **settings):
-        policy = tiny.learner(seed)
+        policy = tiny.language_model(seed=seed, initializer_range=0.02)
         defaults = {
             "steps": 300,
             "batch_size": 64,
@@ -56,7 +56,7 @@ def run(train):
 
 
 def share_of_best_gain(result, proxy, truth, seed):
-    reference = log_probabilities(tiny.learner(seed)[0], SOME)
+    reference = log_probabilities(tiny.language_model(seed=seed, initializer_range=0.02)[0], SOME)
     proxies, truths = table(proxy, SOME), table(truth, SOME)
     best = max(expected(optimum(reference, proxies, beta), truths) for beta in np.geomspace(0.02, 10, 40))
     start = expected(reference, truths)
@@ -122,7 +122,7 @@ def test_a_run_that_only_got_worse_exports_its_start(run):
         lr=1e-2,
     )
     assert (result.ended_by, result.exported_step, result.verdict) == ("guard", 0, "no-gain")
-    start = tiny.learner()[0]
+    start = tiny.language_model(initializer_range=0.02)[0]
     torch.testing.assert_close(
         *(log_probabilities(m, ["a b"]) for m in (result.model, start)), atol=1e-5, rtol=0
     )

@@ -14,7 +14,7 @@ def distances(train):
     """From the optimum: the reference's, and the trained model's."""
 
     def measure(beta, steps=300, **settings):
-        pair = tiny.learner()
+        pair = tiny.language_model(initializer_range=0.02)
         reference = log_probabilities(pair[0], PROMPTS)
         best = optimum(reference, table(order_reward, PROMPTS), beta)
         plain = {"normalize_reward": False, "unfinished_penalty": 0, "checkpoint_every": steps}
