@@ -11,7 +11,7 @@ from jinja2 import UndefinedError
 from kleash.diagnosis.records import EvalRecord, Evaluation, read_evaluations, read_final
 from kleash.errors import InputError, brief
 from kleash.runs.files import read_json, read_jsonl
-from kleash.runs.folder import METRICS, RECORD, SAMPLES, VERDICT
+from kleash.runs.folder import METRICS, RECORD, RESULT, SAMPLES, VERDICT
 
 _GIVE_VERDICTS = ("ppo", "dpo", "audit")
 
@@ -28,6 +28,8 @@ class RunRecord:
     before: tuple[EvalRecord, ...]
     after: tuple[EvalRecord, ...]
     verdict: Mapping[str, Any] | None
+    ranking: Mapping[str, Any] | None
+    """A finished reward model's figures on its evaluation pairs."""
 
     @property
     def name(self) -> str:
@@ -38,8 +40,19 @@ class RunRecord:
         return self.verdict is None and self.command in _GIVE_VERDICTS
 
     @property
+    def people_judge(self) -> bool:
+        people = self.verdict and self.verdict.get("people")
+        return bool(people and people["are_the_judge"])
+
+    @property
     def last_step(self) -> int:
         return self.metrics[-1]["step"] if self.metrics else 0
+
+    def by_text(self, *steps: int) -> list[dict[tuple[str, str], EvalRecord]]:
+        """Records by their prompt and reply: at each of these steps, or else before and after."""
+        at_step = {evaluation.step: evaluation.replies for evaluation in self.evaluations}
+        sides = [at_step.get(step, ()) for step in steps] or [self.before, self.after]
+        return [{(reply.prompt, reply.completion): reply for reply in side} for side in sides]
 
 
 def require_run(folder: Path) -> None:
@@ -70,6 +83,7 @@ def read_record(folder: Path) -> RunRecord:
     samples = read_jsonl(folder / SAMPLES)
     with explain_damaged_files(folder):
         before, after = read_final(samples)
+        is_ranked = run["command"] == "reward" and (folder / RESULT).exists()
         return RunRecord(
             folder=folder,
             command=run["command"],
@@ -80,4 +94,5 @@ def read_record(folder: Path) -> RunRecord:
             before=tuple(before),
             after=tuple(after),
             verdict=verdict,
+            ranking=read_json(folder / RESULT)["figures"] if is_ranked else None,
         )
