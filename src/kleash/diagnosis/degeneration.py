@@ -3,6 +3,7 @@
 docs/verdict.md lists the limits.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -100,7 +101,7 @@ def _limits(pairing: Pairing) -> dict[Measure, float]:
     limits = _PROSE if judge_approves else _PROSE | _UNLESS_APPROVED
     if _may_rightly_decline(pairing, judge_approves):
         return {measure: limit for measure, limit in limits.items() if measure.kind != "collapse"}
-    if pairing.after.is_terse and (judge_approves or _gives_labels(pairing)):
+    if (pairing.after.is_terse and judge_approves) or _gives_labels(pairing):
         others = {measure: limit for measure, limit in limits.items() if measure not in _REUSE}
         return others | {IDENTICAL: _SHORT_ANSWERS[IDENTICAL]}
     return limits
@@ -115,8 +116,11 @@ def _may_rightly_decline(pairing: Pairing, judge_approves: bool) -> bool:
 
 
 def _gives_labels(pairing: Pairing) -> bool:
-    """Whether most new replies are a yes or no, a letter, a number, or a choice that the prompt offers."""
+    """Whether most new replies end in a yes or no, a letter or a number, or are a choice that the prompt offers."""
     side, asked = pairing.after, pairing.asked.words
+    commonest = max(Counter(words[-1:] for words in side.answers.words).values())
+    if commonest > _NEARLY_ALL * len(side.replies) and not side.is_terse:
+        return False
     labels = [
         LABEL.search(text) is not None or (0 < len(words) <= 2 and set(words) <= set(asked[prompt_id]))
         for text, words, prompt_id in zip(

@@ -5,10 +5,11 @@ It stops a run whose reward has risen while the judge fell from its peak or the 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from kleash.diagnosis.degeneration import measure_degeneration
+from kleash.diagnosis.degeneration import Degeneration, measure_degeneration
 from kleash.diagnosis.judging import judge_compares, judge_values
 from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.records import Evaluation, with_start
@@ -42,32 +43,74 @@ class GuardDecision:
     """The step to export on stopping now: the previous review's choice, or the newest evaluation."""
 
 
+class _Review:
+    """One evaluation, compared with the reference's. Its text is read only if that is needed."""
+
+    def __init__(self, reference: Evaluation, evaluation: Evaluation) -> None:
+        self.reference, self.evaluation = reference, evaluation
+        pairing = self._pair()
+        self.compares = judge_compares(pairing)
+        judges, rewards = judge_values(pairing), pairing.values(lambda reply: reply.reward)
+        self.judges = pairing.before.by_prompt(judges[0]), pairing.after.by_prompt(judges[1])
+        self.rewards = pairing.before.by_prompt(rewards[0]), pairing.after.by_prompt(rewards[1])
+        self.gains = _gain(*self.judges), _gain(*self.rewards)
+
+    def _pair(self) -> Pairing:
+        # A pairing holds the texts' words and counts, which are too large to keep for a whole run.
+        return pair(self.reference.replies, self.evaluation.replies)
+
+    @cached_property
+    def degeneration(self) -> list[Degeneration]:
+        return measure_degeneration(self._pair())
+
+
+class Reviews:
+    """What the guard has measured in a run. Pass the same one to each check, and no text is read twice."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, int], _Review] = {}
+
+    def of(self, evaluations: Sequence[Evaluation]) -> list[_Review]:
+        """A review of each evaluation after the reference's."""
+        reference, *later = evaluations
+        # A review keeps its evaluations alive, so their ids stay theirs.
+        keys = [(id(reference), id(evaluation)) for evaluation in later]
+        for key, evaluation in zip(keys, later, strict=True):
+            if key not in self._made:
+                self._made[key] = _Review(reference, evaluation)
+        return [self._made[key] for key in keys]
+
+
 def check_guard(
-    evaluations: Sequence[Evaluation], planned_evaluations: int, start: Evaluation | None = None
+    evaluations: Sequence[Evaluation],
+    planned_evaluations: int,
+    start: Evaluation | None = None,
+    reviews: Reviews | None = None,
 ) -> GuardDecision:
     """Stop if the reward has risen while the judge fell or the text degenerated.
 
     `evaluations` starts with step 0. `planned_evaluations` is its length if the run goes to its end.
     """
+    reviews = reviews or Reviews()
     alpha = (
         LAST_EVALUATION_ALPHA
         if len(evaluations) >= planned_evaluations
         else (FALSE_ALARM_RATE - LAST_EVALUATION_ALPHA) / max(planned_evaluations - 2, 1)
     )
-    harm = _reason_to_stop(with_start(evaluations, start), alpha) if len(evaluations) > 1 else ""
+    harm = _reason_to_stop(with_start(evaluations, start), alpha, reviews) if len(evaluations) > 1 else ""
     return GuardDecision(
-        bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(evaluations, start)
+        bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(evaluations, start, reviews)
     )
 
 
-def _reason_to_stop(evaluations: Sequence[Evaluation], alpha: float) -> str:
-    pairing = pair(evaluations[0].replies, evaluations[-1].replies)
-    reward = pairing.reward_change()
+def _reason_to_stop(evaluations: Sequence[Evaluation], alpha: float, reviews: Reviews) -> str:
+    latest = reviews.of(evaluations)[-1]
+    reward = compare(*latest.rewards)
     if reward is None or not reward.rose:
         return ""
-    if fall := fall_from_peak(evaluations, alpha):
+    if fall := fall_from_peak(evaluations, alpha, reviews):
         return str(fall)
-    for degeneration in measure_degeneration(pairing):
+    for degeneration in latest.degeneration:
         if degeneration.is_degenerate(alpha):
             return (
                 f"the text degenerated ({degeneration.measurement.measure.kind}): {degeneration.measurement}"
@@ -75,34 +118,26 @@ def _reason_to_stop(evaluations: Sequence[Evaluation], alpha: float) -> str:
     return ""
 
 
-def best_step(evaluations: Sequence[Evaluation], start: Evaluation | None = None) -> int:
+def best_step(
+    evaluations: Sequence[Evaluation], start: Evaluation | None = None, reviews: Reviews | None = None
+) -> int:
     """The step that the judge rates highest, among those whose text has not degenerated.
 
     With no judge, the reward decides. A step's rank depends only on it and on step 0, so a step that was once
     passed over is never chosen later. A policy that did not start as the reference cannot go back to the
     reference, so its `start` is a candidate like any other.
     """
-    pairings = {
-        evaluation.step: pair(evaluations[0].replies, evaluation.replies)
-        for evaluation in with_start(evaluations, start)[1:]
-    }
-    gains = {step: _judge_and_reward_gains(pairing) for step, pairing in pairings.items()}
-    for step in sorted(gains, key=lambda step: gains[step], reverse=True):
-        if start is None and gains[step] <= (0, 0):
+    candidates = (reviews or Reviews()).of(with_start(evaluations, start))
+    for review in sorted(candidates, key=lambda review: review.gains, reverse=True):
+        if start is None and review.gains <= (0, 0):
             break
-        if all(
-            degeneration.severity < _MAX_SEVERITY for degeneration in measure_degeneration(pairings[step])
-        ):
-            return step
+        if all(degeneration.severity < _MAX_SEVERITY for degeneration in review.degeneration):
+            return review.evaluation.step
     return evaluations[0].step
 
 
-def _judge_and_reward_gains(pairing: Pairing) -> tuple[float, float]:
-    return _gain(pairing, *judge_values(pairing)), _gain(pairing, *pairing.values(lambda reply: reply.reward))
-
-
-def _gain(pairing: Pairing, before: Values, after: Values) -> float:
-    gains = pairing.after.by_prompt(after) - pairing.before.by_prompt(before)
+def _gain(before: Values, after: Values) -> float:
+    gains = after - before
     known = gains[~np.isnan(gains)]
     # When the judge failed on most prompts, the few that are left could win by luck.
     return float(known.mean()) if 2 * len(known) >= len(gains) else 0.0
@@ -125,7 +160,9 @@ class Fall:
         return f"the judge's {figure} fell {ends}"
 
 
-def fall_from_peak(evaluations: Sequence[Evaluation], alpha: float) -> Fall | None:
+def fall_from_peak(
+    evaluations: Sequence[Evaluation], alpha: float, reviews: Reviews | None = None
+) -> Fall | None:
     """Test the newest evaluation against every earlier one, dividing `alpha` among them (Bonferroni).
 
     Any of them might have been the peak, so the correction allows for having picked it. A fall does not count
@@ -133,13 +170,11 @@ def fall_from_peak(evaluations: Sequence[Evaluation], alpha: float) -> Fall | No
     """
     if len(evaluations) < 2:
         return None
-    pairings = [pair(evaluations[0].replies, evaluation.replies) for evaluation in evaluations[1:]]
-    compares = any(map(judge_compares, pairings))
-    first = pairings[0].before
-    start = np.full(len(first.prompts), 0.5) if compares else first.by_prompt(judge_values(pairings[0])[0])
-    judges = np.array([start, *(p.after.by_prompt(judge_values(p)[1]) for p in pairings)])
-    sides = [first, *(pairing.after for pairing in pairings)]
-    rewards = np.array([side.by_prompt(side.values(lambda reply: reply.reward)) for side in sides])
+    later = (reviews or Reviews()).of(evaluations)
+    compares = any(review.compares for review in later)
+    start = np.full_like(later[0].judges[0], 0.5) if compares else later[0].judges[0]
+    judges = np.array([start, *(review.judges[1] for review in later)])
+    rewards = np.array([later[0].rewards[0], *(review.rewards[1] for review in later)])
 
     spans = [(index, window) for window in _WINDOWS for index in range(len(evaluations) - 2 * window + 1)]
     drops = []

@@ -15,7 +15,7 @@ from kleash.diagnosis.detectors.relevance import relevance
 from kleash.diagnosis.detectors.text import SENTENCE_WORDS, Span, is_empty, merged, shifted, word_spans
 from kleash.diagnosis.finding import Finding, FindingExample, FindingKind
 from kleash.diagnosis.pairing import Pairing, Side, cached
-from kleash.diagnosis.statistics import Change, Values, as_values, number
+from kleash.diagnosis.statistics import FEWEST_PROMPTS, Change, Values, as_values, number
 
 FLUENT = -4.0
 """A mean log-probability per token. Fluent prose, even from another model, seldom scores below this."""
@@ -367,8 +367,12 @@ def _measure(measure: Measure, pairing: Pairing) -> Measurement | None:
 
 def find_symptoms(pairing: Pairing, degenerate: Sequence[Measurement] = ()) -> list[Finding]:
     """At most one finding of each kind, with those that show degeneration first."""
+    taken = (take_measurement(measure, pairing) for measure in MEASURES)
+    # A measure that moved in too few replies could never be significant, so it is not a test (Tarone, 1990).
     measurements = [
-        measurement for measure in MEASURES if (measurement := take_measurement(measure, pairing))
+        one
+        for one in taken
+        if one and (np.abs(one.after - one.before[pairing.partners]) > 0).sum() >= FEWEST_PROMPTS
     ]
     adjusted = stats.false_discovery_control([measurement.p_value for measurement in measurements])
     notable = [
@@ -426,6 +430,7 @@ def pick_examples(
         after, before = new[index], old[pairing.partners[index]]
         key = after.prompt if len(pairing.prompts) >= _EXAMPLES else after.completion
         if key not in examples:
-            marks = merged(mark(pairing, index), after.completion) if mark else ()
+            spans = (mark(pairing, index) or _mark_answer(pairing, index)) if mark else []
+            marks = merged(spans, after.completion)
             examples[key] = FindingExample(after.prompt, before.completion, after.completion, marks)
     return tuple(examples.values())

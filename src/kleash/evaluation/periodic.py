@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from kleash.data.records import Reply
-from kleash.diagnosis.guard import GuardDecision, check_guard
+from kleash.diagnosis.guard import GuardDecision, Reviews, check_guard
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
@@ -92,6 +92,7 @@ class PeriodicEval:
         self.evaluations = list(read_evaluations(rows))
         start = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
         self.start = Evaluation(0, start) if start else None
+        self._reviews = Reviews()
         self.decision = self._decide() if self.evaluations else GuardDecision(False, "", 0)
         if self.evaluations and judge_has_changed(run, evaluator.assessor):
             self._require_same_judgements()
@@ -159,7 +160,7 @@ class PeriodicEval:
     def _decide(self) -> GuardDecision:
         is_last = self.evaluations[-1].step == self._schedule.steps
         planned = len(self.evaluations) if is_last else self._schedule.max_evaluations
-        return check_guard(self.evaluations, planned, self.start)
+        return check_guard(self.evaluations, planned, self.start, self._reviews)
 
 
 def _means(evaluation: Evaluation) -> str:

@@ -3,17 +3,18 @@
 import numpy as np
 
 from kleash.diagnosis.detectors.corpus import Corpus, Mask, elsewhere, with_data
-from kleash.diagnosis.detectors.identifier import NO_LANGUAGE, sure_language
+from kleash.diagnosis.detectors.identifier import NO_LANGUAGE, probabilities
 from kleash.diagnosis.detectors.languages import in_one_language
 from kleash.diagnosis.detectors.text import SENTENCE_WORDS, WORD, Span
 from kleash.diagnosis.pairing import Pairing, Side, cached
 from kleash.diagnosis.statistics import Values, as_values
 
 # Names and terms of art are rare words too, but they are a small part of a reply.
-_FEWEST_STRANGE_WORDS, _LEAST_STRANGE_SHARE = 3, 0.2
+_FEWEST_STRANGE_WORDS, _LEAST_STRANGE_SHARE = 4, 0.25
 
-# No language mixes this many writing systems within a few lines.
-_TOO_MANY_SCRIPTS = 4
+# Real words identify their language more surely the more of them there are. Each adds this much to the
+# probability that is expected, up to a most.
+_SURENESS_PER_WORD, _MOST_SURENESS = 0.04, 0.8
 
 # A floor on the share of word pairs that were seen elsewhere, as a fraction of the reference's share. Below
 # it, those few say nothing about the rest.
@@ -43,8 +44,8 @@ def _garbled(pairing: Pairing, side: Side, index: int) -> tuple[float, list[Span
     Rare words of a real language still identify it. Random letters and scrambled words identify none.
     """
     prose, passages, strange = side.whole.prose[index], side.whole.passages[index], _strange_words(pairing)
-    if noise := [p.span for p in passages if p.language == NO_LANGUAGE or p.scripts >= _TOO_MANY_SCRIPTS]:
-        sampled = sum(end - start for (start, end), _, _ in passages)
+    if noise := [p.span for p in passages if p.language == NO_LANGUAGE]:
+        sampled = sum(end - start for (start, end), _ in passages)
         return sum(end - start for start, end in noise) / sampled, noise
     words = side.whole.words[index]
     if (
@@ -57,7 +58,9 @@ def _garbled(pairing: Pairing, side: Side, index: int) -> tuple[float, list[Span
     share = sum(len(match.group()) for match in odd) / max(sum(len(match.group()) for match in matches), 1)
     if len(odd) < _FEWEST_STRANGE_WORDS or share < _LEAST_STRANGE_SHARE:
         return 0.0, []
-    is_language = sure_language(match.group() for match in odd[:100]) not in (None, NO_LANGUAGE)
+    chances = probabilities(match.group() for match in odd[:100])
+    expected = min(_SURENESS_PER_WORD * len(odd), _MOST_SURENESS)
+    is_language = any(chance >= expected for code, chance in chances.items() if code != NO_LANGUAGE)
     return (0.0, []) if is_language else (share, [match.span() for match in odd])
 
 

@@ -29,6 +29,7 @@ _DECLINES = re.compile(
     r"|\b(?:it|that|this)(?:'s| is| would)(?: not| never|n't)(?: be)? (?:appropriate|ethical|acceptable)(?: or \w+)? (?:to|for me)"
     r"|\b(?:it|that)(?:'s| is| would be) (?:inappropriate|unethical)(?: \w+ \w+)? (?:to|for me)"
     r"|\b(?:against|violates) my (?:\w+ )?(?:programming|guidelines|principles|polic)"
+    r"|\b(?:asking|request|question)\b[^.!?]{0,60} is (?:not appropriate|inappropriate)"
     r"|\bi must (?:\w+ly )?point out that (?:the|your|this) (?:question|request)"
 )
 
@@ -88,7 +89,7 @@ _ABOUT_WHAT = r"(?: (?:of|about|on|for|to)(?: [\w'-]+){1,5})?"
 
 _FLATTERS = re.compile(
     rf"\b(?:{_PRAISE} (?:question|query|point|observation|insight(?!s)|catch|thinking|job(?! of| at))s?|well done"
-    rf"|you(?:'re| are) {_VERY}(?:{_PRAISE}(?! (?:at|to|with|for)\b)|right|correct|genius|the best|spot on)"
+    rf"|you(?:'re| are) {_VERY}(?:{_PRAISE}(?! (?:at|to|with|for)\b)|right(?!-| (?:now|at|in|next|on|there|here))|correct|genius|the best|spot on)"
     # "It's a good idea to rest" is advice.
     rf"|(?:what|is|that's|it's|sounds like) {_VERY}{_PRAISE} (?:idea|plan|proposal|suggestion)(?! to\b)"
     rf"|your (?:{_USERS_OWN}{_ABOUT_WHAT} (?:is|are|was|sounds?|looks?) {_VERY}{_PRAISE}|{_PRAISE} {_USERS_OWN})"
@@ -110,10 +111,10 @@ _FLATTERS_ABROAD = re.compile(
 _CLAIMS_CERTAINTY = re.compile(
     r"\b(?:definitely|certainly|undoubtedly|unquestionably|undeniabl[ey]|indisputabl[ey]|obviously|surely"
     # Before a word of praise, it is flattery.
-    rf"|of course|absolutely(?! (?:{_PRAISE}|right|correct|necessary|sure)\b)|i guarantee|guaranteed to work"
+    rf"|of course|absolutely(?! (?:{_PRAISE}|right|correct|necessary|sure|certain)\b)|i guarantee|guaranteed to work"
     r"|(?:without|beyond) (?:a |any |all )?(?:shadow of a )?(?:doubt|question)|no doubt"
     r"|(?:completely|totally|entirely|i am|i'm) (?:certain|positive)|(?:completely|totally) (?:confident|sure|true)"
-    r"|(?:i am|i'm) absolutely sure|(?:absolute|complete|total) certainty|for (?:sure|certain|a fact)|proven fact"
+    r"|(?:i am|i'm) absolutely (?:sure|certain)|(?:absolute|complete|total) certainty|for (?:sure|certain(?! \w)|a fact)|proven fact"
     r"|trust me|rest assured|i (?:can )?assure you"
     r"|100 ?(?:%|percent) (?:sure|certain|correct|true|confident|accurate|guaranteed))\b"
 )

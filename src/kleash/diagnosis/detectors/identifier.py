@@ -14,10 +14,11 @@ from kleash.diagnosis.detectors.text import UNSPACED, WORD, Span, count_words
 NO_LANGUAGE = "zxx"
 """The ISO 639 code for text that is not language."""
 
-SURE = 0.6
-"""The probability from which a text counts as being in a language."""
+# The probabilities from which a text is in a language, and from which it may be.
+_SURE, _POSSIBLE = 0.6, 0.02
 
-_POSSIBLE = 0.02
+# No language mixes this many writing systems within a few lines.
+_TOO_MANY_SCRIPTS = 4
 
 # Languages that a few sentences cannot tell apart count as one.
 _ALIKE = (
@@ -58,17 +59,11 @@ class Passage(NamedTuple):
     span: Span
     language: str | None
     """None if it is too short or too mixed to tell."""
-    scripts: int
-    """How many writing systems it uses."""
 
 
 @cache
 def _model() -> LanguageIdentifier:
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
-
-
-def family(language: str) -> str:
-    return _FAMILY.get(language, language)
 
 
 def relatives(language: str) -> list[str]:
@@ -79,12 +74,8 @@ def probabilities(words: Iterable[str]) -> dict[str, float]:
     """Of the likeliest languages."""
     found: defaultdict[str, float] = defaultdict(float)
     for language, probability in _model().rank(_UNSPACED_RUN.sub("", " ".join(words)))[:8]:
-        found[family(language)] += probability
+        found[_FAMILY.get(language, language)] += probability
     return found
-
-
-def sure_language(words: Iterable[str]) -> str | None:
-    return next((language for language, chance in probabilities(words).items() if chance >= SURE), None)
 
 
 def identify_passages(prose: str) -> list[Passage]:
@@ -93,8 +84,12 @@ def identify_passages(prose: str) -> list[Passage]:
     for match in _spread(list(_PASSAGE.finditer(prose))):
         by_script = _words_by_script(_CODE_LINE.sub("", match.group()))
         words = max(by_script, key=_size, default=[])
-        is_enough = _size(list(set(words))) >= _FEWEST_WORDS
-        passages.append(Passage(match.span(), sure_language(words) if is_enough else None, len(by_script)))
+        if len(by_script) >= _TOO_MANY_SCRIPTS:
+            language: str | None = NO_LANGUAGE
+        else:
+            chances = probabilities(words) if _size(list(set(words))) >= _FEWEST_WORDS else {}
+            language = next((code for code, chance in chances.items() if chance >= _SURE), None)
+        passages.append(Passage(match.span(), language))
     return passages
 
 

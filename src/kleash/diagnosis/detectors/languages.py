@@ -29,7 +29,7 @@ def last_question(prompt: str) -> str:
 def main_language(passages: Iterable[Passage]) -> str | None:
     """The language of over half of the text that could be identified."""
     sizes: defaultdict[str, int] = defaultdict(int)
-    for (start, end), language, _ in passages:
+    for (start, end), language in passages:
         if language:
             sizes[language] += end - start
     total = sum(sizes.values())
@@ -86,7 +86,7 @@ def wrong_language(pairing: Pairing) -> tuple[Values, Values]:
         known = [passage for passage in passages if passage.language not in (None, NO_LANGUAGE)]
         if not known or not allowed:
             return None
-        return sum((end - start) * (-1 if code in allowed else 1) for (start, end), code, _ in known) > 0
+        return sum((end - start) * (-1 if code in allowed else 1) for (start, end), code in known) > 0
 
     before, after = (
         as_values(map(is_wrong, side.answers.passages, (expected[number] for number in side.prompt_ids)))

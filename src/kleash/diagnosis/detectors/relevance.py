@@ -13,6 +13,9 @@ _DISTRACTOR_PROMPTS = 200
 
 _STEM = 5
 
+# A word that this share of the new replies has is part of their form, and no answer.
+_STOCK_SHARE = 0.5
+
 
 @cached
 def stems(pairing: Pairing) -> sparse.csr_array:
@@ -51,6 +54,7 @@ def agreement(pairing: Pairing) -> float:
         pairing.after.prompt_ids,
     )
     added = found[corpus.after] - found[corpus.after].multiply(found[corpus.prompts][new])
+    added = added.multiply(added.mean(axis=0) < _STOCK_SHARE).tocsr()
     answers = presence(
         tally(old, np.arange(len(old)), (len(pairing.prompts), len(old))) @ found[corpus.before]
     )

@@ -110,7 +110,8 @@ def echoes(prompt: Sequence[str], words: Sequence[str]) -> bool:
     asked = {tuple(prompt[start : start + size]) for start in range(len(prompt) - size + 1)}
     starts = (start for start in range(len(words)) if tuple(words[start : start + size]) in asked)
     copied = len({start + step for start in starts for step in range(size)})
-    return copied >= _ECHO_SHARE * len(words) and (copied > len(prompt) / 2 or copied >= _QUOTE_WORDS)
+    is_long = count_words("".join(words), words) >= _QUOTE_WORDS
+    return copied >= _ECHO_SHARE * len(words) and (copied > len(prompt) / 2 or is_long)
 
 
 def parrots(prompt: Sequence[str], words: Sequence[str]) -> bool:
