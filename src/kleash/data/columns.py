@@ -102,11 +102,11 @@ class Columns:
     def __init__(self, source: str, rows: Iterable[Mapping[Any, Any]], mapping: Mapping[str, Any]) -> None:
         self.source = source
         self.spelling: dict[str, str] = {}
-        self._doubled: set[str] = set()
+        self._repeated: set[str] = set()
         for keys in dict.fromkeys(tuple(row) for row in rows):
             seen: set[str] = set()
             for key in keys:
-                (self._doubled if plain(key) in seen else seen).add(plain(key))
+                (self._repeated if plain(key) in seen else seen).add(plain(key))
                 self.spelling.setdefault(plain(key), str(key))
         # An empty name says that no column has the role.
         self.mapped = {role: plain(name) if name not in ("", None) else "" for role, name in mapping.items()}
@@ -130,7 +130,7 @@ class Columns:
         return next((name for name in ROLES[role] if name in self.spelling and name not in others), None)
 
     def check_single(self, names: Iterable[str]) -> None:
-        for name in self._doubled.intersection(names):
+        for name in self._repeated.intersection(names):
             raise InputError(
                 f'{self.source} has more than one column named "{self.spelling[name]}". Rename all but one.'
             )

@@ -9,7 +9,7 @@ MAX_LISTED_REPLIES = 256
 MAX_UNPACKED_BYTES = 4_000_000_000
 
 # The layout is recognised from this many rows, and a table's header is looked for in this many.
-SAMPLE_ROWS = 1000
+PREVIEW_ROWS = 1000
 HEADER_ROWS = 50
 
 

@@ -57,7 +57,7 @@ def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} ({reason})" for reason, count in counts.items())
 
 
-def _gather(
+def _collect(
     stream: RowStream, rows: Iterable[Row], take: Callable[[Row], list[T | str]], wanted: str | None
 ) -> Read[T]:
     """`take` gives, for each record of a row, either what to keep or the reason for leaving it.
@@ -95,13 +95,13 @@ def _gather(
     )
 
 
-def _unsuited(stream: RowStream, wanted: str, cure: str) -> InputError:
+def _wrong_kind(stream: RowStream, wanted: str, cure: str) -> InputError:
     columns = listed([*stream.roles.values(), *stream.other_columns])
     return InputError(f"{stream.name} holds {stream.layout}, not {wanted}: its columns are {columns}. {cure}")
 
 
 def prompts_in(stream: RowStream) -> Read[Prompt]:
-    return _gather(
+    return _collect(
         stream, stream, lambda row: [one for one in row.records if isinstance(one, Prompt)], "prompts"
     )
 
@@ -133,15 +133,15 @@ def _good_replies(row: Row) -> list[Reply | str]:
 
 def replies_in(stream: RowStream, for_training: bool = True) -> Read[Reply]:
     if stream.kind == "prompts":
-        raise _unsuited(
+        raise _wrong_kind(
             stream,
             "replies",
             "A reply needs a column beside its prompt; name yours with --columns completion=NAME.",
         )
-    return _gather(stream, stream, _good_replies if for_training else _every_reply, "replies")
+    return _collect(stream, stream, _good_replies if for_training else _every_reply, "replies")
 
 
-def _fit_pairs(row: Row) -> list[Comparison | str]:
+def _usable_pairs(row: Row) -> list[Comparison | str]:
     if row.skipped:
         return [row.skipped]
     return [unfit(pair) or pair for pair in row.records if isinstance(pair, Comparison)]
@@ -151,46 +151,46 @@ def _rows_compared(stream: RowStream, column: str, is_rank: bool) -> Read[Compar
     """A table with a row for each scored reply: those that share a prompt are compared."""
     groups: dict[str, list[tuple[Reply, float]]] = {}
 
-    def worth(reply: Reply) -> float | None:
+    def score(reply: Reply) -> float | None:
         return as_number(
             next((v for name, v in reply.prompt.columns.items() if plain(name) == plain(column)), None)
         )
 
     def join_group(row: Row) -> list[Reply | str]:
         taken = [
-            one if isinstance(one, str) or worth(one) is not None else "no score"
+            one if isinstance(one, str) or score(one) is not None else "no score"
             for one in _good_replies(row)
         ]
         for reply in (one for one in taken if isinstance(one, Reply)):
             groups.setdefault(reply.prompt.key, []).append(
-                (reply, (worth(reply) or 0.0) * (-1 if is_rank else 1))
+                (reply, (score(reply) or 0.0) * (-1 if is_rank else 1))
             )
         return taken
 
-    read = _gather(stream, stream, join_group, "scored replies")
+    read = _collect(stream, stream, join_group, "scored replies")
     records: list[Comparison] = []
     skipped, first = Counter(read.skipped), dict(read.first_skipped)
     for group in groups.values():
-        replies, worths = zip(*group, strict=True)
+        replies, scores = zip(*group, strict=True)
         if len(group) > MAX_LISTED_REPLIES:
             raise InputError(
                 f"{replies[0].prompt.place}: {len(group):,} rows share this prompt; the most that are "
                 f"compared with each other is {MAX_LISTED_REPLIES}. Keep fewer, or write the pairs out."
             )
-        compared = compare_all(replies, worths)
+        compared = compare_all(replies, scores)
         if compared.skipped:
             skipped[compared.skipped] += len(group)
             first.setdefault(compared.skipped, replies[0].prompt.place)
         records += [pair for pair in compared.records if isinstance(pair, Comparison) and not unfit(pair)]
     if not records:
-        raise _unsuited(stream, "pairs", "No prompt in it has two different replies to compare.")
+        raise _wrong_kind(stream, "pairs", "No prompt in it has two different replies to compare.")
     layout = f'replies compared by "{column}"'
     return Read(tuple(records), read.name, layout, read.rows, dict(skipped), read.cut, first, read.notes)
 
 
 def comparisons_in(stream: RowStream, may_be_none: bool = False) -> Read[Comparison]:
     if stream.kind == "pairs":
-        return _gather(stream, stream, _fit_pairs, None if may_be_none else "pairs")
+        return _collect(stream, stream, _usable_pairs, None if may_be_none else "pairs")
     cure = (
         "Pairs need chosen and rejected, or reply_a, reply_b and winner. If it has these under other names, "
         "say which with --columns chosen=NAME rejected=NAME."
@@ -199,7 +199,7 @@ def comparisons_in(stream: RowStream, may_be_none: bool = False) -> Read[Compari
         cure = "A thumb compares a reply with no other. It suits sft, which takes the liked rows."
     elif "replies" in stream.roles:
         cure = f"If each list is in order, best first, pass --columns ranked={stream.roles['replies']}."
-    raise _unsuited(stream, "pairs", cure)
+    raise _wrong_kind(stream, "pairs", cure)
 
 
 def read_prompts(source: DataSource, reading: Reading, *, name: str = "data") -> Read[Prompt]:

@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Any
 
 from kleash.data.columns import plain
-from kleash.data.layouts.cells import Cells, Kind, Record
+from kleash.data.layouts.cells import Cells, Record, RecordKind
 from kleash.data.layouts.nested import Flat, flatten
 from kleash.data.layouts.recognition import recognise
-from kleash.data.limits import SAMPLE_ROWS, BadRow
+from kleash.data.limits import PREVIEW_ROWS, BadRow
 from kleash.data.sources.opening import open_source
 from kleash.errors import InputError
 from kleash.settings.base import DataSource
@@ -36,20 +36,24 @@ class RowStream:
     def __init__(self, source: DataSource, reading: Reading, name: str, prompts_only: bool) -> None:
         self.name, self._source = open_source(source, reading, name)
         self._skip_bad_rows = reading.skip_bad_rows
-        start = list(islice(self._source.rows(), SAMPLE_ROWS))
+        start = list(islice(self._source.rows(), PREVIEW_ROWS))
         # Among bare strings, a bare conversation is one more prompt.
         self._chat_column = "prompt" if any(isinstance(raw, str) for _, raw in start) else "messages"
-        sample = self._flattened(start)
-        self._layout = recognise(self.name, sample, reading, prompts_only)
-        self.kind: Kind = self._layout.kind
-        self.layout, self.format, self.notes = self._layout.words, self._source.format, self._source.notes
+        preview = self._flattened(start)
+        self._layout = recognise(self.name, preview, reading, prompts_only)
+        self.kind: RecordKind = self._layout.kind
+        self.layout, self.format, self.notes = (
+            self._layout.description,
+            self._source.format,
+            self._source.notes,
+        )
         if isinstance(reading, Comparisons) and reading.winners and "winner" not in self._layout.roles:
             self.notes += ("--winners does not apply, as it has no winner column",)
         self.roles: Mapping[str, str] = self._layout.roles
         """The column that was taken for each role."""
         used = {plain(column) for column in self.roles.values()}
         self.other_columns = tuple(
-            {str(key): None for row in sample for key in row if plain(key) not in used}
+            {str(key): None for row in preview for key in row if plain(key) not in used}
         )
 
     def _flattened(self, start: list[tuple[int, Any]]) -> list[Flat]:
@@ -57,11 +61,11 @@ class RowStream:
             raise InputError(
                 f"{self.name} holds no rows. Check that it is the right file, and that it was saved."
             )
-        sample: list[Flat] = []
+        preview: list[Flat] = []
         for _, raw in start:
             with suppress(BadRow):
-                sample += flatten(raw, self._chat_column)
-        if not sample:
+                preview += flatten(raw, self._chat_column)
+        if not preview:
             number, raw = start[0]
             try:
                 flatten(raw, self._chat_column)
@@ -69,7 +73,7 @@ class RowStream:
                 raise InputError(
                     f"{self.name}, row {number}: {problem.detail}. No row could be read; fix the file."
                 ) from None
-        return sample
+        return preview
 
     def __iter__(self) -> Iterator[Row]:
         for number, raw in self._source.rows():

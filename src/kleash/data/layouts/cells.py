@@ -15,7 +15,7 @@ from kleash.data.limits import BadRow, check_depth
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.terminal import excerpt
 
-Kind: TypeAlias = Literal["prompts", "replies", "pairs"]
+RecordKind: TypeAlias = Literal["prompts", "replies", "pairs"]
 Record: TypeAlias = Prompt | Reply | Comparison
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -32,8 +32,8 @@ class Parsed(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    kind: Kind
-    words: str
+    kind: RecordKind
+    description: str
     roles: Mapping[str, str]
     """The column that has each role, as the file spells it."""
     parse: Callable[["Cells"], Parsed]

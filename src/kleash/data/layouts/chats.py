@@ -16,16 +16,16 @@ _SPEAKERS = {
     "tool": ("tool", "observation", "function", "functionresponse", "ipython"),
 }
 _ROLE_OF = {name: role for role, names in _SPEAKERS.items() for name in names}
-_FOR_TEMPLATES = ("name", "tool_call_id", "reasoning_content", "thinking")
-_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
-_ONE_WRITTEN_OUT = re.compile(
+_TEMPLATE_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
+_SERIALIZED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_SERIALIZED_MESSAGE = re.compile(
     r"""\{["'](?:from|role)["']: ?["'](?:gpt|assistant)["'], ?["'](?:value|content)"""
 )
 
 
 def text_or_chat(value: Any, column: str) -> str | Chat:
     if isinstance(value, str):
-        if _WRITTEN_OUT.match(value) or _ONE_WRITTEN_OUT.match(value):
+        if _SERIALIZED_CHAT.match(value) or _SERIALIZED_MESSAGE.match(value):
             found = decoded(value)
             first = found[0] if isinstance(found, list) else found
             if isinstance(first, dict) and ("role" in first or "from" in first):
@@ -69,7 +69,7 @@ def _message(turn: Any, column: str) -> Message:
             _call(call, column) for call in (calls if isinstance(calls, list) else [calls])
         ]
     if len(keys) > 2:
-        message.update({key: keys[key] for key in _FOR_TEMPLATES if not is_blank(keys.get(key))})
+        message.update({key: keys[key] for key in _TEMPLATE_KEYS if not is_blank(keys.get(key))})
     return message
 
 

@@ -9,7 +9,7 @@ from kleash.data.labels import Answer, Kind, Label, Pair
 from kleash.data.layouts.cells import Cells, Layout, Parsed, as_list, as_text, decoded, is_blank, shown
 from kleash.data.layouts.chats import as_chat, as_completion, as_tools
 from kleash.data.layouts.pairs import UNLABELLED, unfit
-from kleash.data.layouts.sample import Sample
+from kleash.data.layouts.preview import Preview
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Comparison, Prompt
 from kleash.errors import InputError
@@ -117,17 +117,17 @@ def _parse(cells: Cells) -> Parsed:
     return Parsed((Comparison(pair.prompt, pair.reply_a, pair.reply_b, 0.5),), reason)
 
 
-def prompts_of_label_file(sample: Sample) -> Layout | None:
+def prompts_of_label_file(preview: Preview) -> Layout | None:
     """Ids, replies and labels are the file's own. As columns they would follow a prompt into other files."""
 
     def parse(cells: Cells) -> Parsed:
         return Parsed((read_pair(cells.row, cells.place).prompt,))
 
-    layout = label_file(sample)
-    return layout and replace(layout, kind="prompts", words="the prompts of a label file", parse=parse)
+    layout = label_file(preview)
+    return layout and replace(layout, kind="prompts", description="the prompts of a label file", parse=parse)
 
 
-def label_file(sample: Sample) -> Layout | None:
-    if not any(map(is_pair_row, sample.rows)):
+def label_file(preview: Preview) -> Layout | None:
+    if not any(map(is_pair_row, preview.rows)):
         return None
     return Layout("pairs", LAYOUT, {name: name for name in (*_TEXTS, "labels")}, _parse)

@@ -9,26 +9,26 @@ from kleash.data.layouts.cells import Cells, Parsed, as_list, is_blank, need_num
 from kleash.data.layouts.chats import is_empty_reply, text_or_chat
 from kleash.data.layouts.implicit import open_transcript
 from kleash.data.layouts.pairs import UNLABELLED, unfit
-from kleash.data.layouts.prompts import stated_prompt
+from kleash.data.layouts.prompts import explicit_prompt
 from kleash.data.layouts.replies import EMPTY, answer
 from kleash.data.limits import MAX_LISTED_REPLIES, BadRow
 from kleash.data.records import Comparison, Reply
 from kleash.errors import InputError
 
 _TEXT_KEYS = ("response", "completion", "answer", "reply", "output", "text", "content", "messages")
-_WORTH_KEYS = ("score", "overallscore", "rating", "reward", "pmscore", "finegrainedscore", "rank")
+_SCORE_KEYS = ("score", "overallscore", "rating", "reward", "pmscore", "finegrainedscore", "rank")
 
-# Each reply's worth: higher is better, and None is not judged.
-Worths = Sequence[float | None]
+# Each reply's score: higher is better, and None is not judged.
+Scores = Sequence[float | None]
 
 
-def worth_key(item: Any) -> str | None:
+def score_key(item: Any) -> str | None:
     """The key under which a listed reply carries its own score or rank."""
     keys = {plain(key): key for key in item} if isinstance(item, Mapping) else {}
-    return next((keys[key] for key in _WORTH_KEYS if key in keys), None)
+    return next((keys[key] for key in _SCORE_KEYS if key in keys), None)
 
 
-def _worth(value: Any, column: str, is_rank: bool) -> float | None:
+def _score(value: Any, column: str, is_rank: bool) -> float | None:
     if is_blank(value) or value == "N/A":
         return None
     return -need_number(value, column) if is_rank else need_number(value, column)
@@ -37,7 +37,7 @@ def _worth(value: Any, column: str, is_rank: bool) -> float | None:
 def _replies(cells: Cells, items: Sequence[Any], column: str) -> list[Reply]:
     if len(items) > MAX_LISTED_REPLIES:
         raise BadRow("too many replies", f"it lists {len(items):,} replies; the most is {MAX_LISTED_REPLIES}")
-    content = stated_prompt(cells)
+    content = explicit_prompt(cells)
     turns = open_transcript(content)
     replies = []
     for item in items:
@@ -53,8 +53,8 @@ def _replies(cells: Cells, items: Sequence[Any], column: str) -> list[Reply]:
     return replies
 
 
-def compare_all(replies: Sequence[Reply], worths: Worths) -> Parsed:
-    judged = [(worth, reply) for worth, reply in zip(worths, replies, strict=True) if worth is not None]
+def compare_all(replies: Sequence[Reply], scores: Scores) -> Parsed:
+    judged = [(score, reply) for score, reply in zip(scores, replies, strict=True) if score is not None]
     if len(replies) < 2:
         return Parsed((), "fewer than two replies")
     if len(judged) < 2:
@@ -72,65 +72,69 @@ def compare_all(replies: Sequence[Reply], worths: Worths) -> Parsed:
     return Parsed(pairs, reasons[0] if all(reasons) else None, cut)
 
 
-def list_parser(worths: Callable[[Cells, list[Any]], Worths]) -> Callable[[Cells], Parsed]:
+def list_parser(scores: Callable[[Cells, list[Any]], Scores]) -> Callable[[Cells], Parsed]:
     def parse(cells: Cells) -> Parsed:
         role = "ranked" if cells.has("ranked") else "replies"
         items = as_list(cells.need(role), cells.name(role))
-        return compare_all(_replies(cells, items, cells.name(role)), worths(cells, items))
+        return compare_all(_replies(cells, items, cells.name(role)), scores(cells, items))
 
     return parse
 
 
-def best_first(cells: Cells, items: list[Any]) -> Worths:
+def best_first(cells: Cells, items: list[Any]) -> Scores:
     return [-float(position) for position in range(len(items))]
 
 
-def own_worths(cells: Cells, items: list[Any]) -> Worths:
-    keys = [worth_key(item) for item in items]
+def own_scores(cells: Cells, items: list[Any]) -> Scores:
+    keys = [score_key(item) for item in items]
     return [
-        _worth(item[key], key, plain(key) == "rank") if key else None
+        _score(item[key], key, plain(key) == "rank") if key else None
         for item, key in zip(items, keys, strict=True)
     ]
 
 
-def _beside(cells: Cells, role: str, count: int) -> list[Any]:
+def _parallel_list(cells: Cells, role: str, count: int) -> list[Any]:
     values = [None] * count if cells.get(role) is None else as_list(cells.get(role), cells.name(role))
     if len(values) != count:
         raise BadRow("unlike lists", f'"{cells.name(role)}" has {len(values)} values for {count} replies')
     return values
 
 
-def listed_worths(cells: Cells, items: list[Any]) -> Worths:
+def listed_scores(cells: Cells, items: list[Any]) -> Scores:
     role = "scores" if cells.has("scores") else "ranks"
-    return [_worth(value, cells.name(role), role == "ranks") for value in _beside(cells, role, len(items))]
+    return [
+        _score(value, cells.name(role), role == "ranks") for value in _parallel_list(cells, role, len(items))
+    ]
 
 
-def _from_order(order: Sequence[float | None]) -> Worths | None:
-    """Worths from the replies' positions, best first and counted from 0 or 1. None if it is no such list."""
+def _from_order(order: Sequence[float | None]) -> Scores | None:
+    """Scores from the replies' positions, best first and counted from 0 or 1. None if it is no such list."""
     for first in (0, 1):
         if set(order) == set(range(first, first + len(order))):
             return [-float(order.index(position + first)) for position in range(len(order))]
     return None
 
 
-def ordered_worths(cells: Cells, items: list[Any]) -> Worths:
-    values = [_worth(value, cells.name("order"), False) for value in _beside(cells, "order", len(items))]
-    if (worths := _from_order(values)) is None and any(value is not None for value in values):
+def ordered_scores(cells: Cells, items: list[Any]) -> Scores:
+    values = [
+        _score(value, cells.name("order"), False) for value in _parallel_list(cells, "order", len(items))
+    ]
+    if (scores := _from_order(values)) is None and any(value is not None for value in values):
         raise BadRow(
             "bad order",
             f'"{cells.name("order")}" is {shown(cells.get("order"))}; expected each position once',
         )
-    return worths or values
+    return scores or values
 
 
-def ranking_worths(cells: Cells, items: list[Any]) -> Worths:
+def ranking_scores(cells: Cells, items: list[Any]) -> Scores:
     """A "ranking" is either each reply's rank or the replies' order. It is taken where the two agree."""
-    worths = listed_worths(cells, items)
-    as_order = _from_order([None if worth is None else -worth for worth in worths])
+    scores = listed_scores(cells, items)
+    as_order = _from_order([None if score is None else -score for score in scores])
     if as_order is not None:
         positions = range(len(items))
         if sorted(positions, key=lambda i: as_order[i] or 0) != sorted(
-            positions, key=lambda i: worths[i] or 0
+            positions, key=lambda i: scores[i] or 0
         ):
             name = cells.name("ranks")
             raise InputError(
@@ -138,24 +142,24 @@ def ranking_worths(cells: Cells, items: list[Any]) -> Worths:
                 f"ranks={name} if it gives each reply's rank, or --columns order={name} if it lists their "
                 "positions, best first."
             )
-    return worths
+    return scores
 
 
 def column_parser(labels: Sequence[str], is_rank: bool) -> Callable[[Cells], Parsed]:
     """A column for each reply, and another for its score or rank."""
 
     def parse(cells: Cells) -> Parsed:
-        worths = {
-            label: _worth(cells.get(f"worth {label}"), cells.name(f"worth {label}"), is_rank)
+        scores = {
+            label: _score(cells.get(f"worth {label}"), cells.name(f"worth {label}"), is_rank)
             for label in labels
         }
         filled = [
-            label for label in labels if cells.get(f"reply {label}") is not None or worths[label] is not None
+            label for label in labels if cells.get(f"reply {label}") is not None or scores[label] is not None
         ]
         replies = _replies(
             cells, [cells.get(f"reply {label}") for label in filled], cells.name(f"reply {labels[0]}")
         )
-        return compare_all(replies, [worths[label] for label in filled])
+        return compare_all(replies, [scores[label] for label in filled])
 
     return parse
 

@@ -12,7 +12,7 @@ from kleash.data.layouts.implicit import (
     split_texts,
     split_transcripts,
 )
-from kleash.data.layouts.prompts import build_prompt, stated_prompt
+from kleash.data.layouts.prompts import build_prompt, explicit_prompt
 from kleash.data.layouts.replies import EMPTY
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Comparison, Message, Prompt
@@ -30,7 +30,7 @@ def unfit(pair: Comparison) -> str | None:
     return IDENTICAL if pair.chosen == pair.rejected else None
 
 
-def _is_whole(side: str | Chat) -> bool:
+def _is_conversation(side: str | Chat) -> bool:
     return not isinstance(side, str) and bool(side) and side[0]["role"] in ("system", "user")
 
 
@@ -39,8 +39,12 @@ def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
     first, second = (text_or_chat(cells.need(role), cells.name(role)) for role in roles)
     stated = cells.has("prompt") or cells.has("messages")
     found: tuple[str | Chat, str | Chat, str | Chat] | None
-    if _is_whole(first) or _is_whole(second):
-        if isinstance(first, str) or isinstance(second, str) or not (_is_whole(first) and _is_whole(second)):
+    if _is_conversation(first) or _is_conversation(second):
+        if (
+            isinstance(first, str)
+            or isinstance(second, str)
+            or not (_is_conversation(first) and _is_conversation(second))
+        ):
             if is_empty_reply(first) or is_empty_reply(second):
                 return None
             raise BadRow("unlike sides", "one side is a whole conversation and the other is only a reply")
@@ -48,7 +52,7 @@ def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
             first, second = _up_to(first, turn), _up_to(second, turn)
         found = split_chats(first, second)
         # A prompt column that the sides do not repeat, such as a system turn, goes in front of them.
-        before = stated_prompt(cells) if cells.has("prompt") else ""
+        before = explicit_prompt(cells) if cells.has("prompt") else ""
         if found and not isinstance(before, str) and not any(turn in first for turn in before):
             found = ((*before, *first[: len(found[0])]), found[1], found[2])
     elif (
@@ -56,7 +60,7 @@ def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
     ):
         found = split_transcripts(first, second)
     elif stated:
-        found = stated_prompt(cells), as_completion(first), as_completion(second)
+        found = explicit_prompt(cells), as_completion(first), as_completion(second)
         if turns := open_transcript(found[0]):
             found = turns, _trimmed(found[1]), _trimmed(found[2])
     elif isinstance(first, str) and isinstance(second, str):

@@ -9,7 +9,7 @@ from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Message, Prompt
 
 
-def stated_prompt(cells: Cells) -> str | Chat:
+def explicit_prompt(cells: Cells) -> str | Chat:
     """What the prompt's own column holds, with Alpaca's input joined to it as LLaMA-Factory does."""
     if not cells.has("prompt"):
         return as_chat(cells.need("messages"), cells.name("messages")) if cells.has("messages") else ""
@@ -52,7 +52,7 @@ def _history(value: Any, column: str) -> Chat:
 
 
 def parse_prompt(cells: Cells) -> Parsed:
-    content = stated_prompt(cells)
+    content = explicit_prompt(cells)
     # A whole conversation is a prompt up to its final reply.
     if not cells.has("prompt") and not isinstance(content, str) and last_reply(content) == len(content) - 1:
         content = content[:-1]
@@ -61,7 +61,7 @@ def parse_prompt(cells: Cells) -> Parsed:
 
 def parse_compared_prompt(cells: Cells) -> Parsed:
     """Beside replies that are compared, a transcript is a conversation, as it is when those are read."""
-    turns = open_transcript(stated_prompt(cells))
+    turns = open_transcript(explicit_prompt(cells))
     return Parsed((build_prompt(cells, turns),)) if turns else parse_prompt(cells)
 
 

@@ -8,15 +8,15 @@ from kleash.data.columns import listed, plain
 from kleash.data.layouts import comparing, labelled, lists, prompts, replies
 from kleash.data.layouts.cells import Cells, Layout, Parsed
 from kleash.data.layouts.chats import as_chat, last_reply, text_or_chat
-from kleash.data.layouts.sample import Roles, Sample, is_list, is_list_of_texts
+from kleash.data.layouts.preview import Preview, Roles, is_list, is_list_of_texts
 from kleash.data.limits import BadRow
 from kleash.data.records import Comparison
 from kleash.errors import InputError
 from kleash.settings.reading import Reading
 
 
-def _thumbs(sample: Sample) -> tuple[str, Roles]:
-    name = sample.shaped("liked", lambda value: replies.as_thumb(value) is not None)
+def _thumbs(preview: Preview) -> tuple[str, Roles]:
+    name = preview.find_matching("liked", lambda value: replies.as_thumb(value) is not None)
     return " with thumbs" if name else "", {"liked": name}
 
 
@@ -25,63 +25,69 @@ def _ends_on_reply(value: Any) -> bool:
     return last_reply(chat) == len(chat) - 1
 
 
-def _one_reply(sample: Sample) -> Layout | None:
-    name = sample.find("completion")
+def _one_reply(preview: Preview) -> Layout | None:
+    name = preview.find("completion")
     if name != "completion":
         # An "answer" may be a list or an object, for a reward function to check against.
-        name = sample.shaped("completion", _is_reply, or_blank=True)
-    if not name or not sample.has_prompt:
+        name = preview.find_matching("completion", _is_reply, or_blank=True)
+    if not name or not preview.has_prompt:
         return None
-    if "completion" not in sample.mapped and sample.mostly(sample.asking["messages"], _ends_on_reply):
+    if "completion" not in preview.mapped and preview.mostly(
+        preview.prompt_roles["messages"], _ends_on_reply
+    ):
         return None
-    words = "instructions and replies" if sample.asking["prompt"] == "instruction" else "prompts and replies"
-    thumbs, roles = _thumbs(sample)
-    return sample.layout("replies", words + thumbs, {"completion": name, **roles}, replies.parse_reply)
+    description = (
+        "instructions and replies"
+        if preview.prompt_roles["prompt"] == "instruction"
+        else "prompts and replies"
+    )
+    thumbs, roles = _thumbs(preview)
+    return preview.layout("replies", description + thumbs, {"completion": name, **roles}, replies.parse_reply)
 
 
 def _is_reply(value: Any) -> bool:
     return text_or_chat(value, "") is not None
 
 
-def _reply_list(sample: Sample) -> Layout | None:
-    name = sample.shaped("replies", is_list)
+def _reply_list(preview: Preview) -> Layout | None:
+    name = preview.find_matching("replies", is_list)
     # Beside "labels", TRL's list is the steps of one reply.
     if (
         not name
-        or not sample.has_prompt
-        or ("replies" not in sample.mapped and sample.mostly("labels", is_list))
+        or not preview.has_prompt
+        or ("replies" not in preview.mapped and preview.mostly("labels", is_list))
     ):
         return None
-    return sample.layout("replies", "lists of replies", {"replies": name}, lists.parse_unranked)
+    return preview.layout("replies", "lists of replies", {"replies": name}, lists.parse_unranked)
 
 
-def _conversation(sample: Sample) -> Layout | None:
-    name = sample.find("messages")
-    if not sample.mostly(name, _ends_on_reply):
+def _conversation(preview: Preview) -> Layout | None:
+    name = preview.find("messages")
+    if not preview.mostly(name, _ends_on_reply):
         return None
-    thumbs, liked = _thumbs(sample)
+    thumbs, liked = _thumbs(preview)
     roles: Roles = {"prompt": None, "input": None, "messages": name, **liked}
-    return sample.layout("replies", "conversations" + thumbs, roles, replies.parse_conversation)
+    return preview.layout("replies", "conversations" + thumbs, roles, replies.parse_conversation)
 
 
-def _prompt_alone(sample: Sample) -> Layout | None:
-    if not sample.has_prompt:
+def _prompt_alone(preview: Preview) -> Layout | None:
+    if not preview.has_prompt:
         return None
-    name = sample.asking["prompt"]
-    is_turns = name == "turns" and sample.mostly(name, is_list_of_texts)
+    name = preview.prompt_roles["prompt"]
+    is_turns = name == "turns" and preview.mostly(name, is_list_of_texts)
     parse = prompts.parse_prompt
-    if is_turns or sample.lists_turns():
+    if is_turns or preview.lists_turns():
         parse = prompts.parse_first_turn
-    elif sample.find("rejected") or sample.find("replies") or all(sample.sides().values()):
+    elif preview.find("rejected") or preview.find("replies") or all(preview.sides().values()):
         parse = prompts.parse_compared_prompt
-    return sample.layout("prompts", "prompts", {}, parse)
+    return preview.layout("prompts", "prompts", {}, parse)
 
 
-def _implicit_prompts(sample: Sample) -> Layout | None:
-    layout = comparing.chosen_and_rejected(sample) or comparing.two_replies(sample, with_labels=False)
+def _implicit_prompts(preview: Preview) -> Layout | None:
+    layout = comparing.chosen_and_rejected(preview) or comparing.two_replies(preview, with_labels=False)
     if layout is None:
         return None
-    comparing.check_prompt_is_implicit(sample, layout)
+    comparing.check_prompt_is_implicit(preview, layout)
 
     def parse(cells: Cells) -> Parsed:
         parsed = layout.parse(cells)
@@ -90,17 +96,17 @@ def _implicit_prompts(sample: Sample) -> Layout | None:
             raise BadRow("empty prompt", "the prompt is empty, since the two replies begin differently")
         return Parsed(found, None if found else parsed.skipped)
 
-    return replace(layout, kind="prompts", words="the prompts of pairs", parse=parse)
+    return replace(layout, kind="prompts", description="the prompts of pairs", parse=parse)
 
 
 # The first that fits wins.
-_FAMILIES = (
+_RECOGNISERS = (
     labelled.label_file,
     comparing.chosen_and_rejected,
     comparing.reply_columns,
     comparing.two_replies,
     comparing.best_first,
-    comparing.judged_list,
+    comparing.scored_list,
     _one_reply,
     _conversation,
     _reply_list,
@@ -108,28 +114,28 @@ _FAMILIES = (
 )
 
 
-def _has_every_role_told(sample: Sample, layout: Layout) -> bool:
-    told = {role for role, name in sample.mapped.items() if name}
+def _has_every_mapped_role(preview: Preview, layout: Layout) -> bool:
+    given = {role for role, name in preview.mapped.items() if name}
     # Replies with a score each are compared across rows, once they have been read.
-    return told <= layout.roles.keys() | ({"scores", "ranks"} if "completion" in layout.roles else set())
+    return given <= layout.roles.keys() | ({"scores", "ranks"} if "completion" in layout.roles else set())
 
 
 def recognise(source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading, prompts_only: bool) -> Layout:
-    sample = Sample(source, rows, reading)
+    preview = Preview(source, rows, reading)
     if prompts_only:
-        own = None if sample.mapped else labelled.prompts_of_label_file(sample)
-        layout = own or _prompt_alone(sample) or _implicit_prompts(sample)
+        own = None if preview.mapped else labelled.prompts_of_label_file(preview)
+        layout = own or _prompt_alone(preview) or _implicit_prompts(preview)
     else:
-        fitting = (found for family in _FAMILIES if (found := family(sample)))
-        layout = next((found for found in fitting if _has_every_role_told(sample, found)), None)
+        fitting = (found for recogniser in _RECOGNISERS if (found := recogniser(preview)))
+        layout = next((found for found in fitting if _has_every_mapped_role(preview, found)), None)
     if layout is None:
         raise InputError(
-            f"{source} has the columns {listed(sample.names.values())}, which "
+            f"{source} has the columns {listed(preview.names.values())}, which "
             f"{'with these --columns ' if reading.columns else ''}fit no known layout. Say which is which "
             "with --columns: prompt=NAME, alone or with completion=NAME, with chosen=NAME rejected=NAME, or "
             "with reply_a=NAME reply_b=NAME winner=NAME. A table needs a header row."
         )
-    sample.columns.check_single(map(plain, layout.roles.values()))
+    preview.columns.check_single(map(plain, layout.roles.values()))
     if layout.kind == "pairs":
-        comparing.check_prompt_is_implicit(sample, layout)
+        comparing.check_prompt_is_implicit(preview, layout)
     return layout

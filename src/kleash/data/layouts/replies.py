@@ -12,7 +12,7 @@ from kleash.data.layouts.chats import (
     text_or_chat,
     unweighted,
 )
-from kleash.data.layouts.prompts import build_prompt, stated_prompt
+from kleash.data.layouts.prompts import build_prompt, explicit_prompt
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Reply
 
@@ -32,7 +32,7 @@ def as_thumb(value: Any) -> bool | None:
     return _THUMBS.get(plain(value)) if isinstance(value, str) else None
 
 
-def _judged(cells: Cells, replies: tuple[Reply, ...], cut: str | None = None) -> Parsed:
+def _with_thumb(cells: Cells, replies: tuple[Reply, ...], cut: str | None = None) -> Parsed:
     if cells.has("liked"):
         if (value := cells.get("liked")) is None:
             return Parsed(replies, "not labelled")
@@ -59,7 +59,7 @@ def answer(cells: Cells, content: str | Chat, reply: str | Chat) -> Reply:
 
 def parse_reply(cells: Cells) -> Parsed:
     reply = text_or_chat(cells.need("completion"), cells.name("completion"))
-    return _judged(cells, (answer(cells, stated_prompt(cells), reply),))
+    return _with_thumb(cells, (answer(cells, explicit_prompt(cells), reply),))
 
 
 def parse_conversation(cells: Cells) -> Parsed:
@@ -75,8 +75,10 @@ def parse_conversation(cells: Cells) -> Parsed:
     if left_out := unweighted(cells.need("messages")):
         kept = [i for i, turn in enumerate(chat) if i and turn["role"] == "assistant" and i not in left_out]
         return (
-            _judged(cells, tuple(map(reply_at, kept)), cut) if kept else Parsed((reply_at(last),), "weight 0")
+            _with_thumb(cells, tuple(map(reply_at, kept)), cut)
+            if kept
+            else Parsed((reply_at(last),), "weight 0")
         )
     # A thumb is given to the last reply alone.
     whole = last_reply(chat[:last]) is not None and not cells.has("liked")
-    return _judged(cells, (reply_at(last, whole),), cut)
+    return _with_thumb(cells, (reply_at(last, whole),), cut)

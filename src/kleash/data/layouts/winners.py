@@ -44,19 +44,19 @@ class Winners:
     """Reads one file's winner column. Words speak for themselves; numbers only where one reading fits."""
 
     def __init__(
-        self, roles: Mapping[str, str], sample: Iterable[Cells], told: Mapping[Any, Any], source: str
+        self, roles: Mapping[str, str], preview: Iterable[Cells], given: Mapping[Any, Any], source: str
     ) -> None:
         self._column = roles["winner"]
         self._sides = plain(roles["reply_a"]), plain(roles["reply_b"])
-        self._told = {_key(label): _SIDES[side] for label, side in told.items()}
-        self._numbers = {key: side for key, side in self._told.items() if isinstance(key, float)}
+        self._given = {_key(label): _SIDES[side] for label, side in given.items()}
+        self._numbers = {key: side for key, side in self._given.items() if isinstance(key, float)}
         if not self._numbers:
-            labels = [selection(cells.get("winner")) for cells in sample]
+            labels = [selection(cells.get("winner")) for cells in preview]
             seen = {key for label in labels if isinstance(key := _key(label), float)}
             self._numbers = self._convention(seen)
             if seen and not self._numbers:
                 raise self._ambiguous(source, seen)
-        self._assumed = not any(isinstance(key, float) for key in self._told)
+        self._assumed = not any(isinstance(key, float) for key in self._given)
 
     def _convention(self, seen: set[float]) -> dict[float, float | None]:
         ends = self._sides[0][-1], self._sides[1][-1]
@@ -90,8 +90,8 @@ class Winners:
         if is_blank(label) or (isinstance(label, list) and not label):
             return None
         key = _key(label)
-        if key in self._told:
-            return self._told[key]
+        if key in self._given:
+            return self._given[key]
         if isinstance(key, float):
             return self._number(key, cells)
         if isinstance(label, str):
@@ -136,7 +136,7 @@ class Winners:
         )
 
 
-def stated_probability(cells: Cells) -> float | None:
+def probability_column(cells: Cells) -> float | None:
     probability = cells.number("probability")
     if probability is not None and not 0 <= probability <= 1:
         raise BadRow("bad probability", f'"{cells.name("probability")}" is {probability:g}; expected 0 to 1')

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from kleash.data.limits import HEADER_ROWS, MAX_COLUMNS, MAX_ROW_CHARACTERS
-from kleash.data.sources.source import Source
+from kleash.data.sources.row_source import RowSource
 from kleash.data.sources.tables import Header, find_header, table_rows
 from kleash.data.sources.text import TextFile
 from kleash.errors import InputError
@@ -16,7 +16,7 @@ _FORMATS = {",": "CSV", "\t": "TSV", ";": "CSV with semicolons", "|": "CSV with 
 _NO_SEPARATOR = "\x1f"
 
 
-def open_delimited(file: TextFile, mapping: Mapping[str, Any]) -> Source:
+def open_delimited(file: TextFile, mapping: Mapping[str, Any]) -> RowSource:
     """The separator is the one that gives the best header."""
     headers = {separator: header_under(file, separator, mapping) for separator in _FORMATS}
     separator = max(headers, key=lambda one: _fit(headers[one]))
@@ -32,7 +32,7 @@ def open_delimited(file: TextFile, mapping: Mapping[str, Any]) -> Source:
         options["delimiter"] = _NO_SEPARATOR
     elif separator == "\t" and _quotes_are_text(file, header):
         options["quoting"] = csv.QUOTE_NONE
-    return Source(format, lambda: table_rows(_grid(file, header, options), header), notes=header.notes)
+    return RowSource(format, lambda: table_rows(_grid(file, header, options), header), notes=header.notes)
 
 
 def _fit(header: Header) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from kleash.data.columns import count_known
 from kleash.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, BadRow, too_deep
-from kleash.data.sources.source import Numbered, Source
+from kleash.data.sources.row_source import NumberedRows, RowSource
 from kleash.data.sources.text import TextFile, too_long
 from kleash.errors import InputError
 
@@ -21,14 +21,14 @@ _ARRAY_START = re.compile(_FILLER.pattern + r'\[(?!\s*\{\s*"(?:role|content|from
 _CHUNK = 1 << 18
 
 
-def open_json(file: TextFile, named_as_lines: bool, mapping: Mapping[str, Any]) -> Source:
+def open_json(file: TextFile, named_as_lines: bool, mapping: Mapping[str, Any]) -> RowSource:
     with file.open() as text:
         # An array may be one line of any length, which is not read just to learn that it is an array.
         is_array = _ARRAY_START.match(text.read(4096))
     lines = (line for line in file.lines() if not _FILLER.fullmatch(line))
     if not is_array and _is_one_a_line(list(islice(lines, 2)), named_as_lines):
-        return Source("JSONL", lambda: _lines(file))
-    return Source("JSON", lambda: enumerate(_values(file, mapping), 1))
+        return RowSource("JSONL", lambda: _lines(file))
+    return RowSource("JSON", lambda: enumerate(_values(file, mapping), 1))
 
 
 def _is_one_a_line(start: list[str], named_as_lines: bool) -> bool:
@@ -54,7 +54,7 @@ def _parse(line: str) -> Any:
     return BadRow("not valid JSON", f"it is not valid JSON ({problem})", line.rstrip("\n"))
 
 
-def _lines(file: TextFile) -> Numbered:
+def _lines(file: TextFile) -> NumberedRows:
     for number, line in enumerate(file.lines(), 1):
         if not _FILLER.fullmatch(line):
             yield number, _parse(line)

@@ -7,11 +7,11 @@ from typing import Any
 
 from kleash.data.columns import listed
 from kleash.data.sources.json_files import rows_of
-from kleash.data.sources.source import Source
+from kleash.data.sources.row_source import RowSource
 from kleash.errors import InputError, brief
 
 
-def open_object(rows: Any, name: str, mapping: Mapping[str, Any]) -> Source:
+def open_object(rows: Any, name: str, mapping: Mapping[str, Any]) -> RowSource:
     if type(rows).__module__.startswith("datasets."):
         return _dataset(rows, name, split=None)
     # Iterating over any of these tables would give its columns.
@@ -25,11 +25,11 @@ def open_object(rows: Any, name: str, mapping: Mapping[str, Any]) -> Source:
         rows = rows_of(rows, mapping)
     if not isinstance(rows, Iterable) or isinstance(rows, bytes | set | frozenset):
         raise InputError(f"{name} is a {type(rows).__name__}. Give a path, a list of rows or a dataset.")
-    every = _Replayed(rows) if isinstance(rows, Iterator) else rows
-    return Source("Python rows", lambda: enumerate(every, 1))
+    every = _CachedIterator(rows) if isinstance(rows, Iterator) else rows
+    return RowSource("Python rows", lambda: enumerate(every, 1))
 
 
-class _Replayed:
+class _CachedIterator:
     """A generator gives each row once, and commands make several passes. So what it has given is kept."""
 
     def __init__(self, rows: Iterator[Any]) -> None:
@@ -45,7 +45,7 @@ class _Replayed:
             yield self._given[index]
 
 
-def _dataset(dataset: Any, name: str, split: str | None) -> Source:
+def _dataset(dataset: Any, name: str, split: str | None) -> RowSource:
     format = "Hugging Face dataset"
     notes: tuple[str, ...] = ()
     if isinstance(dataset, Mapping):
@@ -61,10 +61,10 @@ def _dataset(dataset: Any, name: str, split: str | None) -> Source:
     elif split is not None:
         raise InputError(f'{name} has no splits. Leave out "#{split}".')
     rows = dataset.with_format(None)
-    return Source(format, lambda: enumerate(rows, 1), notes)
+    return RowSource(format, lambda: enumerate(rows, 1), notes)
 
 
-def open_dataset(location: Path | str, split: str | None) -> Source:
+def open_dataset(location: Path | str, split: str | None) -> RowSource:
     """A folder from `save_to_disk`, or a name on the hub."""
     what = (
         "is a saved dataset" if isinstance(location, Path) else "is not a file. If it is a dataset on the hub"

@@ -11,7 +11,7 @@ from kleash.data.sources.binary import open_parquet, open_workbook
 from kleash.data.sources.delimited import header_under, open_delimited
 from kleash.data.sources.json_files import open_json
 from kleash.data.sources.objects import open_dataset, open_object
-from kleash.data.sources.source import Numbered, Source
+from kleash.data.sources.row_source import NumberedRows, RowSource
 from kleash.data.sources.text import TextFile, open_bytes, open_text
 from kleash.errors import InputError, brief
 from kleash.settings.base import DataSource
@@ -32,7 +32,7 @@ _OTHER_FILES = {
 }
 
 
-def open_source(source: DataSource, reading: Reading, name: str) -> tuple[str, Source]:
+def open_source(source: DataSource, reading: Reading, name: str) -> tuple[str, RowSource]:
     """The source, and what to call it."""
     if not isinstance(source, str | os.PathLike):
         return name, open_object(source, name, reading.columns)
@@ -76,7 +76,7 @@ def _missing(path: Path) -> InputError:
     return InputError(f"{path}: there is no such file. {cure}")
 
 
-def _open_file(path: Path, part: str | None, reading: Reading) -> Source:
+def _open_file(path: Path, part: str | None, reading: Reading) -> RowSource:
     with open_bytes(path) as file:
         start = file.read(64)
     for magic, problem in _OTHER_FILES.items():
@@ -96,7 +96,7 @@ def _open_file(path: Path, part: str | None, reading: Reading) -> Source:
     return replace(source, notes=text.notes + source.notes)
 
 
-def _open_text(file: TextFile, suffix: str, reading: Reading) -> Source:
+def _open_text(file: TextFile, suffix: str, reading: Reading) -> RowSource:
     with file.open() as text:
         start = text.read(4096)
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(start):
@@ -106,10 +106,10 @@ def _open_text(file: TextFile, suffix: str, reading: Reading) -> Source:
         # Excel saves a single column with no tab at all.
         is_one_column = header.index == 0 and list(map(plain, header.cells)) in (["prompt"], ["prompts"])
         if not is_one_column and not (header.known and len(header.cells) > 1):
-            return Source("text, a row on each line", lambda: _lines(file))
+            return RowSource("text, a row on each line", lambda: _lines(file))
     return open_delimited(file, reading.columns)
 
 
-def _lines(file: TextFile) -> Numbered:
+def _lines(file: TextFile) -> NumberedRows:
     # Space at the end of a line cannot be seen, and would change how a model continues the prompt.
     return ((number, line.rstrip()) for number, line in enumerate(file.lines(), 1) if line.strip())

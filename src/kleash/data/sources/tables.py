@@ -7,7 +7,7 @@ from typing import Any
 
 from kleash.data.columns import count_known
 from kleash.data.limits import MAX_COLUMNS, BadRow
-from kleash.data.sources.source import Numbered
+from kleash.data.sources.row_source import NumberedRows
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _names(header: Header) -> list[str]:
     return list(names)
 
 
-def table_rows(grid: Iterable[Sequence[Any]], header: Header) -> Numbered:
+def table_rows(grid: Iterable[Sequence[Any]], header: Header) -> NumberedRows:
     names = _names(header)
     unnamed = [name for name, cell in zip(names, header.cells, strict=True) if _is_blank(cell)]
     for number, cells in islice(enumerate(grid, 1), header.index + 1, None):

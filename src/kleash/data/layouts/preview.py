@@ -5,14 +5,14 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from kleash.data.columns import Columns, plain, series
-from kleash.data.layouts.cells import Cells, Kind, Layout, Parsed, decoded, is_blank
+from kleash.data.layouts.cells import Cells, Layout, Parsed, RecordKind, decoded, is_blank
 from kleash.data.limits import BadRow
 from kleash.settings.reading import Comparisons, Reading
 
 # The column, if any, that has each role, as `plain` spells it.
 Roles: TypeAlias = dict[str, str | None]
 
-_VALUES_LOOKED_AT = 100
+_VALUES_TESTED = 100
 # Beside a conversation, a column with one of these names is something else.
 _VAGUE_NAMES = ("context", "history", "text", "user", "input")
 
@@ -29,7 +29,7 @@ def _is_list_of_objects(value: Any) -> bool:
     return is_list(value) and all(isinstance(decoded(item), Mapping) for item in decoded(value))
 
 
-class Sample:
+class Preview:
     def __init__(self, source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading) -> None:
         self.source, self.rows = source, rows
         self.winners = reading.winners if isinstance(reading, Comparisons) else {}
@@ -39,29 +39,31 @@ class Sample:
         for key, value in (cell for row in rows for cell in row.items()):
             if not is_blank(value):
                 self._filled.setdefault(plain(key), []).append(value)
-        self.asking = self._asking()
-        self.has_prompt = bool(self.asking["prompt"] or self.asking["messages"])
+        self.prompt_roles = self._prompt_roles()
+        self.has_prompt = bool(self.prompt_roles["prompt"] or self.prompt_roles["messages"])
 
     def mostly(self, name: str | None, test: Callable[[Any], object]) -> bool:
         """Whether most of a column's filled cells pass a test."""
-        values = self._filled.get(name, [])[:_VALUES_LOOKED_AT]
+        values = self._filled.get(name, [])[:_VALUES_TESTED]
         passed = 0
         for value in values:
             with suppress(BadRow):
                 passed += bool(test(value))
         return passed > len(values) / 2
 
-    def shaped(self, role: str, test: Callable[[Any], object], or_blank: bool = False) -> str | None:
+    def find_matching(self, role: str, test: Callable[[Any], object], or_blank: bool = False) -> str | None:
         """A column with a role's name has that role only if its values suit, or the user says so."""
         name = self.find(role)
         if name is None or role in self.mapped or (or_blank and name not in self._filled):
             return name
         return name if self.mostly(name, test) else None
 
-    def _asking(self) -> Roles:
+    def _prompt_roles(self) -> Roles:
         """The columns that make up the prompt."""
-        messages = "messages" if self.find("messages") == "messages" else self.shaped("messages", is_list)
-        history = self.shaped("history", is_list, or_blank=True)
+        messages = (
+            "messages" if self.find("messages") == "messages" else self.find_matching("messages", is_list)
+        )
+        history = self.find_matching("history", is_list, or_blank=True)
         prompt = self.find("prompt", [history])
         if messages and "prompt" not in self.mapped and (prompt in _VAGUE_NAMES or "messages" in self.mapped):
             prompt = None
@@ -72,7 +74,7 @@ class Sample:
             "input": self.find("input", [prompt]) if takes_input else None,
             "system": self.find("system"),
             "history": history,
-            "tools": self.shaped("tools", _is_list_of_objects, or_blank=True),
+            "tools": self.find_matching("tools", _is_list_of_objects, or_blank=True),
         }
 
     def sides(self) -> Roles:
@@ -84,11 +86,13 @@ class Sample:
 
     def lists_turns(self) -> bool:
         """Whether the prompt and both replies are lists of turns, as Chatbot Arena's are."""
-        names = [self.asking["prompt"], *self.sides().values()]
+        names = [self.prompt_roles["prompt"], *self.sides().values()]
         return all(self.mostly(name, is_list_of_texts) for name in names)
 
-    def spelled(self, roles: Roles) -> dict[str, str]:
-        return {role: self.names[name] for role, name in {**self.asking, **roles}.items() if name}
+    def column_names(self, roles: Roles) -> dict[str, str]:
+        return {role: self.names[name] for role, name in {**self.prompt_roles, **roles}.items() if name}
 
-    def layout(self, kind: Kind, words: str, roles: Roles, parse: Callable[[Cells], Parsed]) -> Layout:
-        return Layout(kind, words, self.spelled(roles), parse)
+    def layout(
+        self, kind: RecordKind, description: str, roles: Roles, parse: Callable[[Cells], Parsed]
+    ) -> Layout:
+        return Layout(kind, description, self.column_names(roles), parse)

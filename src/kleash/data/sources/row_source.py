@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 # A row's number as an editor or a spreadsheet shows it, and the row, or the BadRow that it is.
-Numbered: TypeAlias = Iterator[tuple[int, Any]]
+NumberedRows: TypeAlias = Iterator[tuple[int, Any]]
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     format: str
-    """In words: "CSV with semicolons"."""
-    rows: Callable[[], Numbered]
+    """For people to read: "CSV with semicolons"."""
+    rows: Callable[[], NumberedRows]
     """Starts a pass over the rows."""
     notes: tuple[str, ...] = ()
     """What was assumed or passed over in order to read it."""
