@@ -1,5 +1,6 @@
 """Files as people save them, damaged files, limits, and sources that are not files."""
 
+import csv
 import gzip
 import itertools
 import json
@@ -8,10 +9,13 @@ import zipfile
 
 import openpyxl
 import pyarrow
+import pyarrow.parquet
 import pytest
 
+from kleash.data import limits
+from kleash.data.layouts import nested
 from kleash.data.reader import read_comparisons, read_prompts, read_replies
-from kleash.data.sources import binary, json_files, text
+from kleash.data.sources import binary, delimited, json_files, tables, text
 from kleash.data.stream import open_rows
 from kleash.errors import InputError
 from kleash.settings.base import validated
@@ -102,23 +106,41 @@ def test_chats_in_cells_as_json_or_as_pandas_writes_them(save):
     ("words", "encoding"),
     [
         ("Привет, как дела", "cp1251"),
-        ("こんにちは世界", "shift_jis"),
+        ("こんにちは世界", "cp932"),
         ("zażółć gęślą", "cp1250"),
-        ("it’s café", "mac_roman"),
+        ("Proč je nebe modré?", "cp1250"),
+        ("Grüße, it’s déjà 5 €", "cp1252"),
     ],
 )
-def test_an_old_encoding_is_asked_for_and_not_guessed(save, words, encoding):
-    path = save("p.txt", f"plain\n{words}\n".encode(encoding))
-    with pytest.raises(InputError, match=r"line 2: .*--encoding"):
-        texts(path)
-    assert texts(path, encoding=encoding) == ["plain", words]
-    assert texts(save("unicode.txt", words), encoding=encoding) == [words]
+def test_a_legacy_encoding_is_detected_and_named(save, words, encoding):
+    read = read_prompts(save("p.txt", f"plain\n{words}\n".encode(encoding)), PLAIN)
+    assert [prompt.text for prompt in read.records] == ["plain", words]
+    assert f'read as {encoding}, as in "{words[:3]}' in read.summary()
 
 
-def test_western_text_is_read_with_a_note(save):
-    read = read_prompts(save("p.txt", "Grüße, it’s déjà 5 €".encode("cp1252")), PLAIN)
-    assert read.records[0].content == "Grüße, it’s déjà 5 €"
-    assert "read as cp1252" in read.summary()
+def test_a_named_encoding_applies_only_to_files_that_are_not_unicode(save):
+    for saved_as in ("mac_roman", "utf-8", "utf-16"):
+        assert texts(save("p.txt", "it’s café".encode(saved_as)), encoding="mac_roman") == ["it’s café"]
+
+
+@pytest.mark.parametrize(
+    ("words", "count", "encoding"),
+    [
+        ("Is this naïve?", 1, "cp1252"),
+        ("a café", 1, "cp1252"),
+        ("a café", 1, "utf-8"),
+        ("Почему небо голубое?", 50, "cp1251"),
+    ],
+)
+@pytest.mark.parametrize("name", ["p.txt", "p.json"])
+def test_accents_far_into_a_large_file_are_read(save, words, count, encoding, name):
+    rows = ["Tell me what the weather will be like in the morning." * 20] * 1200 + [words] * count
+    saved = "\n".join(rows) if name == "p.txt" else json.dumps(rows, ensure_ascii=False)
+    assert texts(save(name, saved.encode(encoding)))[-count - 1 :] == rows[-count - 1 :]
+
+
+def test_control_characters_do_not_make_text_binary(save):
+    assert texts(save("p.txt", "a \x1b[1mb\x1b[0m\n")) == ["a \x1b[1mb\x1b[0m"]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +208,37 @@ def test_a_row_past_the_size_limit_is_refused(save, monkeypatch, name, shape):
     assert texts(save(name, shape % ("a" * 400_000))) == ["a" * 400_000]
     with pytest.raises(InputError, match="at most 500,000 characters"):
         texts(save(name, shape % ("a" * 600_000)))
+
+
+@pytest.mark.parametrize("name", ["p.csv", "p.tsv", "p.jsonl", "p.json", "p.xlsx", "p.parquet", "in memory"])
+@pytest.mark.parametrize(
+    ("limit", "row", "message"),
+    [
+        ("MAX_COLUMNS", {f"c{number}": "a" for number in range(60)}, "more than 50 (columns|cells)"),
+        ("MAX_ROW_CHARACTERS", {"x": "a\n" * 15, "y": "b\n" * 15}, "at most 50 characters"),
+    ],
+    ids=["columns", "characters"],
+)
+def test_a_limit_holds_in_every_format(tmp_path, monkeypatch, name, limit, row, message):
+    for module in (limits, delimited, tables, nested):
+        monkeypatch.setattr(module, limit, 50, raising=False)
+    row, path = {"prompt": "p", **row}, tmp_path / name
+    if path.suffix in (".csv", ".tsv"):
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, delimiter="," if name == "p.csv" else "\t").writerows([row, row.values()])
+    elif name == "p.xlsx":
+        workbook(path, data=[list(row), list(row.values())])
+    elif name == "p.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
+    else:
+        path.write_text(json.dumps(row if name == "p.jsonl" else [row]), encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        texts([row] if name == "in memory" else path)
+
+
+def test_the_header_search_stops_at_the_limit_on_columns(save):
+    file = text.open_text(save("p.csv", "a," * 100_000), None)
+    assert len(delimited.header_under(file, ",", {}).cells) == limits.MAX_COLUMNS + 1
 
 
 def test_a_list_past_its_limit_is_refused():

@@ -25,9 +25,23 @@ def too_deep() -> BadRow:
     return BadRow("nested too deeply", f"it is nested more than {MAX_DEPTH} levels deep")
 
 
-def check_depth(value: Any, depth: int = 1) -> None:
+def too_wide() -> BadRow:
+    return BadRow("too many cells", f"it has more than {MAX_COLUMNS:,} cells")
+
+
+def check_size(value: Any) -> None:
+    """The limits on nesting and on characters, for an object or a list from any format."""
+    if _count_characters(value, 1) > MAX_ROW_CHARACTERS:
+        raise BadRow("too long", f"one row may hold at most {MAX_ROW_CHARACTERS:,} characters")
+
+
+def _count_characters(value: Any, depth: int) -> int:
     if depth > MAX_DEPTH:
         raise too_deep()
+    total = 0
     for item in value.values() if isinstance(value, dict) else value:
-        if isinstance(item, (dict, list, tuple)):
-            check_depth(item, depth + 1)
+        if isinstance(item, str):
+            total += len(item)
+        elif isinstance(item, (dict, list, tuple)):
+            total += _count_characters(item, depth + 1)
+    return total

@@ -17,7 +17,7 @@ class Reading:
     columns: Annotated[dict[str, Any], Flag("ROLE=NAME")] = field(default_factory=dict)
     """What columns with other names hold, such as prompt=topic chosen=good rejected=bad."""
     encoding: str | None = None
-    """The encoding of text files that are not Unicode, such as cp1251."""
+    """The encoding of text files that are not Unicode, such as cp1251. By default it is detected."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from kleash.data.columns import plain
-from kleash.data.limits import BadRow, check_depth
+from kleash.data.limits import BadRow, check_size
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.terminal import excerpt
 
@@ -127,7 +127,7 @@ def decoded(value: Any) -> Any:
         found = _python_literal(value)
     if not isinstance(found, list | dict):
         return value
-    check_depth(found)
+    check_size(found)
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from kleash.data.columns import plain
 from kleash.data.layouts.cells import decoded, shown
 from kleash.data.layouts.labelled import is_pair_row
-from kleash.data.limits import BadRow, check_depth
+from kleash.data.limits import MAX_COLUMNS, BadRow, check_size, too_wide
 
 Flat = Mapping[Any, Any]
 
@@ -22,7 +22,9 @@ def flatten(raw: Any, chat_column: str) -> list[Flat]:
         if not isinstance(raw, list | tuple):
             raise BadRow("not a row", f"it is {shown(raw)}; expected text, a list of messages or an object")
         raw = {chat_column: raw}
-    check_depth(raw if isinstance(raw, dict) else dict(raw))
+    if len(raw) > MAX_COLUMNS:
+        raise too_wide()
+    check_size(raw if isinstance(raw, dict) else dict(raw))
     if is_pair_row(raw):
         return [raw]
     names = {plain(name): name for name in raw}

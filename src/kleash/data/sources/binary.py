@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from kleash.data.columns import listed
 from kleash.data.limits import HEADER_ROWS, MAX_UNPACKED_BYTES
 from kleash.data.sources.row_source import NumberedRows, RowSource
-from kleash.data.sources.tables import find_header, table_rows
+from kleash.data.sources.tables import check_columns, find_header, table_rows
 from kleash.data.sources.text import open_bytes
 from kleash.errors import InputError, brief
 
@@ -53,6 +53,7 @@ def open_parquet(path: Path) -> RowSource:
     def rows() -> NumberedRows:
         with _seekable(path, "Parquet file") as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            check_columns(path, len(table.schema_arrow))
             batches = table.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
             yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
 
@@ -107,6 +108,7 @@ def open_workbook(path: Path, sheet: str | None, mapping: Mapping[str, Any]) -> 
     if len(titles) > 1 and headers[titles[0]].known:
         raise InputError(f'{path} has data on the sheets {listed(titles)}. Name one: "{path}#{titles[0]}".')
     title, header = titles[0], headers[titles[0]]
+    check_columns(path, len(header.cells))
 
     def rows() -> NumberedRows:
         with _workbook(path) as book:

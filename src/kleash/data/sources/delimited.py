@@ -8,7 +8,7 @@ from typing import Any
 
 from kleash.data.limits import HEADER_ROWS, MAX_COLUMNS, MAX_ROW_CHARACTERS
 from kleash.data.sources.row_source import RowSource
-from kleash.data.sources.tables import Header, find_header, table_rows
+from kleash.data.sources.tables import Header, check_columns, find_header, table_rows
 from kleash.data.sources.text import TextFile
 from kleash.errors import InputError
 
@@ -21,8 +21,7 @@ def open_delimited(file: TextFile, mapping: Mapping[str, Any]) -> RowSource:
     headers = {separator: header_under(file, separator, mapping) for separator in _FORMATS}
     separator = max(headers, key=lambda one: _fit(headers[one]))
     header, format = headers[separator], _FORMATS[separator]
-    if len(header.cells) > MAX_COLUMNS:
-        raise InputError(f"{file.path} has more than {MAX_COLUMNS:,} columns. Keep those that you need.")
+    check_columns(file.path, len(header.cells))
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
     if spaced:
@@ -58,7 +57,9 @@ def _top(file: TextFile, **options: Any) -> list[list[str]]:
     # A wrong separator may fail at any row. The right one's failure is reported when the rows are read.
     with suppress(csv.Error):
         for cells in islice(_reader(file, **options), HEADER_ROWS):
-            top.append(cells)
+            top.append(cells[: MAX_COLUMNS + 1])
+            if len(cells) > MAX_COLUMNS:  # The cells that are kept show that it is over the limit.
+                break
     return top
 
 

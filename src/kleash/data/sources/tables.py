@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from kleash.data.columns import count_known
-from kleash.data.limits import MAX_COLUMNS, BadRow
+from kleash.data.limits import MAX_COLUMNS, BadRow, too_wide
 from kleash.data.sources.row_source import NumberedRows
+from kleash.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Header:
     @property
     def width(self) -> int:
         return _filled(self.cells)
+
+
+def check_columns(path: Path, count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{path} has more than {MAX_COLUMNS:,} columns. Keep those that you need.")
 
 
 def _is_blank(cell: Any) -> bool:
@@ -69,10 +76,10 @@ def table_rows(grid: Iterable[Sequence[Any]], header: Header) -> NumberedRows:
     names = _names(header)
     unnamed = [name for name, cell in zip(names, header.cells, strict=True) if _is_blank(cell)]
     for number, cells in islice(enumerate(grid, 1), header.index + 1, None):
-        if all(map(_is_blank, cells)) or _is_fence(cells):
-            continue
         if len(cells) > MAX_COLUMNS:
-            yield number, BadRow("too many cells", f"it has more than {MAX_COLUMNS:,} cells")
+            yield number, too_wide()
+        elif all(map(_is_blank, cells)) or _is_fence(cells):
+            continue
         elif len(cells) > len(names) and _filled(cells[len(names) :]):
             detail = f"it has {len(cells)} cells under a header of {len(names)}"
             cure = "a text that holds the separator must be in double quotes"

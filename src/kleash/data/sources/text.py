@@ -6,27 +6,20 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
+
+import chardet
 
 from kleash.data.limits import MAX_ROW_CHARACTERS
 from kleash.errors import InputError, brief
 
-_CHUNK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What Western European text does not hold: other characters, runs of accents, a capital inside a word.
-_NOT_WESTERN = re.compile(
-    "[^\x00-\x7fÀ-ÏÑ-ÖØ-Üß-ïñ-öø-üÿœŒ€£¥¢‘’“”„–—…•«»¡¿°ºª§©®™·×÷±µ²½¼´\xa0\xad]"
-    "|[À-ÖØ-öø-ÿ]{3}|[a-z][À-ÖØ-Þ]|[À-ÖØ-öø-ÿ][¡¿°§©®·×÷±µ²½¼¢£¥]|[¡¿°§©®·×÷±µ²½¼¢£¥][À-ÖØ-öø-ÿ]{2}"
-    "|[A-Za-z][„•¿¡±][A-Za-z]"
-)
+_CHUNK_BYTES = 1 << 16
+_PIECE_BYTES = 1024
+_EVIDENCE_BYTES = 1 << 18
 
 
 @contextmanager
@@ -58,11 +51,22 @@ class TextFile:
         with open_bytes(self.path) as file, io.TextIOWrapper(file, encoding=encoding) as text:
             try:
                 yield text
-            except UnicodeError as error:
+            except UnicodeError:
                 raise InputError(
-                    f"{self.path} is not {self.encoding} text throughout ({brief(error)}). "
-                    "Save it as UTF-8, or name its encoding with --encoding."
+                    f"{self._undecodable_place()}: a byte is not {self.encoding}. The file is cut short, "
+                    "mixes encodings or has another one. Retype that line, save the file as UTF-8, or name "
+                    "its encoding with --encoding."
                 ) from None
+
+    def _undecodable_place(self) -> str:
+        with open_bytes(self.path) as file, suppress(UnicodeError):
+            text, line = io.TextIOWrapper(file, self.encoding, errors="surrogateescape"), 1
+            while chunk := text.read(_CHUNK_BYTES):
+                if escaped := re.search("[\udc80-\udcff]", chunk):
+                    line += chunk.count("\n", 0, escaped.start())
+                    return f"{self.path}, line {line}"
+                line += chunk.count("\n")
+        return str(self.path)
 
     def lines(self) -> Iterator[str]:
         with self.open() as text:
@@ -81,64 +85,45 @@ def too_long(path: Path, line: int) -> InputError:
 
 
 def open_text(path: Path, encoding: str | None) -> TextFile:
-    """Find the encoding. Unicode shows itself, so `encoding` is only for files that are not Unicode."""
-    with open_bytes(path) as file:
-        start = file.read(4096)
-    for mark, marked in _MARKS.items():
-        if start.startswith(mark):
-            return TextFile(path, marked)
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if even + odd > len(start) / 16:
-        if encoding is None and min(even, odd) > max(even, odd) / 8:
-            raise InputError(f"{path} is not text. Give JSONL, JSON, CSV, TSV, txt, xlsx or Parquet.")
-        return TextFile(path, encoding or ("utf-16-be" if even > odd else "utf-16-le"))
-    stray = _first_stray_byte(path)
-    if stray is None:
+    """Detect the encoding. `encoding` applies only to files that are not Unicode."""
+    evidence = _evidence(path)
+    era = chardet.EncodingEra.MODERN_WEB
+    detected = chardet.detect(evidence, encoding_era=era, max_bytes=_EVIDENCE_BYTES)["encoding"]
+    if detected is None and encoding is None and b"\0" in evidence:
+        raise InputError(f"{path} is not text. Give JSONL, JSON, CSV, TSV, txt, xlsx or Parquet.")
+    name = codecs.lookup(detected or encoding or "utf-8").name
+    if name in ("ascii", "utf-8", "utf-8-sig"):
         return TextFile(path, "utf-8")
-    return TextFile(path, encoding) if encoding else _legacy(path, *stray)
+    if name.startswith("utf"):
+        return TextFile(path, name, (f"read as {name}",))
+    if encoding is not None:
+        return TextFile(path, encoding)
+    if _is_damaged_utf8(evidence):
+        return TextFile(path, "utf-8")  # Reading it stops at the damaged line, and names it.
+    example = re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", evidence.decode(name, "replace"))
+    shown = f', as in "{example[0]}"' if example else ""
+    return TextFile(path, name, (f"not UTF-8, so read as {name}{shown} (--encoding names another)",))
 
 
-def _first_stray_byte(path: Path) -> tuple[int, bytes, bool] | None:
-    """Its line, the bytes around it, and whether UTF-8 beyond ASCII came first. None if all is UTF-8."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    line, beyond_ascii = 1, False
+def _evidence(path: Path) -> bytes:
+    """The start of the file, and its later lines that are not plain ASCII, wherever they are.
+
+    chardet scores only the start of what it is given, and a large file should not be held in memory.
+    """
     with open_bytes(path) as file:
-        since_line_end = 0
-        while True:
-            chunk = file.read(_CHUNK)
-            try:
-                decoder.decode(chunk, final=not chunk)
-            except UnicodeDecodeError as error:
-                before = error.object[: error.start]
-                return line + before.count(b"\n"), error.object, beyond_ascii
-            since_line_end = 0 if b"\n" in chunk else since_line_end + len(chunk)
-            # A file with no line ends may be endless: whoever reads it meets any stray byte, or a limit.
-            if not chunk or since_line_end > MAX_ROW_CHARACTERS:
-                return None
-            line += chunk.count(b"\n")
-            beyond_ascii = beyond_ascii or not chunk.isascii()
+        evidence, line_length = file.read(_PIECE_BYTES), 0
+        # A file with no line ends may be endless. Whoever reads it meets the limit on a row.
+        while len(evidence) <= _EVIDENCE_BYTES and line_length <= MAX_ROW_CHARACTERS:
+            if not (chunk := file.read(_CHUNK_BYTES)):
+                break
+            line_length = 0 if b"\n" in chunk else line_length + len(chunk)
+            if not chunk.isascii():
+                pieces = iter(partial(io.BytesIO(chunk).readline, _PIECE_BYTES), b"")
+                evidence += b"".join(piece for piece in pieces if not piece.isascii() or b"\0" in piece)
+    return evidence
 
 
-def _legacy(path: Path, line: int, sample: bytes, after_utf8: bool) -> TextFile:
-    """Old encodings cannot be told apart with certainty, so only plainly Western text is taken unasked."""
-    beyond_ascii = re.findall("[^\x00-\x7f]", sample.decode("utf-8", "replace"))
-    if after_utf8 or beyond_ascii.count("\ufffd") <= len(beyond_ascii) / 2 or _ends_mid_character(sample):
-        raise InputError(
-            f"{path}, line {line}: a byte is not UTF-8, though the rest seems to be. The file is cut short "
-            "or mixes encodings. Retype that line, or name the file's encoding with --encoding."
-        )
-    if not _NOT_WESTERN.search(sample.decode("cp1252", "replace")):
-        return TextFile(path, "cp1252", ("not UTF-8, so read as cp1252 (--encoding names another)",))
-    import charset_normalizer
-
-    guess = charset_normalizer.from_bytes(sample).best()
-    hint = f" It may be {guess.encoding}." if guess else ""
-    raise InputError(
-        f"{path}, line {line}: the text is not UTF-8.{hint} "
-        'Save it as UTF-8 ("CSV UTF-8" in Excel), or name its encoding with --encoding.'
-    )
-
-
-def _ends_mid_character(sample: bytes) -> bool:
-    # Only the end of the file is left over when the decoder is told that nothing more will come.
-    return 1 < len(sample) < 4 and sample[0] >= 0xE0 and all(0x80 <= byte < 0xC0 for byte in sample[1:])
+def _is_damaged_utf8(evidence: bytes) -> bool:
+    """Most non-ASCII characters are valid UTF-8, and any other encoding would garble them all."""
+    text = evidence.decode("utf-8", "replace")
+    return 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
