@@ -9,6 +9,17 @@ from typing import Any
 from kleash.errors import InputError, suggest
 from kleash.terminal import excerpt
 
+# The columns of a table with one message in each row, and the names that each goes by.
+MESSAGE_ROLES = {
+    "role": ("role", "from", "speaker", "sender", "author"),
+    "content": ("content", "text", "value", "message", "utterance"),
+    "conversation_id": tuple(
+        f"{stem}id" for stem in ("conversation", "conv", "dialogue", "dialog", "chat", "thread", "session")
+    )
+    + ("conversation", "thread", "session"),
+    "message_id": ("messageid", "id"),
+    "parent_id": ("parentid", "parentmessageid", "parent"),
+}
 # The names that each role goes by, the most telling first, as `plain` spells them.
 _NAMES = {
     "prompt": "prompt instruction question query problem input prompttext userprompt usermessage userinput "
@@ -21,9 +32,11 @@ _NAMES = {
     "completion": "completion response output reply answer assistant generation solution target",
     "liked": "ktotag liked thumbsup thumbs label",
     "chosen": "chosen preferredoutput responsej chosenresponse responsechosen textchosen chosentext "
-    "chosenreply chosenanswer preferredresponse accepted preferred",
+    "chosenreply chosenanswer preferredresponse accepted preferred "
+    "chosenmessages chosenconversation chosencompletion chosenoutput",
     "rejected": "rejected nonpreferredoutput responsek rejectedresponse responserejected textrejected "
-    "rejectedtext rejectedreply rejectedanswer nonpreferredresponse nonpreferred dispreferred",
+    "rejectedtext rejectedreply rejectedanswer nonpreferredresponse nonpreferred dispreferred "
+    "rejectedmessages rejectedconversation rejectedcompletion rejectedoutput",
     "reply_a": "left first",
     "reply_b": "right second",
     "winner": "winner preference preferred betterresponseid better best choice vote selected verdict "
@@ -37,6 +50,7 @@ _NAMES = {
     "scores": "scores ratings rewards score rating reward",
     "ranks": "ranks rank",
     "order": "order",
+    **dict.fromkeys(MESSAGE_ROLES, ""),
 }
 ROLES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 
@@ -64,6 +78,12 @@ def plain(name: Any) -> str:
     return re.sub(r"[\W_]+", "", folded) or folded.strip()
 
 
+@functools.lru_cache(maxsize=256)
+def split_path(path: str) -> tuple[str, ...]:
+    """The steps of a nested column path: `summaries.0.text`, or `summaries[0].text`."""
+    return tuple(filter(None, re.split(r"[.\[\]]", path)))
+
+
 def series(names: Iterable[str], kind: str) -> dict[str, str]:
     """Columns that differ only in a letter or number, such as reply_a and reply_b, by that letter."""
     groups: dict[str, dict[str, str]] = {}
@@ -80,7 +100,9 @@ def series(names: Iterable[str], kind: str) -> dict[str, str]:
 def count_known(cells: Iterable[Any], mapping: Mapping[str, Any]) -> int:
     """How many of a row's cells are names of columns that mean something, if they could be a header."""
     names = {plain(cell) for cell in cells if isinstance(cell, str) and 0 < len(cell) < 200}
-    mapped = names & {plain(name) for name in mapping.values()}
+    mapped = names & {plain(name) for path in mapping.values() for name in (path, *split_path(str(path))[:1])}
+    if all(names.intersection(MESSAGE_ROLES[role]) for role in ("role", "content")):
+        mapped |= names.intersection((*MESSAGE_ROLES["role"], *MESSAGE_ROLES["content"]))
     sides = set(series(names, "reply").values())
     # "A" and "B" are values more often than they are names.
     leads = (
@@ -97,7 +119,7 @@ def listed(names: Iterable[Any]) -> str:
 
 
 class Columns:
-    """The columns of one file, with the user's word on what they hold."""
+    """The columns of one file, and the roles that `--columns` maps to them."""
 
     def __init__(self, source: str, rows: Iterable[Mapping[Any, Any]], mapping: Mapping[str, Any]) -> None:
         self.source = source
@@ -119,7 +141,8 @@ class Columns:
             if name and name not in self.spelling:
                 raise InputError(
                     f'{source} has no column "{mapping[role]}", which --columns names. '
-                    f"Its columns are {listed(self.spelling.values())}."
+                    f"Its columns are {listed(self.spelling.values())}. For a value inside one, write a path "
+                    "such as info.post or answers.0.text."
                 )
 
     def find(self, role: str, taken: Iterable[str | None] = ()) -> str | None:

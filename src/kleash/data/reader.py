@@ -1,8 +1,8 @@
 """The one reader: any source of rows becomes prompts, replies or comparisons."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from kleash.data.columns import ROLES, listed, plain
@@ -21,10 +21,12 @@ from kleash.settings.reading import Reading
 
 T = TypeVar("T")
 
+_MODEL_COLUMNS = ("model", "modelid", "modelname", "generator", "policy", "generationmodel")
+
 
 @dataclass(frozen=True)
 class Read(Generic[T]):
-    """The usable records of a source, and an account of every row."""
+    """The usable records of a source, and counts of the rows that were skipped or cut."""
 
     records: tuple[T, ...] = field(repr=False)
     name: str
@@ -62,7 +64,7 @@ def _collect(
 ) -> Read[T]:
     """`take` gives, for each record of a row, either what to keep or the reason for leaving it.
 
-    To keep nothing is an error if something is `wanted`.
+    `wanted` names the records in the error for keeping none. If it is None, keeping none is allowed.
     """
     records: list[T] = []
     skipped: Counter[str] = Counter()
@@ -71,6 +73,8 @@ def _collect(
     count = 0
     for row in rows:
         count += 1
+        if row.is_joined:
+            continue
         taken = take(row)
         reasons = [each for each in taken if isinstance(each, str)]
         if len(reasons) < len(taken):
@@ -117,7 +121,7 @@ def _every_reply(row: Row) -> list[Reply | str]:
     )
 
 
-def _good_replies(row: Row) -> list[Reply | str]:
+def _training_replies(row: Row) -> list[Reply | str]:
     pairs = [record for record in row.records if isinstance(record, Comparison)]
     if pairs and row.skipped != UNLABELLED:
         decided = [pair for pair in pairs if pair.probability > 0.5]
@@ -138,7 +142,21 @@ def replies_in(stream: RowStream, for_training: bool = True) -> Read[Reply]:
             "replies",
             "A reply needs a column beside its prompt; name yours with --columns completion=NAME.",
         )
-    return _collect(stream, stream, _good_replies if for_training else _every_reply, "replies")
+    read = _collect(stream, stream, _training_replies if for_training else _every_reply, "replies")
+    return replace(read, notes=(*read.notes, *_pooled_models(stream, read.records)))
+
+
+def _pooled_models(stream: RowStream, replies: Sequence[Reply]) -> list[str]:
+    """A note, if the replies are by several models, whose rows say which."""
+    column = next((name for name in stream.other_columns if plain(name) in _MODEL_COLUMNS), None)
+    if column is None:
+        return []
+    names = (reply.prompt.columns.get(column) for reply in replies)
+    models = list(dict.fromkeys(name for name in names if isinstance(name, str) and name.strip()))
+    if len(models) < 2:
+        return []
+    cure = f'put "#{column}={models[0]}" after the source\'s name' if stream.is_named else "select its rows"
+    return [f"the replies of {len(models):,} models are pooled ({listed(models)}); to read one, {cure}"]
 
 
 def _usable_pairs(row: Row) -> list[Comparison | str]:
@@ -159,7 +177,7 @@ def _rows_compared(stream: RowStream, column: str, is_rank: bool) -> Read[Compar
     def join_group(row: Row) -> list[Reply | str]:
         taken = [
             one if isinstance(one, str) or score(one) is not None else "no score"
-            for one in _good_replies(row)
+            for one in _training_replies(row)
         ]
         for reply in (one for one in taken if isinstance(one, Reply)):
             groups.setdefault(reply.prompt.key, []).append(
@@ -215,7 +233,7 @@ def read_replies(
     """Replies to learn from: chosen, liked and not empty. Without `for_training`, every reply."""
     if isinstance(source, Read):
         return source
-    return replies_in(open_rows(source, reading, name=name), for_training)
+    return replies_in(RowStream(source, reading, name, "replies" if for_training else None), for_training)
 
 
 def read_comparisons(source: DataSource, reading: Reading, *, name: str = "data") -> Read[Comparison]:
@@ -225,7 +243,7 @@ def read_comparisons(source: DataSource, reading: Reading, *, name: str = "data"
     stream = open_rows(source, reading, name=name)
     if stream.kind == "replies" and "replies" not in stream.roles:
         for role in ("scores", "ranks"):
-            names = [plain(reading.columns[role])] if role in reading.columns else ROLES[role]
+            names = [plain(stream.mapped[role])] if role in stream.mapped else ROLES[role]
             if column := next((one for one in stream.other_columns if plain(one) in names), None):
                 return _rows_compared(stream, column, is_rank=role == "ranks")
     return comparisons_in(stream)

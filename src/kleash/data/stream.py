@@ -1,17 +1,20 @@
 """A source's rows, one at a time, each with the records that it holds."""
 
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from kleash.data.columns import plain
-from kleash.data.layouts.cells import Cells, Record, RecordKind
-from kleash.data.layouts.nested import Flat, flatten
+from kleash.data.columns import listed, plain
+from kleash.data.layouts.cells import Cells, Flat, Record, RecordKind, Wanted
+from kleash.data.layouts.message_tables import MessageTable, find_message_columns
+from kleash.data.layouts.nested import flatten
+from kleash.data.layouts.presets import ColumnMapping
 from kleash.data.layouts.recognition import recognise
 from kleash.data.limits import PREVIEW_ROWS, BadRow
 from kleash.data.sources.opening import open_source
+from kleash.data.sources.questions import with_questions
 from kleash.errors import InputError
 from kleash.settings.base import DataSource
 from kleash.settings.reading import Comparisons, Reading
@@ -28,58 +31,77 @@ class Row:
     """Why it is not for training. It may still have records, which can be scored."""
     cut: str | None = None
     """What part of it was left out."""
+    is_joined: bool = False
+    """It is one message of a conversation, whose records another row holds."""
 
 
 class RowStream:
     """Recognises the layout when it is opened. Each iteration is a new pass over the source."""
 
-    def __init__(self, source: DataSource, reading: Reading, name: str, prompts_only: bool) -> None:
-        self.name, self._source = open_source(source, reading, name)
-        self._skip_bad_rows = reading.skip_bad_rows
+    def __init__(self, source: DataSource, reading: Reading, name: str, wanted: Wanted) -> None:
+        self.name, opened = open_source(source, reading, name)
+        self._source = with_questions(opened, self.name, reading)
+        self.is_named = isinstance(source, str | os.PathLike)
+        """It was given by a name, after which `#COLUMN=VALUE` can select rows."""
+        self._skip_bad_rows, self._wanted = reading.skip_bad_rows, wanted
         start = list(islice(self._source.rows(), PREVIEW_ROWS))
         # Among bare strings, a bare conversation is one more prompt.
         self._chat_column = "prompt" if any(isinstance(raw, str) for _, raw in start) else "messages"
-        preview = self._flattened(start)
-        self._layout = recognise(self.name, preview, reading, prompts_only)
+        self._messages: MessageTable | None = None
+        preview, given = self._preview(start), reading.columns
+        if message_columns := find_message_columns(self.name, preview, given):
+            self._messages = MessageTable(self._source.rows(), message_columns, wanted)
+            preview, given = self._joined_preview(self._messages), {}
+        self._mapping = ColumnMapping(preview, reading, given, wanted)
+        preview = list(map(self._mapping.with_paths, preview))
+        self._layout = recognise(self.name, preview, self._mapping.reading, wanted)
         self.kind: RecordKind = self._layout.kind
-        self.layout, self.format, self.notes = (
-            self._layout.description,
-            self._source.format,
-            self._source.notes,
-        )
+        self.layout, self.format = self._layout.description, self._source.format
+        self.notes = (*self._source.notes, *self._mapping.notes)
         if isinstance(reading, Comparisons) and reading.winners and "winner" not in self._layout.roles:
             self.notes += ("--winners does not apply, as it has no winner column",)
-        self.roles: Mapping[str, str] = self._layout.roles
+        self.mapped: Mapping[str, Any] = self._mapping.reading.columns
+        """The roles that `--columns` or a preset gave."""
+        self.roles: Mapping[str, str] = message_columns or self._layout.roles
         """The column that was taken for each role."""
-        used = {plain(column) for column in self.roles.values()}
+        used = {plain(column) for column in (*self.roles.values(), *self._layout.roles.values())}
         self.other_columns = tuple(
             {str(key): None for row in preview for key in row if plain(key) not in used}
         )
+        if message_columns:
+            self.layout += ", joined from one message in each row"
 
-    def _flattened(self, start: list[tuple[int, Any]]) -> list[Flat]:
+    def _preview(self, start: list[tuple[int, Any]]) -> list[Flat]:
         if not start:
             raise InputError(
                 f"{self.name} holds no rows. Check that it is the right file, and that it was saved."
             )
         preview: list[Flat] = []
-        for _, raw in start:
-            with suppress(BadRow):
-                preview += flatten(raw, self._chat_column)
-        if not preview:
-            number, raw = start[0]
+        problems = []
+        for number, raw in start:
             try:
-                flatten(raw, self._chat_column)
+                preview += flatten(raw, self._chat_column, self._wanted)
             except BadRow as problem:
-                raise InputError(
-                    f"{self.name}, row {number}: {problem.detail}. No row could be read; fix the file."
-                ) from None
+                problems.append(f"row {number}: {problem.detail}")
+        if not preview:
+            raise InputError(f"{self.name}, {problems[0]}. No row could be read; fix the file.")
         return preview
+
+    def _joined_preview(self, table: MessageTable) -> list[Flat]:
+        if not table.joined:
+            problems = {**table.skipped, **{number: problem.detail for number, problem in table.bad.items()}}
+            number = min(table.bad or problems)
+            raise InputError(
+                f"{self.name} has one message in each row, and they form no conversation. Row {number}: "
+                f"{problems[number]}. Check the columns {listed(table.columns.values())}."
+            )
+        return list(islice(chain.from_iterable(table.joined.values()), PREVIEW_ROWS))
 
     def __iter__(self) -> Iterator[Row]:
         for number, raw in self._source.rows():
             place = f"{self.name}, row {number}"
             try:
-                row = self._read(raw, place)
+                row = self._read(number, raw, place)
             except BadRow as problem:
                 if not self._skip_bad_rows:
                     raise InputError(
@@ -88,10 +110,16 @@ class RowStream:
                 row = Row(raw.text if raw is problem else raw, place, (), problem.reason)
             yield row
 
-    def _read(self, raw: Any, place: str) -> Row:
-        parts = [
-            self._layout.parse(Cells(flat, self.roles, place)) for flat in flatten(raw, self._chat_column)
-        ]
+    def _read(self, number: int, raw: Any, place: str) -> Row:
+        flats = flatten(raw, self._chat_column, self._wanted)
+        if (table := self._messages) is not None:
+            if number in table.bad:
+                raise table.bad[number]
+            if number not in table.joined:
+                return Row(raw, place, (), table.skipped.get(number), is_joined=number not in table.skipped)
+            flats = table.joined[number]
+        roles = self._layout.roles
+        parts = [self._layout.parse(Cells(self._mapping.with_paths(flat), roles, place)) for flat in flats]
         if len(parts) == 1:
             return Row(raw, place, *parts[0])
         kept = [part for part in parts if not part.skipped] or parts
@@ -106,4 +134,4 @@ def open_rows(
     source: DataSource, reading: Reading, *, name: str = "data", prompts_only: bool = False
 ) -> RowStream:
     """With `prompts_only`, any layout gives prompts, and its replies are among their other columns."""
-    return RowStream(source, reading, name, prompts_only)
+    return RowStream(source, reading, name, "prompts" if prompts_only else None)

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kleash.data.sources.location import parse_location
 from kleash.errors import InputError
 from kleash.runs.files import atomic_text, to_json
 from kleash.runs.folder import digest, require_agreement
@@ -30,8 +31,8 @@ def checked_output(out: str | os.PathLike[str], source: Any) -> Path:
     if (
         isinstance(source, str | os.PathLike)
         and path.exists()
-        and Path(source).exists()
-        and path.samefile(source)
+        and (given := parse_location(source).path).exists()
+        and path.samefile(given)
     ):
         raise InputError(f"--out {path} is the input itself. Give another name.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())

@@ -4,6 +4,7 @@ import argparse
 import ast
 import inspect
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, fields
@@ -17,6 +18,11 @@ from kleash.settings.base import Flag, flag_name
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        # As in Python 3.14: what starts like a negative number, such as "-3=A", is a value and no flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 

@@ -15,7 +15,7 @@ class Reading:
     """How data files are read."""
 
     columns: Annotated[dict[str, Any], Flag("ROLE=NAME")] = field(default_factory=dict)
-    """What columns with other names hold, such as prompt=topic chosen=good rejected=bad."""
+    """What columns with other names hold, such as prompt=topic, or prompt=info.post for a nested one."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as cp1251. By default it is detected."""
     skip_bad_rows: bool = False

@@ -9,6 +9,7 @@ from kleash.data.export import trl_row
 from kleash.data.layouts.labelled import LAYOUT as LABEL_FILE
 from kleash.data.layouts.labelled import read_pair
 from kleash.data.reader import Read, comparisons_in, prompts_in, replies_in
+from kleash.data.sources.location import parse_location
 from kleash.data.stream import RowStream, open_rows
 from kleash.data.survey import Survey, odd_text, survey_pairs, survey_prompts, survey_replies
 from kleash.errors import InputError
@@ -126,7 +127,7 @@ def _export_path(settings: CheckSettings) -> Path | None:
     export = Path(settings.export).expanduser()
     if export.is_dir() or export.suffix.lower() not in (".jsonl", ".ndjson"):
         raise InputError(f"--export is {export}; it writes one JSONL file. Give a name that ends in .jsonl.")
-    source = Path(settings.file).expanduser() if isinstance(settings.file, str | os.PathLike) else None
+    source = parse_location(settings.file).path if isinstance(settings.file, str | os.PathLike) else None
     if source is not None and source.resolve() == export.resolve():
         raise InputError(
             f"--export would overwrite {source}, the file that is being read. Give another name."

@@ -16,6 +16,10 @@ from kleash.data.records import Comparison, Prompt, Reply
 from kleash.terminal import excerpt
 
 RecordKind: TypeAlias = Literal["prompts", "replies", "pairs"]
+# What a command reads a source for, where that changes how it is read. None takes all that it holds.
+Wanted: TypeAlias = Literal["prompts", "replies"] | None
+# A row whose columns are all at its top level.
+Flat: TypeAlias = Mapping[Any, Any]
 Record: TypeAlias = Prompt | Reply | Comparison
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -40,6 +44,8 @@ class Layout:
 
 
 class Cells:
+    """One row. `rest` is its columns that have no role."""
+
     __slots__ = ("_roles", "_values", "place", "rest", "row")
 
     def __init__(self, row: Mapping[Any, Any], roles: Mapping[str, str], place: str = "") -> None:
@@ -107,6 +113,13 @@ def as_number(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None
+
+
+def as_boolean(value: Any) -> bool | None:
+    """True or false, as JSON, a table or a number spells it. None for anything else."""
+    if (number := as_number(value)) is not None:
+        return number != 0
+    return {"true": True, "false": False}.get(plain(value)) if isinstance(value, str) else None
 
 
 def need_number(value: Any, column: str) -> float:

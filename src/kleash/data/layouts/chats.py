@@ -1,12 +1,14 @@
 """Conversations in their several dialects, as the messages that chat templates take."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from kleash.data.columns import plain
 from kleash.data.layouts.cells import as_list, as_text, decoded, is_blank, shown
 from kleash.data.limits import BadRow
+from kleash.data.padding import has_null_property, without_nulls, without_padding
 from kleash.data.records import Chat, Message
 
 _SPEAKERS = {
@@ -17,6 +19,10 @@ _SPEAKERS = {
 }
 _ROLE_OF = {name: role for role, names in _SPEAKERS.items() for name in names}
 _TEMPLATE_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
+_CONTENT_KEYS = ("content", "value", "text")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_CALL_PARTS = ("tool_call", "tool_use")
 _SERIALIZED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 _SERIALIZED_MESSAGE = re.compile(
     r"""\{["'](?:from|role)["']: ?["'](?:gpt|assistant)["'], ?["'](?:value|content)"""
@@ -35,51 +41,94 @@ def text_or_chat(value: Any, column: str) -> str | Chat:
     return as_chat(value, column) if isinstance(value, list | tuple | Mapping) else as_text(value, column)
 
 
+def role_of(speaker: Any) -> str | None:
+    """The chat templates' name for a speaker, such as "user" for "Human"."""
+    return _ROLE_OF.get(plain(speaker)) if isinstance(speaker, str) else None
+
+
 def as_chat(value: Any, column: str) -> Chat:
     if is_blank(value):
         return ()
     value = decoded(value)
-    return tuple(
-        _message(turn, column) for turn in ([value] if isinstance(value, Mapping) else as_list(value, column))
-    )
+    turns = [value] if isinstance(value, Mapping) else as_list(value, column)
+    # Data that has been through Arrow gives every message every key, the user's "tool_calls" included.
+    is_padded = any(isinstance(turn, Mapping) and turn.get("tool_calls", ()) is None for turn in turns)
+    return tuple(_message(without_padding(turn) if is_padded else turn, column) for turn in turns)
+
+
+def _first_present(keys: Mapping[str, Any], names: Iterable[str]) -> Any:
+    """Arrow gives every object every key, so a null is a key that was not there."""
+    return next((keys[name] for name in names if keys.get(name) is not None), None)
 
 
 def _message(turn: Any, column: str) -> Message:
-    # Parquet gives every message every key, so a null is a key that was not there.
     keys = {str(key).lower(): value for key, value in turn.items()} if isinstance(turn, Mapping) else {}
     speaker = keys.get("role") or keys.get("from")
-    has_content = any(key in keys for key in ("content", "value", "text", "tool_calls", "function_call"))
+    has_content = any(key in keys for key in (*_CONTENT_KEYS, "tool_calls", "function_call"))
     if not isinstance(speaker, str) or not has_content:
         raise BadRow(
             "not a message", f'"{column}" holds {shown(turn)}; expected a message with role and content'
         )
-    if plain(speaker) not in _ROLE_OF:
+    if (role := role_of(speaker)) is None:
         raise BadRow(
             "unknown role",
             f'"{column}" has the role {shown(speaker)}; expected user, assistant, system or tool',
         )
-    content = next((keys[key] for key in ("content", "value", "text") if keys.get(key) is not None), "")
-    calls = keys.get("tool_calls")
-    calls = keys.get("function_call") if calls is None else calls
+    content, calls = (
+        _first_present(keys, _CONTENT_KEYS),
+        _first_present(keys, ("tool_calls", "function_call")),
+    )
     if plain(speaker) == "functioncall":
         content, calls = "", content
-    message: Message = {"role": _ROLE_OF[plain(speaker)], "content": _content(content, column)}
-    if calls := decoded(calls):
-        message["tool_calls"] = [
-            _call(call, column) for call in (calls if isinstance(calls, list) else [calls])
-        ]
-    if len(keys) > 2:
+    parts = _read_content(content, column)
+    message: Message = {"role": role, "content": parts.text}
+    if not is_blank(calls) and (calls := decoded(calls)):
+        parts.calls += calls if isinstance(calls, list) else [calls]
+    if parts.calls:
+        message["tool_calls"] = [_call(call, column) for call in parts.calls]
+    if len(keys) > 2 or parts.reasoning:
+        stated = (keys.get(key) for key in _REASONING_KEYS)
+        reasoning = next((one for one in stated if isinstance(one, str) and one.strip()), parts.reasoning)
+        keys["reasoning_content"] = as_text(reasoning, column)
         message.update({key: keys[key] for key in _TEMPLATE_KEYS if not is_blank(keys.get(key))})
     return message
 
 
-def _content(content: Any, column: str) -> str:
+@dataclass(slots=True)
+class _Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Any] = field(default_factory=list)
+
+
+def _read_content(content: Any, column: str) -> _Content:
+    """A message's content is a string, a list of typed parts, or Arena-Hard's answer and thought."""
+    if not isinstance(content, str):
+        content = decoded(content)
+    if isinstance(content, Mapping) and "answer" in content:
+        return _Content(as_text(content["answer"], column), as_text(content.get("thought"), column))
     if not isinstance(content, list | tuple):
-        return as_text(content, column)
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRow("not text", f'"{column}" holds an image, a sound or a file; only text can be trained on')
-    return "".join(as_text(text, column) for text in texts)
+        return _Content(as_text(content, column))
+    found = _Content()
+    for part in content:
+        keys = part if isinstance(part, Mapping) else {"text": part}
+        kind = keys.get("type")
+        if kind in (*_REASONING_KEYS, "reasoning_text", "redacted_thinking"):
+            reasoning = _first_present(keys, (*_REASONING_KEYS, *_CONTENT_KEYS, "summary"))
+            found.reasoning += _read_content(reasoning, column).text
+        elif kind in _CALL_PARTS:
+            found.calls.append(decoded(keys.get("value") or keys.get("tool_call") or keys))
+        elif isinstance(text := _first_present(keys, _text_keys(kind)), str):
+            found.text += as_text(text, column)
+        else:
+            what = f"a part of type {shown(kind)}" if kind else "an image, a sound or a file"
+            raise BadRow("not text", f'"{column}" holds {what}; only text can be trained on')
+    return found
+
+
+def _text_keys(kind: Any) -> tuple[str, ...]:
+    """The "value" of an image is its address, and no text."""
+    return ("text", "value", "content") if kind in _TEXT_PARTS else ("text",)
 
 
 def _call(call: Any, column: str) -> dict[str, Any]:
@@ -89,7 +138,8 @@ def _call(call: Any, column: str) -> dict[str, Any]:
             "bad tool call", f'"{column}" has the tool call {shown(call)}; expected name and arguments'
         )
     # OpenAI writes the arguments as a JSON string. Templates expect the object.
-    named = {"name": function["name"], "arguments": decoded(function.get("arguments") or {})}
+    arguments = decoded(function.get("arguments") or function.get("input") or {})
+    named = {"name": function["name"], "arguments": arguments}
     return {**({"id": call["id"]} if call.get("id") else {}), "type": "function", "function": named}
 
 
@@ -97,17 +147,9 @@ def as_tools(value: Any, column: str) -> tuple[Mapping[str, Any], ...]:
     tools = [] if value is None else [decoded(tool) for tool in as_list(value, column)]
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise BadRow("bad tool", f'"{column}" is {shown(value)}; expected a list of JSON schemas')
+    if any(map(has_null_property, tools)):
+        tools = without_nulls(tools)
     return tuple(tool if "function" in tool else {"type": "function", "function": tool} for tool in tools)
-
-
-def unweighted(value: Any) -> set[int]:
-    """The positions of the turns that OpenAI's `"weight": 0` keeps out of training."""
-    turns = decoded(value)
-    return {
-        index
-        for index, turn in enumerate(turns if isinstance(turns, list | tuple) else ())
-        if turn.get("weight") == 0
-    }
 
 
 def user(text: str) -> Message:

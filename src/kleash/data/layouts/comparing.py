@@ -7,7 +7,7 @@ from kleash.data.columns import listed, plain, series
 from kleash.data.layouts import lists, pairs, winners
 from kleash.data.layouts.cells import Cells, Layout, as_number, decoded
 from kleash.data.layouts.implicit import is_transcript, split_texts
-from kleash.data.layouts.preview import Preview, Roles, is_list, is_list_of_texts
+from kleash.data.layouts.preview import Preview, Roles, is_list, is_list_of_texts, is_reply
 from kleash.errors import InputError
 
 # The layout's description, the columns that hold its labels, and how they give the first reply's chance.
@@ -38,6 +38,24 @@ def chosen_and_rejected(preview: Preview) -> Layout | None:
     )
     parse = pairs.pair_parser(("chosen", "rejected"), pairs.read_sides, _chosen_wins)
     return preview.layout("pairs", description, roles, parse)
+
+
+def reply_and_rejected(preview: Preview) -> Layout | None:
+    """ms-swift's pairs: an ordinary reply or conversation, with the rejected reply beside it."""
+    rejected = preview.find("rejected")
+    # A column called just "rejected" may be a reviewer's decision on the reply.
+    if (rejected == "rejected" and "rejected" not in preview.mapped) or not preview.mostly(
+        rejected, is_reply
+    ):
+        return None
+    roles: Roles = {"chosen": preview.find("completion") if preview.has_prompt else None}
+    if not roles["chosen"]:
+        roles = {"chosen": preview.find("messages"), "messages": None}
+    if not roles["chosen"]:
+        return None
+    roles |= {"rejected": rejected, "margin": preview.find("margin")}
+    parse = pairs.pair_parser(("chosen", "rejected"), pairs.read_sides, _chosen_wins)
+    return preview.layout("pairs", "replies, each with a rejected one", roles, parse)
 
 
 def two_replies(preview: Preview, with_labels: bool = True) -> Layout | None:
@@ -141,7 +159,7 @@ def scored_list(preview: Preview) -> Layout | None:
         return preview.layout("pairs", "ranked replies", {"replies": name, "ranks": ranking}, parse)
     if preview.mostly(name, lambda value: is_list(value) and any(map(lists.score_key, decoded(value)))):
         return preview.layout(
-            "pairs", "scored replies", {"replies": name}, lists.list_parser(lists.own_scores)
+            "pairs", "scored replies", {"replies": name}, lists.list_parser(lists.inline_scores)
         )
     return None
 

@@ -18,14 +18,20 @@ from kleash.errors import InputError
 _TEXT_KEYS = ("response", "completion", "answer", "reply", "output", "text", "content", "messages")
 _SCORE_KEYS = ("score", "overallscore", "rating", "reward", "pmscore", "finegrainedscore", "rank")
 
-# Each reply's score: higher is better, and None is not judged.
+# Each reply's score: higher is better, and None is not scored.
 Scores = Sequence[float | None]
 
 
 def score_key(item: Any) -> str | None:
     """The key under which a listed reply carries its own score or rank."""
-    keys = {plain(key): key for key in item} if isinstance(item, Mapping) else {}
-    return next((keys[key] for key in _SCORE_KEYS if key in keys), None)
+    return _first_key(item, _SCORE_KEYS) if isinstance(item, Mapping) else None
+
+
+def _first_key(item: Mapping[Any, Any], names: Sequence[str]) -> Any:
+    """The first of these keys that the item has. One that is null may be Arrow's padding, and comes last."""
+    keys = {plain(key): key for key in item}
+    present = [keys[name] for name in names if name in keys]
+    return min(present, key=lambda key: item[key] is None, default=None)
 
 
 def _score(value: Any, column: str, is_rank: bool) -> float | None:
@@ -41,9 +47,8 @@ def _replies(cells: Cells, items: Sequence[Any], column: str) -> list[Reply]:
     turns = open_transcript(content)
     replies = []
     for item in items:
-        if isinstance(item, Mapping) and "role" not in item and "from" not in item:
-            keys = {plain(key): key for key in item}
-            if (key := next((keys[key] for key in _TEXT_KEYS if key in keys), None)) is None:
+        if isinstance(item, Mapping) and not item.get("role") and not item.get("from"):
+            if (key := _first_key(item, _TEXT_KEYS)) is None:
                 raise BadRow("not text", f'"{column}" holds {shown(item)}; expected its reply under "text"')
             item = item[key]
         reply = text_or_chat(item, column)
@@ -54,21 +59,21 @@ def _replies(cells: Cells, items: Sequence[Any], column: str) -> list[Reply]:
 
 
 def compare_all(replies: Sequence[Reply], scores: Scores) -> Parsed:
-    judged = [(score, reply) for score, reply in zip(scores, replies, strict=True) if score is not None]
+    scored = [(score, reply) for score, reply in zip(scores, replies, strict=True) if score is not None]
     if len(replies) < 2:
         return Parsed((), "fewer than two replies")
-    if len(judged) < 2:
+    if len(scored) < 2:
         first, *others = replies
         return Parsed(
             tuple(Comparison(first.prompt, first.completion, o.completion, 0.5) for o in others), UNLABELLED
         )
-    judged.sort(key=lambda entry: -entry[0])
+    scored.sort(key=lambda entry: -entry[0])
     pairs = tuple(
         Comparison(replies[0].prompt, better.completion, worse.completion, 1.0 if high > low else 0.5)
-        for (high, better), (low, worse) in combinations(judged, 2)
+        for (high, better), (low, worse) in combinations(scored, 2)
     )
     reasons = [unfit(pair) for pair in pairs]
-    cut = "replies with no score" if len(judged) < len(replies) else None
+    cut = "replies with no score" if len(scored) < len(replies) else None
     return Parsed(pairs, reasons[0] if all(reasons) else None, cut)
 
 
@@ -85,7 +90,7 @@ def best_first(cells: Cells, items: list[Any]) -> Scores:
     return [-float(position) for position in range(len(items))]
 
 
-def own_scores(cells: Cells, items: list[Any]) -> Scores:
+def inline_scores(cells: Cells, items: list[Any]) -> Scores:
     keys = [score_key(item) for item in items]
     return [
         _score(item[key], key, plain(key) == "rank") if key else None

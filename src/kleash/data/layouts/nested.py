@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from kleash.data.columns import plain
-from kleash.data.layouts.cells import decoded, shown
+from kleash.data.layouts import trees
+from kleash.data.layouts.cells import Flat, Wanted, decoded, shown
 from kleash.data.layouts.labelled import is_pair_row
 from kleash.data.limits import MAX_COLUMNS, BadRow, check_size, too_wide
 
-Flat = Mapping[Any, Any]
 
-
-def flatten(raw: Any, chat_column: str) -> list[Flat]:
+def flatten(raw: Any, chat_column: str, wanted: Wanted) -> list[Flat]:
     """A row that is a bare conversation is put under `chat_column`."""
     if isinstance(raw, BadRow):
         raise raw
@@ -32,7 +31,7 @@ def flatten(raw: Any, chat_column: str) -> list[Flat]:
     def inner(name: str) -> Any:
         return decoded(raw[names[name]]) if name in names else None
 
-    def beside(name: str) -> dict[Any, Any]:
+    def all_but(name: str) -> dict[Any, Any]:
         return {key: value for key, value in raw.items() if key != names[name]}
 
     if "annotations" in names and isinstance(task := inner("data"), Mapping):
@@ -44,10 +43,15 @@ def flatten(raw: Any, chat_column: str) -> list[Flat]:
         and isinstance(request := inner("input"), Mapping)
         and "messages" in request
     ):
-        return [{**beside("input"), **request}]
+        return [{**all_but("input"), **request}]
+    # OpenAssistant's trees. As a prompt, the first message is read as it stands.
+    if wanted != "prompts" and trees.is_tree(root := inner("prompt")):
+        nodes = () if trees.is_deleted(root) else trees.walk(trees.nested_tree(root))
+        rows = [row for node, chat in nodes for row in trees.rows_at(node, chat, wanted, is_ranked=True)]
+        return [{**all_but("prompt"), **row} for row in rows or [{"prompt": [root], "replies": []}]]
     # Self-Instruct
     if "instruction" in names and (instances := _objects(inner("instances"))):
-        return [{**beside("instances"), **instance} for instance in instances]
+        return [{**all_but("instances"), **instance} for instance in instances]
     return [raw]
 
 

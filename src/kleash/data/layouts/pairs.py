@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from kleash.data.columns import ROLES, plain
 from kleash.data.layouts.cells import Cells, Parsed, as_list, as_number, as_text
-from kleash.data.layouts.chats import as_completion, assistant, is_empty_reply, text_or_chat, user
+from kleash.data.layouts.chats import as_completion, assistant, is_empty_reply, last_reply, text_or_chat, user
 from kleash.data.layouts.implicit import (
     is_transcript,
     open_transcript,
@@ -37,7 +38,14 @@ def _is_conversation(side: str | Chat) -> bool:
 def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
     """None if the two sides answer different prompts."""
     first, second = (text_or_chat(cells.need(role), cells.name(role)) for role in roles)
-    stated = cells.has("prompt") or cells.has("messages")
+    if (
+        not isinstance(first, str)
+        and not _is_conversation(second)
+        and plain(cells.name(roles[0])) in ROLES["messages"]
+    ):
+        # ms-swift: the chosen reply ends "messages", and the rejected one takes its place.
+        second = (*first[: last_reply(first)], *((assistant(second),) if isinstance(second, str) else second))
+    is_explicit = cells.has("prompt") or cells.has("messages")
     found: tuple[str | Chat, str | Chat, str | Chat] | None
     if _is_conversation(first) or _is_conversation(second):
         if (
@@ -59,7 +67,7 @@ def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
         isinstance(first, str) and isinstance(second, str) and is_transcript(first) and is_transcript(second)
     ):
         found = split_transcripts(first, second)
-    elif stated:
+    elif is_explicit:
         found = explicit_prompt(cells), as_completion(first), as_completion(second)
         if turns := open_transcript(found[0]):
             found = turns, _trimmed(found[1]), _trimmed(found[2])
@@ -69,7 +77,7 @@ def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
         found = "", as_completion(first), as_completion(second)
     if found is None:
         return None
-    return build_prompt(cells, found[0], may_be_empty=not stated and found[0] == ""), found[1], found[2]
+    return build_prompt(cells, found[0], may_be_empty=not is_explicit and found[0] == ""), found[1], found[2]
 
 
 def _up_to(chat: Chat, turn: float) -> Chat:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from kleash.data.columns import Columns, plain, series
 from kleash.data.layouts.cells import Cells, Layout, Parsed, RecordKind, decoded, is_blank
+from kleash.data.layouts.chats import text_or_chat
 from kleash.data.limits import BadRow
 from kleash.settings.reading import Comparisons, Reading
 
@@ -25,11 +26,17 @@ def is_list_of_texts(value: Any) -> bool:
     return is_list(value) and all(item is None or isinstance(item, str) for item in decoded(value))
 
 
+def is_reply(value: Any) -> bool:
+    return text_or_chat(value, "") is not None
+
+
 def _is_list_of_objects(value: Any) -> bool:
     return is_list(value) and all(isinstance(decoded(item), Mapping) for item in decoded(value))
 
 
 class Preview:
+    """The first rows of a source, from which its layout is recognised."""
+
     def __init__(self, source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading) -> None:
         self.source, self.rows = source, rows
         self.winners = reading.winners if isinstance(reading, Comparisons) else {}
@@ -90,6 +97,7 @@ class Preview:
         return all(self.mostly(name, is_list_of_texts) for name in names)
 
     def column_names(self, roles: Roles) -> dict[str, str]:
+        """These roles and the prompt's, each with its column as the file spells it."""
         return {role: self.names[name] for role, name in {**self.prompt_roles, **roles}.items() if name}
 
     def layout(

@@ -6,9 +6,9 @@ from typing import Any
 
 from kleash.data.columns import listed, plain
 from kleash.data.layouts import comparing, labelled, lists, prompts, replies
-from kleash.data.layouts.cells import Cells, Layout, Parsed
-from kleash.data.layouts.chats import as_chat, last_reply, text_or_chat
-from kleash.data.layouts.preview import Preview, Roles, is_list, is_list_of_texts
+from kleash.data.layouts.cells import Cells, Layout, Parsed, Wanted
+from kleash.data.layouts.chats import as_chat, last_reply
+from kleash.data.layouts.preview import Preview, Roles, is_list, is_list_of_texts, is_reply
 from kleash.data.limits import BadRow
 from kleash.data.records import Comparison
 from kleash.errors import InputError
@@ -29,7 +29,7 @@ def _one_reply(preview: Preview) -> Layout | None:
     name = preview.find("completion")
     if name != "completion":
         # An "answer" may be a list or an object, for a reward function to check against.
-        name = preview.find_matching("completion", _is_reply, or_blank=True)
+        name = preview.find_matching("completion", is_reply, or_blank=True)
     if not name or not preview.has_prompt:
         return None
     if "completion" not in preview.mapped and preview.mostly(
@@ -43,10 +43,6 @@ def _one_reply(preview: Preview) -> Layout | None:
     )
     thumbs, roles = _thumbs(preview)
     return preview.layout("replies", description + thumbs, {"completion": name, **roles}, replies.parse_reply)
-
-
-def _is_reply(value: Any) -> bool:
-    return text_or_chat(value, "") is not None
 
 
 def _reply_list(preview: Preview) -> Layout | None:
@@ -103,6 +99,7 @@ def _implicit_prompts(preview: Preview) -> Layout | None:
 _RECOGNISERS = (
     labelled.label_file,
     comparing.chosen_and_rejected,
+    comparing.reply_and_rejected,
     comparing.reply_columns,
     comparing.two_replies,
     comparing.best_first,
@@ -120,13 +117,15 @@ def _has_every_mapped_role(preview: Preview, layout: Layout) -> bool:
     return given <= layout.roles.keys() | ({"scores", "ranks"} if "completion" in layout.roles else set())
 
 
-def recognise(source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading, prompts_only: bool) -> Layout:
+def recognise(source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading, wanted: Wanted) -> Layout:
     preview = Preview(source, rows, reading)
-    if prompts_only:
+    if wanted == "prompts":
         own = None if preview.mapped else labelled.prompts_of_label_file(preview)
         layout = own or _prompt_alone(preview) or _implicit_prompts(preview)
     else:
-        fitting = (found for recogniser in _RECOGNISERS if (found := recogniser(preview)))
+        # To learn from replies, a rejected one beside each is just another column.
+        passed_over = comparing.reply_and_rejected if wanted == "replies" else None
+        fitting = (found for one in _RECOGNISERS if one is not passed_over and (found := one(preview)))
         layout = next((found for found in fitting if _has_every_mapped_role(preview, found)), None)
     if layout is None:
         raise InputError(

@@ -10,9 +10,9 @@ from kleash.data.layouts.chats import (
     is_empty_reply,
     last_reply,
     text_or_chat,
-    unweighted,
 )
-from kleash.data.layouts.prompts import build_prompt, explicit_prompt
+from kleash.data.layouts.masks import masked_turns
+from kleash.data.layouts.prompts import as_turns, build_prompt, explicit_prompt
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Reply
 
@@ -53,32 +53,48 @@ def answer(cells: Cells, content: str | Chat, reply: str | Chat) -> Reply:
         content, reply = reply[:start], reply[start:]
     prompt = build_prompt(cells, content)
     # LLaMA-Factory trains on the replies in an Alpaca row's history too.
-    has_history = cells.get("history") is not None and last_reply(prompt.messages) is not None
-    return Reply(prompt, as_completion(reply), whole_conversation=has_history)
+    trains_history = (
+        (history := cells.get("history")) is not None
+        and last_reply(prompt.messages) is not None
+        and not masked_turns(history, cells.name("history"))
+    )
+    return Reply(prompt, as_completion(reply), whole_conversation=trains_history)
 
 
 def parse_reply(cells: Cells) -> Parsed:
-    reply = text_or_chat(cells.need("completion"), cells.name("completion"))
-    return _with_thumb(cells, (answer(cells, explicit_prompt(cells), reply),))
+    value, column = cells.need("completion"), cells.name("completion")
+    content, reply = explicit_prompt(cells), text_or_chat(value, column)
+    whole = answer(cells, content, reply)
+    if not isinstance(reply, str) and (masked := masked_turns(value, column)):
+        before = () if reply[0]["role"] in ("system", "user") else as_turns(content)
+        chat = (*before, *reply)
+        start, masked = len(chat) - len(whole.turns), {len(before) + index for index in masked}
+        if any(index >= start and chat[index]["role"] == "assistant" for index in masked):
+            return _unmasked_replies(cells, chat, masked | set(range(start)))
+    return _with_thumb(cells, (whole,))
 
 
 def parse_conversation(cells: Cells) -> Parsed:
-    chat = as_chat(cells.need("messages"), cells.name("messages"))
+    value, column = cells.need("messages"), cells.name("messages")
+    chat = as_chat(value, column)
     last = last_reply(chat)
     if last is None:
         return Parsed((Reply(build_prompt(cells, chat), ""),), "no reply")
     cut = "turns after the last reply" if last < len(chat) - 1 else None
-
-    def reply_at(index: int, whole: bool = False) -> Reply:
-        return Reply(build_prompt(cells, chat[:index]), as_completion(chat[index : index + 1]), whole)
-
-    if left_out := unweighted(cells.need("messages")):
-        kept = [i for i, turn in enumerate(chat) if i and turn["role"] == "assistant" and i not in left_out]
-        return (
-            _with_thumb(cells, tuple(map(reply_at, kept)), cut)
-            if kept
-            else Parsed((reply_at(last),), "weight 0")
-        )
+    if masked := masked_turns(value, column, cells.column("mask")):
+        return _unmasked_replies(cells, chat, masked, cut)
     # A thumb is given to the last reply alone.
     whole = last_reply(chat[:last]) is not None and not cells.has("liked")
-    return _with_thumb(cells, (reply_at(last, whole),), cut)
+    return _with_thumb(cells, (_reply_at(cells, chat, last, whole),), cut)
+
+
+def _reply_at(cells: Cells, chat: Chat, index: int, whole: bool = False) -> Reply:
+    return Reply(build_prompt(cells, chat[:index]), as_completion(chat[index : index + 1]), whole)
+
+
+def _unmasked_replies(cells: Cells, chat: Chat, masked: set[int], cut: str | None = None) -> Parsed:
+    """A record for each assistant turn that is trained. A masked turn is only context for later ones."""
+    replies = [index for index, turn in enumerate(chat) if turn["role"] == "assistant"]
+    if trained := [index for index in replies if index and index not in masked]:
+        return _with_thumb(cells, tuple(_reply_at(cells, chat, index) for index in trained), cut)
+    return Parsed((_reply_at(cells, chat, replies[-1]),), "weight 0")

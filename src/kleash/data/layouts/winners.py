@@ -41,7 +41,7 @@ def _key(label: Any) -> float | str:
 
 
 class Winners:
-    """Reads one file's winner column. Words speak for themselves; numbers only where one reading fits."""
+    """Reads one file's winner column. A number is accepted only where it can mean just one thing."""
 
     def __init__(
         self, roles: Mapping[str, str], preview: Iterable[Cells], given: Mapping[Any, Any], source: str
@@ -78,6 +78,8 @@ class Winners:
             cure = (
                 "--winners 0=A 1=B if it is the winner's position, or --winners 1=A 0=B if 1 means that A won"
             )
+        elif min(seen) < 0:
+            cure = "--winners and the side that each number means, such as --winners -2=A -1=A 0=tie 1=B 2=B"
         else:
             cure = "--winners and the side that each number means, such as --winners 1=A 2=B 0=tie"
         return InputError(

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from kleash.data.columns import listed
 from kleash.data.limits import HEADER_ROWS, MAX_UNPACKED_BYTES
+from kleash.data.padding import without_padding
 from kleash.data.sources.row_source import NumberedRows, RowSource
 from kleash.data.sources.tables import check_columns, find_header, table_rows
 from kleash.data.sources.text import open_bytes
@@ -55,7 +56,7 @@ def open_parquet(path: Path) -> RowSource:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             check_columns(path, len(table.schema_arrow))
             batches = table.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate((without_padding(row) for batch in batches for row in batch.to_pylist()), 1)
 
     return RowSource("Parquet", rows)
 
@@ -91,6 +92,11 @@ def _grid(sheet: Any) -> Iterator[list[Any]]:
     # Some programs record a wrong size, which would end the sheet early.
     sheet.reset_dimensions()
     return ([value(cell) for cell in row] for row in sheet.iter_rows(values_only=True))
+
+
+def sheet_names(path: Path) -> list[str]:
+    with _workbook(path) as book:
+        return book.sheetnames
 
 
 def open_workbook(path: Path, sheet: str | None, mapping: Mapping[str, Any]) -> RowSource:

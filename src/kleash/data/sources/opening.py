@@ -7,11 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from kleash.data.columns import plain
-from kleash.data.sources.binary import open_parquet, open_workbook
+from kleash.data.sources.binary import open_parquet, open_workbook, sheet_names
 from kleash.data.sources.delimited import header_under, open_delimited
+from kleash.data.sources.hugging_face import open_hub_dataset, open_saved_dataset
 from kleash.data.sources.json_files import open_json
-from kleash.data.sources.objects import open_dataset, open_object
+from kleash.data.sources.location import Location, parse_location
+from kleash.data.sources.objects import open_object
 from kleash.data.sources.row_source import NumberedRows, RowSource
+from kleash.data.sources.selection import select_rows
 from kleash.data.sources.text import TextFile, open_bytes, open_text
 from kleash.errors import InputError, brief
 from kleash.settings.base import DataSource
@@ -38,35 +41,44 @@ def open_source(source: DataSource, reading: Reading, name: str) -> tuple[str, R
         return name, open_object(source, name, reading.columns)
     given = os.fspath(source)
     try:
-        path, part = _split_off_part(given)
-        if path.is_dir():
-            if not is_saved_dataset(path):
-                raise InputError(f"{path} is a folder, and not a saved dataset. Name one file in it.")
-            return path.resolve().name, open_dataset(path, part)
-        if path.is_file():
-            return path.name + (f"#{part}" if part else ""), _open_file(path, part, reading)
-        if path.exists():
-            raise InputError(f"{path} is not a regular file, and data is read more than once. Save it first.")
-        is_local = path.suffix.lower() in DATA_SUFFIXES or path.parent.exists()
-        if isinstance(source, str) and _HUB_NAME.fullmatch(path.as_posix()) and not is_local:
-            return given, open_dataset(path.as_posix(), part)
-        raise _missing(path)
+        location = parse_location(source)
+        name, opened, conditions = _open_location(location, reading, may_be_on_hub=isinstance(source, str))
     except (OSError, RuntimeError) as error:
         raise InputError(f"{given[:200]} could not be opened ({brief(error)}). Check the path.") from None
+    return name, select_rows(opened, name.partition("#")[0], conditions)
+
+
+def _open_location(
+    location: Location, reading: Reading, may_be_on_hub: bool
+) -> tuple[str, RowSource, list[str]]:
+    """The name, the source, and the parts of the location that select rows."""
+    path = location.path
+    sheets = sheet_names(path) if location.parts and path.is_file() and _is_zip(path) else []
+    conditions = [part for part in location.parts if "=" in part and part not in sheets]
+    parts = [part for part in location.parts if part not in conditions]
+    if path.is_dir():
+        if not is_saved_dataset(path):
+            raise InputError(f"{path} is a folder, and not a saved dataset. Name one file in it.")
+        return path.resolve().name, open_saved_dataset(path, "#".join(parts) or None), conditions
+    if path.is_file():
+        opened = _open_file(path, "#".join(parts) or None, reading)
+        return path.name + location.suffix, replace(opened, path=path), conditions
+    if path.exists():
+        raise InputError(f"{path} is not a regular file, and data is read more than once. Save it first.")
+    name, _, revision = path.as_posix().partition("@")
+    is_local = Path(name).suffix.lower() in DATA_SUFFIXES or Path(name).parent.exists()
+    if may_be_on_hub and _HUB_NAME.fullmatch(name) and not is_local:
+        return path.as_posix() + location.suffix, open_hub_dataset(name, revision or None, parts), conditions
+    raise _missing(path)
+
+
+def _is_zip(path: Path) -> bool:
+    with open_bytes(path) as file:
+        return file.read(4) == b"PK\x03\x04"
 
 
 def is_saved_dataset(folder: Path) -> bool:
     return any((folder / marker).exists() for marker in ("state.json", "dataset_dict.json"))
-
-
-def _split_off_part(given: str) -> tuple[Path, str | None]:
-    """`book.xlsx#Sheet 2` names a sheet and `folder#test` a split, unless a file has that whole name."""
-    if not given.strip() or "\0" in given:
-        raise InputError(f"{given!r} is not the name of a data file. Give a path.")
-    whole, (before, _, part) = Path(given).expanduser(), given.rpartition("#")
-    if whole.exists() or not before or "/" in part:
-        return whole, None
-    return Path(before).expanduser(), part or None
 
 
 def _missing(path: Path) -> InputError:
@@ -82,10 +94,12 @@ def _open_file(path: Path, part: str | None, reading: Reading) -> RowSource:
     for magic, problem in _OTHER_FILES.items():
         if start.startswith(magic):
             raise InputError(f"{path} {problem}.")
-    if start.startswith(b"PK\x03\x04"):
+    if _is_zip(path):
         return open_workbook(path, part, reading.columns)
     if part is not None:
-        raise InputError(f'{path} has no sheets or splits. Leave out "#{part}".')
+        raise InputError(
+            f'{path} has no sheets or splits. Leave out "#{part}", or select rows with "#COLUMN=VALUE".'
+        )
     if start.startswith(b"PAR1\x15"):
         return open_parquet(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 # A row's number as an editor or a spreadsheet shows it, and the row, or the BadRow that it is.
@@ -16,3 +17,5 @@ class RowSource:
     """Starts a pass over the rows."""
     notes: tuple[str, ...] = ()
     """What was assumed or passed over in order to read it."""
+    path: Path | None = None
+    """The file, if it is one."""
