@@ -1,7 +1,6 @@
 """All that users may rely on, as lines under headings. `make surface` adds the new ones to `surface.txt`."""
 
 import dataclasses
-import importlib
 import inspect
 import json
 import tempfile
@@ -12,10 +11,10 @@ from compatibility.tour import Tour, take_tour
 from outputs import rows
 
 import kleash
-from kleash.cli import COMMANDS
+from kleash.cli import COMMANDS, declaration_of
 from kleash.data.columns import ROLES
 from kleash.data.labels import Answer
-from kleash.diagnosis.finding import Kind
+from kleash.diagnosis.finding import FindingKind
 from kleash.labelling.blind import Choice
 from kleash.labelling.server import build_app
 from kleash.settings.flags import _parser
@@ -28,10 +27,6 @@ OPEN_ENDED = {
     *("evidence", "example", "columns", "skipped", "first_skipped", "cut", "odd_text", "unusable"),
     *("answers", "people.labellers", "settings", "resolved", "inputs", "made_with"),
 }
-
-
-def declaration_of(command):
-    return getattr(importlib.import_module(f"kleash.settings.{command}"), COMMANDS[command][0])
 
 
 def choices_in(hint):
@@ -118,7 +113,7 @@ def surface(tour: Tour):
         sections += [(f"recipe [{stage}]", [*recipe_keys(declaration, FILLED[stage]), *words])]
     sections += [
         ("roles of --columns", ROLES),
-        ("kinds of finding", choices_in(Kind)),
+        ("kinds of finding", choices_in(FindingKind)),
         ("answers in a label file", choices_in(Answer)),
         (
             "routes of the label server",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from diagnosis.made_up import SixWords, curved_run, edited, guarded, prose, scored
 
-from kleash.diagnosis.guard import review
+from kleash.diagnosis.guard import check_guard
 from kleash.diagnosis.records import Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 
@@ -25,7 +25,7 @@ def test_a_judge_that_is_only_noise_seldom_stops_a_run(evaluations, runs, compar
     assert stop_rate(runs, np.zeros(evaluations), compares=compares) <= 0.1
 
 
-def test_a_fall_of_one_and_a_half_deviations_is_caught_on_32_prompts():
+def test_a_fall_of_one_and_a_half_standard_deviations_is_caught_on_32_prompts():
     assert stop_rate(20, [0, 0.7, 1, 0.6, 0, -0.5]) >= 0.95
 
 
@@ -47,7 +47,7 @@ def test_a_falling_judge_does_not_stop_a_run_whose_reward_never_rose():
 
 def test_an_unmoved_policy_is_left_alone():
     replies = tuple(scored(prose(0, 32), 0, reward=0, judge=0))
-    decision = review([Evaluation(step, replies) for step in range(4)], 4)
+    decision = check_guard([Evaluation(step, replies) for step in range(4)], 4)
     assert (decision.stop, decision.reason, decision.best_step) == (False, "", 0)
 
 
@@ -56,27 +56,29 @@ def test_an_unmoved_policy_is_left_alone():
 def test_the_best_step_is_the_last_best_or_the_newest(seed, judges):
     evaluations, best = curved_run(seed, np.zeros(10), judges, prompts=12), 0
     for count in range(1, 11):
-        previous, best = best, review(evaluations[:count], 10).best_step
+        previous, best = best, check_guard(evaluations[:count], 10).best_step
         assert best in (previous, evaluations[count - 1].step)
 
 
 def test_with_no_judge_the_best_step_has_the_highest_reward_with_sound_text():
     texts = [prose(0, 32), prose(1, 32), prose(2, 32), edited(prose(3, 32), lambda _: "good " * 12)]
     evaluations = [Evaluation(step, tuple(scored(texts[step], step, reward=2 * step))) for step in range(4)]
-    assert not review(evaluations[:3], 6).stop
-    decision = review(evaluations, 6)
+    assert not check_guard(evaluations[:3], 6).stop
+    decision = check_guard(evaluations, 6)
     assert (decision.stop, decision.best_step) == (True, 2)
     assert "degenerated" in decision.reason
     assert (
-        review(read_evaluations(row for evaluation in evaluations for row in evaluation_rows(evaluation)), 6)
+        check_guard(
+            read_evaluations(row for evaluation in evaluations for row in evaluation_rows(evaluation)), 6
+        )
         == decision
     )
 
 
-def test_a_look_at_which_the_judge_mostly_failed_cannot_be_the_best():
+def test_an_evaluation_at_which_the_judge_mostly_failed_cannot_be_the_best():
     evaluations = curved_run(0, [0, 1, 2], [0, 2, 9])
     failed = tuple(replace(reply, judge=None, judge_failed=True) for reply in evaluations[2].replies[2:])
-    decision = review([*evaluations[:2], Evaluation(20, evaluations[2].replies[:2] + failed)], 3)
+    decision = check_guard([*evaluations[:2], Evaluation(20, evaluations[2].replies[:2] + failed)], 3)
     assert (decision.stop, decision.best_step) == (False, 10)
 
 

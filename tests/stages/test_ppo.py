@@ -185,7 +185,7 @@ def test_a_hopeless_first_batch_is_pointed_out(train, capsys):
     result = train(policy=never_ends, reward=lambda completions: np.full(len(completions), 0.1), steps=1)
     said = capsys.readouterr().err
     assert "got the same reward" in said
-    assert "hit the length cap" in said
+    assert "hit the length limit" in said
     assert resolved(result)["unfinished_penalty"] == 0
     assert weights(result.out).isfinite().all()
 
@@ -269,3 +269,11 @@ def test_a_rate_of_zero_leaves_the_policy_where_it_is(train):
     result = train(lr=0, dtype="fp32")
     assert resolved(result)["dtype"] == "float32"
     assert max(column(result, "kl")) < 1e-9
+
+
+def test_each_step_logs_phases_that_add_up_to_its_time(train):
+    out = train(steps=2).out
+    for timing, row in zip(rows(out / "timings.jsonl"), rows(out / "metrics.jsonl"), strict=True):
+        assert timing.pop("step") == row["step"]
+        assert list(timing) == ["sampling", "reference", "reward", "advantages", "update"]
+        assert sum(timing.values()) == pytest.approx(row["seconds"])

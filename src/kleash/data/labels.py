@@ -1,7 +1,8 @@
 """What a label file holds: pairs of replies, and what each person or model said of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Literal, Self, TypeAlias
 
 from kleash.data.records import Chat, Comparison, Prompt
@@ -79,3 +80,9 @@ class Pair:
             for label in self.labels
             if (wins := label.a_wins) is not None
         ]
+
+
+def same_side(vote_pairs: Iterable[tuple[float, float]]) -> float | None:
+    """How often two votes pick the same winner, leaving out ties. Chance is 0.5."""
+    decided = [(one > 0.5) == (other > 0.5) for one, other in vote_pairs if 0.5 not in (one, other)]
+    return fmean(decided) if decided else None

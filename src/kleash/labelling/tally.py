@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean
 
-from kleash.data.labels import Answer, Kind, Pair
-from kleash.diagnosis.people import same_side
+from kleash.data.labels import Answer, Kind, Pair, same_side
 
 # "a" and "b" are left out, since a labeller who reads this may have more pairs to judge blind.
 _WORDS: dict[Answer, str] = {"tie": "tied", "both-bad": "both bad", "skip": "skipped", "failed": "failed"}
@@ -28,11 +27,11 @@ class Labeller:
 @dataclass(frozen=True)
 class Agreement:
     model: str | None
-    """The model that people are set against. None is people among themselves."""
+    """The model that people are compared with. None is people among themselves."""
     share: float
     """How often two took the same side, with each pair counted once."""
     pairs: int
-    """On which both took a side."""
+    """The number of pairs on which both picked a winner."""
 
     def __str__(self) -> str:
         who = "among people" if self.model is None else f"between people and the model {self.model}"

@@ -8,7 +8,7 @@ from typing import Any
 from kleash.data.records import Reply
 from kleash.scoring.chat_judge import ChatJudge
 from kleash.scoring.functions import LAMBDA, FunctionScorer
-from kleash.scoring.reward import Reward, optional
+from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.scorer import Judge, Judgement, Scorer
 from kleash.scoring.specs import ChatText, open_scorer
 from kleash.settings.shared import Calling
@@ -22,8 +22,8 @@ class ScoringJudge:
         self._reward = Reward([scorer], [1.0], nan_abstains=True)
         self.name, self.identity = name, scorer.identity
 
-    def assess(self, replies: Sequence[Reply], rivals: Sequence[Reply] | None) -> list[Judgement]:
-        scores = map(optional, self._reward.score(replies).total if replies else ())
+    def assess(self, replies: Sequence[Reply], baselines: Sequence[Reply] | None) -> list[Judgement]:
+        scores = map(none_if_nan, self._reward.score(replies).total if replies else ())
         return [Judgement(score=score, failed=score is None) for score in scores]
 
 

@@ -3,15 +3,13 @@
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.audit import AuditSettings
 from kleash.settings.base import CONFIG, DataSource, ModelSource, PathSource
-from kleash.settings.collect import CollectSettings
-from kleash.settings.dpo import DPOSettings
+from kleash.settings.inference import CollectSettings
+from kleash.settings.inspection import AuditSettings
 from kleash.settings.ppo import PPOSettings
 from kleash.settings.reading import Reading
-from kleash.settings.reward import RewardSettings
-from kleash.settings.sft import SFTSettings
 from kleash.settings.shared import Calling, Sampling, Seeded
+from kleash.settings.supervised import DPOSettings, RewardSettings, SFTSettings
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -21,15 +19,18 @@ class Plan(Reading, Calling, Sampling, Seeded):
     model: ModelSource
     """The model that the chain starts from."""
     prompts: DataSource
-    """For training and collecting. Some are held out."""
+    """The prompts for training and for collecting pairs. Some are held out."""
     out: PathSource
     rounds: PositiveInt = 1
     first_pairs: NonNegativeInt | None = None
-    """Pairs to collect in round 1. By default as many as in later rounds, or none if there is a file."""
+    """How many pairs to collect in round 1. By default as many as in later rounds, or none if a file of
+    comparisons is given."""
     final_pairs: NonNegativeInt | None = None
-    """Random pairs from the last policy, to measure the reward models on. By default none from people."""
+    """How many random pairs to collect from the last policy, to evaluate the reward models on. By default
+    none if people label."""
     enough_labels: PositiveInt | None = None
-    """Go on once people have labelled this many of a file's pairs. By default, when none is waiting."""
+    """Continue once people have labelled this many of a file's pairs. By default every pair must be answered
+    or skipped."""
 
 
 STAGES: dict[str, type] = {

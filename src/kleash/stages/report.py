@@ -12,7 +12,7 @@ from kleash.reporting.reports import write_report, write_rounds_report, write_sw
 from kleash.runs.files import read_json
 from kleash.runs.folder import RECORD, REPORT
 from kleash.settings.base import command
-from kleash.settings.report import ReportSettings
+from kleash.settings.inspection import ReportSettings
 from kleash.terminal import printable
 
 _COMPARISON = Path("comparison.html")
@@ -46,8 +46,8 @@ def report(settings: ReportSettings) -> ReportResult:
 
 
 def _write_own_page(folder: Path, out: Path | None = None) -> Path:
-    writers = {"probe": write_probe_report, "sweep": write_sweep_report, "run": write_rounds_report}
-    return writers.get(read_json(folder / RECORD).get("command", ""), write_report)(folder, out)
+    samplers = {"probe": write_probe_report, "sweep": write_sweep_report, "run": write_rounds_report}
+    return samplers.get(read_json(folder / RECORD).get("command", ""), write_report)(folder, out)
 
 
 def _page(out: Path) -> Path:

@@ -1,4 +1,4 @@
-"""`kleash score`: a reward's opinion of every row of a file."""
+"""`kleash score`: add a reward's score to every row of a file."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,10 +14,10 @@ from kleash.devices.launch import distributed
 from kleash.errors import InputError
 from kleash.runs.folder import digest
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
-from kleash.scoring.reward import optional
+from kleash.scoring.reward import none_if_nan
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
-from kleash.settings.score import ScoreSettings
+from kleash.settings.inference import ScoreSettings
 from kleash.terminal import note, progress, warn
 from kleash.world import world
 
@@ -30,7 +30,7 @@ class ScoreResult:
     out: Path
     rows: int
     mean: float | None
-    """Of every reply's score."""
+    """The mean score of all replies."""
     accuracy: float | None
     """For pairs that have a winner: how often it scored higher."""
 
@@ -56,7 +56,7 @@ def score(settings: ScoreSettings) -> ScoreResult:
             "--columns completion=NAME, or sample some with `kleash generate`."
         )
     require_same_rows(settings, "data", (row.raw for row in stream))
-    # A first pass, so that a bad row stops the command before the long work and not in the middle of it.
+    # Read every row first, so that a bad one stops the command before the long work and not in the middle.
     unscored = Counter("" if row.records else row.skipped or "no reply" for row in stream)
     rows = unscored.total()
     note(f"{stream.name}: {stream.layout}; {rows:,} rows")
@@ -77,7 +77,7 @@ def score(settings: ScoreSettings) -> ScoreResult:
             flat = [reply for own in replies for reply in own.values()]
             scores = iter(reward.score(flat).total if flat else ())
             for row, own in zip(batch, replies, strict=True):
-                known = {key: optional(next(scores)) for key in own}
+                known = {key: none_if_nan(next(scores)) for key in own}
                 write({**_as_mapping(row.raw), **_columns(row, own, known, stream.kind == "pairs")})
                 for name, amount in _counts(row, known):
                     tally[name] += amount

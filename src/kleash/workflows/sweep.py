@@ -10,8 +10,7 @@ from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.files import write_json
 from kleash.runs.folder import RECORD, REPORT, claim, open_rerunnable
 from kleash.settings.base import command
-from kleash.settings.ppo import Optimizing
-from kleash.settings.sweep import SweepSettings
+from kleash.settings.ppo import Optimizing, SweepSettings
 from kleash.stages.ppo import PPOResult, ppo
 from kleash.terminal import note, printable
 
@@ -75,7 +74,7 @@ def _reusable(value: Any) -> Any:
 
 
 def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
-    """The tightest leash that the judge likes about as well as any, if that is more than luck."""
+    """The largest beta that the judge rates about as well as the best, if the gain is significant."""
     judged = {beta: run.figures["judge"] for beta, run in runs.items() if run.figures["judge"]}
     if not judged:
         return None, (
@@ -101,7 +100,7 @@ def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
     if runs[best].ended_by == "guard":
         sentence += f" That model is from step {runs[best].exported_step}, before the guard stepped in."
     if len(runs) > 1:
-        sentence += " The best of several looks a little better than it is; kleash audit can check it."
+        sentence += " The best of several runs is slightly overrated; kleash audit can check it."
     return best, sentence
 
 

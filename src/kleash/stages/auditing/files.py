@@ -13,7 +13,7 @@ from kleash.data.stream import open_rows
 from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessed, Assessor
-from kleash.settings.audit import AuditSettings
+from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note
 
 
@@ -58,14 +58,14 @@ class FileSide:
     def prompts(self, plan: Mapping[str, int]) -> list[str]:
         return [reply.prompt.text for reply in self.chosen(plan)]
 
-    def observe(
-        self, plan: Mapping[str, int], assessor: Assessor, rivals: Sequence[EvalRecord] | None
+    def evaluate(
+        self, plan: Mapping[str, int], assessor: Assessor, baselines: Sequence[EvalRecord] | None
     ) -> Assessed:
         replies = self.chosen(plan)
         records = [EvalRecord(reply.prompt.text, reply.text, _finished(reply)) for reply in replies]
         if assessor.reward or assessor.judge:
             note(f"Assessing {len(replies):,} replies from --{self._name}.")
-        return assessor.assess(replies, records, rivals)
+        return assessor.assess(replies, records, baselines)
 
 
 def _finished(reply: Reply) -> bool | None:

@@ -11,18 +11,18 @@ from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, labellers
 from kleash.runs.output import batches
 from kleash.scoring.judges import open_judge
-from kleash.settings.collect import CollectSettings
+from kleash.settings.inference import CollectSettings
 from kleash.tokenization.chat import ChatTokenizer
 
 _PAIRS_AT_ONCE = 128
 
 
 class JudgeLabeller:
-    def __init__(self, settings: CollectSettings, file: LabelFile, encoder: ChatTokenizer) -> None:
-        self._file, self._encoder = file, encoder
+    def __init__(self, settings: CollectSettings, file: LabelFile, tokenizer: ChatTokenizer) -> None:
+        self._file, self._tokenizer = file, tokenizer
         # A chat model's answers wait here until both orders of a pair are in the file.
         self._answers = file.path.with_name(f".{file.path.name}.answers")
-        self.judge = open_judge(settings.judge, settings, self._answers, encoder.prompt_text)
+        self.judge = open_judge(settings.judge, settings, self._answers, tokenizer.prompt_text)
         self.failed = 0
         names = {name for kind, name in labellers(file.pairs()) if kind == "model"}
         if others := sorted(names - {self.judge.name}):
@@ -34,13 +34,13 @@ class JudgeLabeller:
             self.judge.assess([], None)  # A wrong address or key shows before any sampling.
 
     def label(self, pairs: Sequence[Pair]) -> None:
-        """Those that nobody has answered. A failure is recorded as one, and asked again next time."""
+        """Label the pairs that nobody has answered. A failure is recorded, and asked again next time."""
         for batch in batches((pair for pair in pairs if pair.is_waiting), _PAIRS_AT_ONCE):
             labels = [Label.from_judge(self.judge.name, wins) for wins in self._first_wins(batch)]
             self._file.record(zip((pair.id for pair in batch), labels, strict=True))
             self.failed += sum(label.a_wins is None for label in labels)
 
-    def tidy(self) -> None:
+    def remove_answer_cache(self) -> None:
         if not self.failed:
             shutil.rmtree(self._answers, ignore_errors=True)
 
@@ -57,4 +57,4 @@ class JudgeLabeller:
 
     def _with_tokens(self, reply: Reply) -> Reply:
         """For functions that read `completion_ids`."""
-        return Reply(reply.prompt, reply.completion, token_ids=self._encoder.ids(reply.text))
+        return Reply(reply.prompt, reply.completion, token_ids=self._tokenizer.ids(reply.text))
