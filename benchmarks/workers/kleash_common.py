@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kleash.data.layouts.sample import Sample
+
 from benchmarks.job import Job
 from benchmarks.workers.arithmetic import Reading
 from benchmarks.workers.meter import Meter, spy
-from kleash.data.layouts.sample import Sample
 from kleash.runs.folder import METRICS, Run
 
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kleash.data.layouts.sample import Sample
+
 import kleash
 from benchmarks.job import BETA, RLOO_GROUP, Inputs, Job
 from benchmarks.workers.arithmetic import Arithmetic
 from benchmarks.workers.kleash_common import count_samples, on_each_step, training_settings
 from benchmarks.workers.meter import Meter, spy
 from benchmarks.workers.sentiment import Sentiment
-from kleash.data.layouts.sample import Sample
 from kleash.randomness import Purpose
 from kleash.rollouts.trajectory import Sampler
 from kleash.scoring.reward import Reward

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from kleash.data.layouts.sample import Sample
+
 import kleash
 from benchmarks.job import Inputs, Job
 from benchmarks.workers.arithmetic import Arithmetic
 from benchmarks.workers.kleash_common import count_samples
 from benchmarks.workers.meter import Meter, spy
-from kleash.data.layouts.sample import Sample
 from kleash.rollouts.trajectory import Sampler
 
 

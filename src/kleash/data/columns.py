@@ -30,6 +30,7 @@ _NAMES = {
     "tools": "tools functions",
     "messages": "messages conversations conversation chat dialog dialogue",
     "completion": "completion response output reply answer assistant generation solution target",
+    "reasoning": "reasoningcontent thinking",
     "liked": "ktotag liked thumbsup thumbs label",
     "chosen": "chosen preferredoutput responsej chosenresponse responsechosen textchosen chosentext "
     "chosenreply chosenanswer preferredresponse accepted preferred "

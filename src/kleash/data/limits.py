@@ -29,6 +29,10 @@ def too_wide() -> BadRow:
     return BadRow("too many cells", f"it has more than {MAX_COLUMNS:,} cells")
 
 
+def too_many_replies(count: int) -> BadRow:
+    return BadRow("too many replies", f"it lists {count:,} replies; the most is {MAX_LISTED_REPLIES}")
+
+
 def check_size(value: Any) -> None:
     """The limits on nesting and on characters, for an object or a list from any format."""
     if _count_characters(value, 1) > MAX_ROW_CHARACTERS:

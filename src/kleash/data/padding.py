@@ -7,8 +7,6 @@ templates write out tool schemas and a call's arguments whole, so there those nu
 from collections.abc import Mapping
 from typing import Any
 
-_WRITTEN_WHOLE = ("arguments", "tools", "functions")
-
 
 def without_nulls(value: Any) -> Any:
     """The value without null keys, at any depth. A null in a list is data, and stays."""
@@ -19,16 +17,23 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def without_padding(value: Any) -> Any:
-    """A row or a message, without the null keys of its tool schemas and tool calls' arguments."""
-    if isinstance(value, dict):
-        whole = (*_WRITTEN_WHOLE, "input") if value.get("type") == "tool_use" else _WRITTEN_WHOLE
-        return {
-            key: without_nulls(item) if key in whole else without_padding(item) for key, item in value.items()
-        }
-    if getattr(value, "dtype", None) == "object":  # pandas holds a nested list as a NumPy array.
-        value = value.tolist()
-    return list(map(without_padding, value)) if isinstance(value, list) else value
+def without_padding(row: Any) -> Any:
+    """A row, without the null keys of its tool schemas and its messages' tool calls. The rest is as it was."""
+    if isinstance(row, list):
+        return [without_padding(item) if isinstance(item, dict) else item for item in row]
+    if not isinstance(row, dict):
+        return row
+    if isinstance(kind := row.get("type"), str) and kind in ("tool_use", "tool_call"):
+        return without_nulls(row)
+    is_message = "role" in row or "from" in row
+    whole = ("tool_calls", "function_call") if is_message else ("tools", "functions")
+    found = dict(row)
+    for key, value in row.items():
+        if key in whole:
+            found[key] = without_nulls(value)
+        elif isinstance(value, list) or (isinstance(value, dict) and value.keys() & {"role", "messages"}):
+            found[key] = without_padding(value)
+    return found
 
 
 def has_null_property(schema: Any) -> bool:

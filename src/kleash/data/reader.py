@@ -1,9 +1,10 @@
 """The one reader: any source of rows becomes prompts, replies or comparisons."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kleash.data.columns import ROLES, listed, plain
 from kleash.data.layouts.cells import as_number
@@ -12,7 +13,8 @@ from kleash.data.layouts.labelled import LAYOUT as LABEL_FILE
 from kleash.data.layouts.lists import compare_all
 from kleash.data.layouts.pairs import UNLABELLED, unfit
 from kleash.data.layouts.replies import EMPTY
-from kleash.data.limits import MAX_LISTED_REPLIES
+from kleash.data.limits import MAX_LISTED_REPLIES, PREVIEW_ROWS
+from kleash.data.paths import value_at
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.data.stream import Row, RowStream, open_rows
 from kleash.errors import InputError
@@ -21,7 +23,10 @@ from kleash.settings.reading import Reading
 
 T = TypeVar("T")
 
-_MODEL_COLUMNS = ("model", "modelid", "modelname", "generator", "policy", "generationmodel")
+_MODEL_COLUMN = re.compile(
+    r"(?:source|response|answer|generation|generator)?(?:model|llm|generator|policy|checkpoint|engine)"
+    r"(?:id|name|path|nameorpath|version|used)?"
+)
 
 
 @dataclass(frozen=True)
@@ -148,15 +153,25 @@ def replies_in(stream: RowStream, for_training: bool = True) -> Read[Reply]:
 
 def _pooled_models(stream: RowStream, replies: Sequence[Reply]) -> list[str]:
     """A note, if the replies are by several models, whose rows say which."""
-    column = next((name for name in stream.other_columns if plain(name) in _MODEL_COLUMNS), None)
-    if column is None:
-        return []
-    names = (reply.prompt.columns.get(column) for reply in replies)
-    models = list(dict.fromkeys(name for name in names if isinstance(name, str) and name.strip()))
-    if len(models) < 2:
-        return []
-    cure = f'put "#{column}={models[0]}" after the source\'s name' if stream.is_named else "select its rows"
-    return [f"the replies of {len(models):,} models are pooled ({listed(models)}); to read one, {cure}"]
+    rows = [reply.prompt.columns for reply in replies]
+    for path in dict.fromkeys(path for row in rows[:PREVIEW_ROWS] for path in _model_paths(row)):
+        names = (value_at(row, path) for row in rows)
+        models = list(dict.fromkeys(name for name in names if isinstance(name, str) and name.strip()))
+        if len(models) > 1:
+            cure = "; to read one, select its rows"
+            if stream.is_named:
+                cure = f'; to read one, put "#{path}={models[0]}" after the file\'s name'
+            is_column = path.partition(".")[0] in stream.other_columns
+            return [f"the replies of {len(models):,} models are pooled ({listed(models)}){cure * is_column}"]
+    return []
+
+
+def _model_paths(row: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in row.items():
+        if _MODEL_COLUMN.fullmatch(plain(name)):
+            yield name
+        if isinstance(value, Mapping):
+            yield from (f"{name}.{key}" for key in value if _MODEL_COLUMN.fullmatch(plain(key)))
 
 
 def _usable_pairs(row: Row) -> list[Comparison | str]:

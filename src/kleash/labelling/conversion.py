@@ -63,7 +63,11 @@ def _read(source: DataSource, reading: Reading) -> tuple[RowStream, list[tuple[R
 def copy_pairs(source: DataSource, reading: Reading, file: LabelFile) -> None:
     """Add to `file` the pairs that it lacks."""
     stream, found = _read(source, reading)
-    if left_out := Counter(row.skipped or "no pair" for row, pairs in found if not pairs):
+    if stream.notes:
+        note(f"{stream.name}: {'; '.join(stream.notes)}")
+    if left_out := Counter(
+        row.skipped or "no pair" for row, pairs in found if not pairs and not row.is_joined
+    ):
         warn(f"Rows of {stream.name} that are left out: {counted(left_out)}.")
     if stream.layout != LAYOUT and any(_has_winner(row) for row, _ in found):
         warn(f"The winners in {stream.name} are not copied, since it does not say who gave them.")

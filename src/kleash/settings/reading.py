@@ -18,7 +18,7 @@ class Reading:
     """Data files."""
 
     columns: Annotated[dict[str, Any], Flag("ROLE=NAME")] = field(default_factory=dict)
-    """Map roles to your own columns, such as prompt=topic chosen=good, or prompt=info.post for a nested one."""
+    """Map roles to your own columns, such as prompt=topic chosen=good. A nested one is prompt=info.post."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as cp1251. By default it is detected."""
     skip_bad_rows: bool = False

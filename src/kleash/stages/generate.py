@@ -61,7 +61,7 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     total = sum(1 for _ in _prompts(stream, tokenizer, settings, skipped))
     if not total:
         raise InputError(f"No prompt is left in {stream.name}: skipped {counted(skipped)}.")
-    note(f"{stream.name}: {stream.layout}; {total:,} prompts")
+    note("; ".join([f"{stream.name}: {stream.layout}; {total:,} prompts", *stream.notes]))
     if skipped:
         warn(f"Skipped {counted(skipped)}.")
 
@@ -89,7 +89,7 @@ def _prompts(
     stream: RowStream, tokenizer: ChatTokenizer, settings: GenerateSettings, skipped: Counter[str]
 ) -> Iterator[EncodedPrompt]:
     for row in stream:
-        if not row.records:
+        if not row.records and not row.is_joined:
             skipped[row.skipped or "no prompt"] += 1
         for prompt in (record for record in row.records if isinstance(record, Prompt)):
             try:

@@ -57,9 +57,9 @@ def score(settings: ScoreSettings) -> ScoreResult:
         )
     require_same_rows(settings, "data", (row.raw for row in stream))
     # Read every row first, so that a bad one stops the command before the long work and not in the middle.
-    unscored = Counter("" if row.records else row.skipped or "no reply" for row in stream)
+    unscored = Counter("" if row.records or row.is_joined else row.skipped or "no reply" for row in stream)
     rows = unscored.total()
-    note(f"{stream.name}: {stream.layout}; {rows:,} rows")
+    note("; ".join([f"{stream.name}: {stream.layout}; {rows:,} rows", *stream.notes]))
     if not unscored.pop("", 0):
         raise InputError(f"No row of {stream.name} has a reply to score: {counted(unscored)}.")
     if unscored:

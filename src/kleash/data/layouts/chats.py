@@ -9,17 +9,19 @@ from kleash.data.columns import plain
 from kleash.data.layouts.cells import as_list, as_text, decoded, is_blank, shown
 from kleash.data.limits import BadRow
 from kleash.data.padding import has_null_property, without_nulls, without_padding
+from kleash.data.paths import value_at
 from kleash.data.records import Chat, Message
 
 _SPEAKERS = {
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "functioncall"),
+    "user": ("user", "human", "prompter", "customer"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "functioncall")
+    + ("chatbot", "agent"),
     "system": ("system", "developer"),
     "tool": ("tool", "observation", "function", "functionresponse", "ipython"),
 }
 _ROLE_OF = {name: role for role, names in _SPEAKERS.items() for name in names}
 _TEMPLATE_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
-_CONTENT_KEYS = ("content", "value", "text")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _CALL_PARTS = ("tool_call", "tool_use")
@@ -88,7 +90,8 @@ def _message(turn: Any, column: str) -> Message:
         message["tool_calls"] = [_call(call, column) for call in parts.calls]
     if len(keys) > 2 or parts.reasoning:
         stated = (keys.get(key) for key in _REASONING_KEYS)
-        reasoning = next((one for one in stated if isinstance(one, str) and one.strip()), parts.reasoning)
+        texts = (text_of(one, column) for one in stated if isinstance(one, str | list))
+        reasoning = next((text for text in texts if text.strip()), parts.reasoning)
         keys["reasoning_content"] = as_text(reasoning, column)
         message.update({key: keys[key] for key in _TEMPLATE_KEYS if not is_blank(keys.get(key))})
     return message
@@ -116,14 +119,27 @@ def _read_content(content: Any, column: str) -> _Content:
         if kind in (*_REASONING_KEYS, "reasoning_text", "redacted_thinking"):
             reasoning = _first_present(keys, (*_REASONING_KEYS, *_CONTENT_KEYS, "summary"))
             found.reasoning += _read_content(reasoning, column).text
+        elif keys.get("thought") is True:  # Gemini
+            found.reasoning += as_text(keys.get("text"), column)
+        elif keys.get("reasoningContent"):  # Bedrock
+            found.reasoning += as_text(value_at(keys, "reasoningContent.reasoningText.text"), column)
         elif kind in _CALL_PARTS:
             found.calls.append(decoded(keys.get("value") or keys.get("tool_call") or keys))
         elif isinstance(text := _first_present(keys, _text_keys(kind)), str):
             found.text += as_text(text, column)
         else:
-            what = f"a part of type {shown(kind)}" if kind else "an image, a sound or a file"
+            what = (
+                f"a part of type {shown(kind)}"
+                if kind
+                else "an image, a sound, a file or another part that is not text"
+            )
             raise BadRow("not text", f'"{column}" holds {what}; only text can be trained on')
     return found
+
+
+def text_of(content: Any, column: str) -> str:
+    """The text of a string, or of a list of parts."""
+    return _read_content(content, column).text
 
 
 def _text_keys(kind: Any) -> tuple[str, ...]:

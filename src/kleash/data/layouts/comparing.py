@@ -1,11 +1,12 @@
 """Recognising the layouts that compare replies. Each function gives a layout if the preview fits it."""
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any, TypeAlias
 
 from kleash.data.columns import listed, plain, series
 from kleash.data.layouts import lists, pairs, winners
-from kleash.data.layouts.cells import Cells, Layout, as_number, decoded
+from kleash.data.layouts.cells import Cells, Layout, as_boolean, as_number, decoded
 from kleash.data.layouts.implicit import is_transcript, split_texts
 from kleash.data.layouts.preview import Preview, Roles, is_list, is_list_of_texts, is_reply
 from kleash.errors import InputError
@@ -19,6 +20,22 @@ _ONE_HOT = {
     "wins_b": ("winnermodelb", "winnerb"),
     "ties": ("winnertie", "winnermodeltie"),
 }
+# Columns are a pair if their names differ only in these words, as good_answer and bad_answer do.
+_OPPOSITES = {
+    "chosen": ("rejected", "reject"),
+    "accepted": ("rejected",),
+    "preferred": ("rejected", "dispreferred", "nonpreferred", "unpreferred", "lesspreferred"),
+    "winner": ("loser",),
+    "winning": ("losing",),
+    "win": ("lose", "loss"),
+    "w": ("l",),
+    "better": ("worse",),
+    "best": ("worst",),
+    "good": ("bad",),
+    "positive": ("negative",),
+    "pos": ("neg",),
+}
+_REPLY_WORDS = ("", "y", "response", "reply", "answer", "output", "completion", "text", "summary", "messages")
 _BOOKKEEPING = ("id", "annotator", "createdat", "updatedat", "modela", "modelb")
 # Unrelated replies often start with the same short word.
 _SHORTEST_IMPLICIT_PROMPT = 8
@@ -30,8 +47,24 @@ def _chosen_wins(cells: Cells) -> float:
 
 def chosen_and_rejected(preview: Preview) -> Layout | None:
     sides: Roles = {role: preview.find(role) for role in ("chosen", "rejected")}
-    if not all(sides.values()):
-        return None
+    return _preferred_first(preview, sides) if all(sides.values()) else None
+
+
+def opposite_names(preview: Preview) -> Layout | None:
+    """Pairs under names that could also mean something else, so they must hold text."""
+    for (better, opposites), word, shape in product(_OPPOSITES.items(), _REPLY_WORDS, ("{0}{1}", "{1}{0}")):
+        for worse in opposites:
+            sides: Roles = {"chosen": shape.format(better, word), "rejected": shape.format(worse, word)}
+            if all(preview.mostly(name, _is_text) for name in sides.values()):
+                return _preferred_first(preview, sides)
+    return None
+
+
+def _is_text(value: Any) -> bool:
+    return as_boolean(value) is None and is_reply(value)
+
+
+def _preferred_first(preview: Preview, sides: Roles) -> Layout:
     roles = {**sides, "probability": preview.find("probability"), "margin": preview.find("margin")}
     description = (
         "hh-rlhf transcripts" if preview.mostly(sides["chosen"], is_transcript) else "chosen and rejected"

@@ -1,6 +1,7 @@
 """Rows that hold several replies, ranked or scored. Every two of them make a pair."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -11,7 +12,7 @@ from kleash.data.layouts.implicit import open_transcript
 from kleash.data.layouts.pairs import UNLABELLED, unfit
 from kleash.data.layouts.prompts import explicit_prompt
 from kleash.data.layouts.replies import EMPTY, answer
-from kleash.data.limits import MAX_LISTED_REPLIES, BadRow
+from kleash.data.limits import MAX_LISTED_REPLIES, BadRow, too_many_replies
 from kleash.data.records import Comparison, Reply
 from kleash.errors import InputError
 
@@ -42,7 +43,7 @@ def _score(value: Any, column: str, is_rank: bool) -> float | None:
 
 def _replies(cells: Cells, items: Sequence[Any], column: str) -> list[Reply]:
     if len(items) > MAX_LISTED_REPLIES:
-        raise BadRow("too many replies", f"it lists {len(items):,} replies; the most is {MAX_LISTED_REPLIES}")
+        raise too_many_replies(len(items))
     content = explicit_prompt(cells)
     turns = open_transcript(content)
     replies = []
@@ -169,9 +170,18 @@ def column_parser(labels: Sequence[str], is_rank: bool) -> Callable[[Cells], Par
     return parse
 
 
+def _with_model(reply: Reply, item: Any) -> Reply:
+    """A listed reply that names its model gets it as a column, as it would have in a row of its own."""
+    if not isinstance(item, Mapping) or not item.get("model"):
+        return reply
+    columns = {"model": item["model"], **reply.prompt.columns}
+    return replace(reply, prompt=replace(reply.prompt, columns=columns))
+
+
 def parse_unranked(cells: Cells) -> Parsed:
     name = cells.name("replies")
-    replies = _replies(cells, as_list(cells.need("replies"), name), name)
+    items = as_list(cells.need("replies"), name)
+    replies = list(map(_with_model, _replies(cells, items, name), items))
     return Parsed(
         tuple(replies), EMPTY if all(is_empty_reply(reply.completion) for reply in replies) else None
     )

@@ -4,36 +4,50 @@ from collections.abc import Mapping
 from typing import Any
 
 from kleash.data.columns import plain
-from kleash.data.layouts.cells import as_boolean, as_number, decoded, shown
+from kleash.data.layouts.cells import Cells, as_boolean, as_number, decoded, shown
 from kleash.data.layouts.chats import role_of
 from kleash.data.limits import BadRow
+from kleash.data.records import Chat
 
 # False or 0 masks the turn: OpenAI, LLaMA-Factory, ms-swift, axolotl and slime.
 _TRAINED = {"weight", "lossweight", "loss", "lossscale", "train", "training", "trainable"}
 _TRAINED |= {"lossmask", "steplossmask"}
 # True masks the turn: torchtune.
 _MASKED = {"mask", "masked"}
+_COLUMNS = _TRAINED | _MASKED | {"trainonturn", "trainturn", "turnweight"}
 # These list the spans of a turn, each of which may have a mask of its own.
 _SPANS = {"content", "traindetail", "traindetails", "trainingdetail", "trainingdetails"}
 
 
-def masked_turns(messages: Any, column: str, masked_roles: Any = None) -> set[int]:
-    """The positions of the masked turns. `masked_roles` is NeMo's "mask" column, which names speakers."""
+def masked_turns(messages: Any, column: str) -> set[int]:
+    """The positions of the turns that mask themselves."""
     turns = decoded(messages)
-    roles = set(map(role_of, masked_roles.split(","))) if isinstance(masked_roles, str) else set()
     masked = set()
     for index, turn in enumerate(turns if isinstance(turns, list | tuple) else [turns]):
         if not isinstance(turn, Mapping):
             continue
         keys = {plain(key): value for key, value in turn.items()}
-        if role_of(keys.get("role") or keys.get("from")) != "assistant":
-            # Never trained. Yet a weight of 0 here splits the row by reply, and stored runs hold those records.
-            is_masked = turn.get("weight") == 0
-        else:
-            is_masked = "assistant" in roles or _is_masked(keys, column)
-        if is_masked:
+        is_reply = role_of(keys.get("role") or keys.get("from")) == "assistant"
+        # No other turn is trained. Yet its weight of 0 splits the row by reply, as stored runs expect.
+        if _is_masked(keys, column) if is_reply else turn.get("weight") == 0:
             masked.add(index)
     return masked
+
+
+def masked_by_columns(cells: Cells, chat: Chat) -> set[int]:
+    """The replies that a column masks: it has a value for each turn or each reply, or names speakers (NeMo)."""
+    replies = [index for index, turn in enumerate(chat) if turn["role"] == "assistant"]
+    masked = set()
+    for column, value in cells.rest.items():
+        if (name := plain(column)) not in _COLUMNS and (name := name.removesuffix("s")) not in _COLUMNS:
+            continue
+        if isinstance(flags := decoded(value), list | tuple) and len(flags) in (len(chat), len(replies)):
+            turns = range(len(chat)) if len(flags) == len(chat) else replies
+            key = name if name in _MASKED else "train"
+            masked |= {i for i, flag in zip(turns, flags, strict=True) if _is_masked({key: flag}, column)}
+        elif name == "mask" and isinstance(value, str) and "assistant" in map(role_of, value.split(",")):
+            masked.update(replies)
+    return masked.intersection(replies)
 
 
 def _is_masked(turn: Mapping[Any, Any], column: str) -> bool:

@@ -1,26 +1,21 @@
 """Tables with one message in each row, joined into conversations by an id, or into trees by their parents."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
-from kleash.data.columns import MESSAGE_ROLES, ROLES, Columns, listed, plain
+from kleash.data.columns import MESSAGE_ROLES, ROLES, Columns, listed, plain, split_path
 from kleash.data.layouts import trees
-from kleash.data.layouts.cells import Flat, Wanted, as_number, is_blank, shown
+from kleash.data.layouts.cells import Flat, Wanted, as_number, decoded, is_blank, shown
 from kleash.data.layouts.chats import as_chat, role_of
 from kleash.data.limits import BadRow
 from kleash.data.paths import value_at
 from kleash.errors import InputError
 
+# The columns that may order a conversation's messages, the most telling first.
 _POSITIONS = (
-    "messageindex",
-    "turnindex",
-    "turnid",
-    "turnnumber",
-    "turn",
-    "position",
-    "order",
-    "index",
-    "seq",
+    *("messageindex", "messagenumber", "turnindex", "turnidx", "turnid", "turnnumber", "turn", "position"),
+    *("order", "index", "idx", "seq", "sequence", "timestamp", "createdat", "sentat", "time"),
 )
 _TEXT_ROLES = ("prompt", "messages", "completion", "chosen", "replies")
 
@@ -34,6 +29,8 @@ def find_message_columns(
         role: str(given[role] or "") if role in given else next(filter(None, map(names.get, known)), "")
         for role, known in MESSAGE_ROLES.items()
     }
+    if not given and not found["role"] and value_at(rows[0], "message.role") is not None:
+        found |= {"role": "message.role", "content": "message.content"}
     for role in given.keys() & MESSAGE_ROLES.keys():
         if found[role] and all(value_at(row, found[role]) is None for row in rows):
             Columns(source, rows, {role: found[role]})  # Raises if there is no such column.
@@ -83,9 +80,13 @@ class MessageTable:
             return {}
         own = {plain(self.columns[role]) for role in ("role", "content")}
         message = {key: value for key, value in row.items() if plain(key) not in own}
+        if holder := ".".join(split_path(self.columns["role"])[:-1]):  # Its tool calls and reasoning too.
+            message |= inner if isinstance(inner := decoded(value_at(row, holder)), Mapping) else {}
         message |= {role: value_at(row, self.columns[role]) for role in ("role", "content")}
         message |= {key: value for key in ("rank", "score") if (value := value_at(row, key)) is not None}
         try:
+            if is_blank(message["role"]):
+                raise BadRow("unknown role", f'its "{self.columns["role"]}" is empty')
             as_chat(message, self.columns["role"])
         except BadRow as problem:
             self.bad[number] = problem
@@ -151,10 +152,20 @@ class MessageTable:
 
 
 def _in_order(members: list[trees.Node]) -> list[trees.Node]:
-    """By a column of positions if there is one, and else as in the file."""
-    for name in _POSITIONS:
-        if as_number(value_at(members[0].message, name)) is not None:
-            positions = [as_number(value_at(node.message, name)) for node in members]
-            if None not in positions:
-                return [members[i] for i in sorted(range(len(members)), key=lambda i: positions[i] or 0.0)]
+    """By a column of positions or times if there is one, and else as in the file."""
+    names = {plain(key): key for key in members[0].message}
+    for key in filter(None, map(names.get, _POSITIONS)):
+        positions = [_position(node.message.get(key)) for node in members]
+        if None not in positions:
+            return [members[i] for i in sorted(range(len(members)), key=lambda i: positions[i] or 0.0)]
     return members
+
+
+def _position(value: Any) -> float | None:
+    if (number := as_number(value)) is not None:
+        return number
+    try:
+        time = datetime.fromisoformat(str(value).strip())
+    except ValueError:
+        return None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()

@@ -1,13 +1,17 @@
 """Layouts that keep their columns inside other values, brought up to one flat row or several."""
 
 from collections.abc import Mapping
+from itertools import cycle, product
 from typing import Any
 
-from kleash.data.columns import plain
+from kleash.data.columns import ROLES, plain
 from kleash.data.layouts import trees
 from kleash.data.layouts.cells import Flat, Wanted, decoded, shown
+from kleash.data.layouts.chats import assistant, user
 from kleash.data.layouts.labelled import is_pair_row
-from kleash.data.limits import MAX_COLUMNS, BadRow, check_size, too_wide
+from kleash.data.limits import MAX_COLUMNS, MAX_LISTED_REPLIES, BadRow, check_size, too_many_replies, too_wide
+
+_PROMPT_NAMES = (*ROLES["prompt"], "messages")
 
 
 def flatten(raw: Any, chat_column: str, wanted: Wanted) -> list[Flat]:
@@ -52,7 +56,30 @@ def flatten(raw: Any, chat_column: str, wanted: Wanted) -> list[Flat]:
     # Self-Instruct
     if "instruction" in names and (instances := _objects(inner("instances"))):
         return [{**all_but("instances"), **instance} for instance in instances]
+    # RewardBench 2 and ms-swift may list several replies on a side.
+    sides = [next((name for name in ROLES[role] if name in names), None) for role in ("chosen", "rejected")]
+    listed = {names[name]: texts for name in sides if name and (texts := _texts(raw[names[name]]))}
+    if (
+        listed
+        and wanted != "prompts"
+        and sides[1]
+        and (sides[0] or (wanted is None and sides[1] != "rejected"))
+    ):
+        if (count := sum(map(len, listed.values()))) > MAX_LISTED_REPLIES:
+            raise too_many_replies(count)
+        return [{**raw, **dict(zip(listed, pair, strict=True))} for pair in product(*listed.values())]
+    # LIMA and UltraChat list the turns as plain texts, the user's first.
+    name = "data" if names.keys() == {"id", "data"} else "conversations"
+    if name in names and (turns := _texts(raw[names[name]])) and names.keys().isdisjoint(_PROMPT_NAMES):
+        chat = [speaker(text) for speaker, text in zip(cycle((user, assistant)), turns)]
+        return [{**all_but(name), "conversations": chat}]
     return [raw]
+
+
+def _texts(value: Any) -> list[str]:
+    """A list of strings. A string that only spells one may be a reply, and is left alone."""
+    found = None if isinstance(value, str) else decoded(value)
+    return found if isinstance(found, list) and all(isinstance(item, str) for item in found) else []
 
 
 def _objects(value: Any) -> list[Flat]:

@@ -10,6 +10,7 @@ from kleash.data.paths import value_at
 from kleash.settings.reading import Comparisons, Reading
 
 _PROMPT_ROLES = {"prompt", "messages", "input", "system", "history", "tools"}
+_OPTIONAL_ROLES = {"system", "tools"}
 _ROWS_TESTED = 50
 
 
@@ -45,6 +46,11 @@ PRESETS = (
     ),
     Preset("WebGPT comparisons", {"prompt": "question.full_text"}),
     Preset(
+        "HelpSteer ratings",
+        {"prompt": "prompt", "completion": "response", "scores": "helpfulness"},
+        requires=("correctness", "coherence", "complexity", "verbosity"),
+    ),
+    Preset(
         "HelpSteer2 preferences",
         {
             "prompt": "prompt",
@@ -66,6 +72,24 @@ PRESETS = (
         note=_FIRST_TURN,
     ),
     Preset("Arena-Hard questions", {"prompt": "turns.0.content"}, ("question_id",), note=_FIRST_TURN),
+    Preset(
+        "lm-evaluation-harness samples",
+        {"prompt": "arguments.gen_args_0.arg_0", "completion": "resps.0.0"},
+    ),
+    Preset(
+        "a log of chat completions",
+        {
+            "messages": "request.messages|request.body.messages|body.messages|messages",
+            "tools": "request.tools|request.body.tools|body.tools",
+            "replies": "response.choices.*.message|response.body.choices.*.message|choices.*.message",
+        },
+    ),
+    Preset("OpenAI batch requests", {"messages": "body.messages", "tools": "body.tools"}, ("custom_id",)),
+    Preset(
+        "Gemini conversations",
+        {"messages": "contents", "system": "systemInstruction.parts"},
+        requires=("contents.0.parts",),
+    ),
 )
 
 
@@ -81,9 +105,11 @@ class ColumnMapping:
         columns = dict(given)
         self._paths: dict[str, Sequence[str]] = {}
         for role, paths in supplied.items():
-            columns[role] = next(path for path in paths.split("|") if _is_present(path, tested))
-            if "|" in paths or len(split_path(paths)) > 1:
-                self._paths[columns[role]] = paths.split("|")
+            found = next((path for path in paths.split("|") if _is_present(path, rows)), None)
+            if found is not None and role not in given:
+                columns[role] = found
+                if "|" in paths or len(split_path(paths)) > 1:
+                    self._paths[found] = paths.split("|")
         names = {plain(name) for keys in set(map(tuple, rows)) for name in keys}
         for path in map(str, filter(None, given.values())):
             if plain(path) not in names and _is_present(path, rows):
@@ -111,7 +137,8 @@ def _is_present(path: str, rows: Sequence[Flat]) -> bool:
 
 
 def _fits(preset: Preset, rows: Sequence[Flat], given: Mapping[str, Any]) -> bool:
-    needed = [paths for role, paths in preset.columns.items() if role != "prompt" or not given.get(role)]
+    optional = _OPTIONAL_ROLES | ({"prompt"} if given.get("prompt") else set())
+    needed = [paths for role, paths in preset.columns.items() if role not in optional]
     return all(
         any(_is_present(path, rows) for path in paths.split("|")) for paths in (*needed, *preset.requires)
     )

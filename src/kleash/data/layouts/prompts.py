@@ -3,7 +3,16 @@
 from typing import Any
 
 from kleash.data.layouts.cells import Cells, Parsed, as_list, as_text, shown
-from kleash.data.layouts.chats import as_chat, as_tools, assistant, is_empty, last_reply, text_or_chat, user
+from kleash.data.layouts.chats import (
+    as_chat,
+    as_tools,
+    assistant,
+    is_empty,
+    last_reply,
+    text_of,
+    text_or_chat,
+    user,
+)
 from kleash.data.layouts.implicit import open_transcript
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Message, Prompt
@@ -34,7 +43,7 @@ def build_prompt(cells: Cells, content: str | Chat, may_be_empty: bool = False) 
         turns = as_turns(content)
         # A conversation's own system turn overrides the column.
         if turns[0]["role"] != "system":
-            content = ({"role": "system", "content": as_text(system, cells.name("system"))}, *turns)
+            content = ({"role": "system", "content": text_of(system, cells.name("system"))}, *turns)
     tools = as_tools(cells.get("tools"), cells.name("tools")) if cells.has("tools") else ()
     return Prompt(content, tools, cells.rest, cells.place)
 

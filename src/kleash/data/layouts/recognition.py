@@ -42,7 +42,10 @@ def _one_reply(preview: Preview) -> Layout | None:
         else "prompts and replies"
     )
     thumbs, roles = _thumbs(preview)
-    return preview.layout("replies", description + thumbs, {"completion": name, **roles}, replies.parse_reply)
+    # A "thinking" column may also be a switch, such as "on".
+    reasoning = preview.find_matching("reasoning", lambda value: isinstance(value, str) and " " in value)
+    roles = {"completion": name, "reasoning": reasoning, **roles}
+    return preview.layout("replies", description + thumbs, roles, replies.parse_reply)
 
 
 def _reply_list(preview: Preview) -> Layout | None:
@@ -81,6 +84,7 @@ def _prompt_alone(preview: Preview) -> Layout | None:
 
 def _implicit_prompts(preview: Preview) -> Layout | None:
     layout = comparing.chosen_and_rejected(preview) or comparing.two_replies(preview, with_labels=False)
+    layout = layout or comparing.opposite_names(preview)
     if layout is None:
         return None
     comparing.check_prompt_is_implicit(preview, layout)
@@ -107,6 +111,7 @@ _RECOGNISERS = (
     _one_reply,
     _conversation,
     _reply_list,
+    comparing.opposite_names,
     _prompt_alone,
 )
 

@@ -1,9 +1,10 @@
 """Rows that hold one reply: beside its prompt, or at the end of a conversation."""
 
+from dataclasses import replace
 from typing import Any
 
 from kleash.data.columns import plain
-from kleash.data.layouts.cells import Cells, Parsed, as_number, shown
+from kleash.data.layouts.cells import Cells, Parsed, as_number, as_text, shown
 from kleash.data.layouts.chats import (
     as_chat,
     as_completion,
@@ -11,7 +12,7 @@ from kleash.data.layouts.chats import (
     last_reply,
     text_or_chat,
 )
-from kleash.data.layouts.masks import masked_turns
+from kleash.data.layouts.masks import masked_by_columns, masked_turns
 from kleash.data.layouts.prompts import as_turns, build_prompt, explicit_prompt
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Reply
@@ -65,6 +66,10 @@ def parse_reply(cells: Cells) -> Parsed:
     value, column = cells.need("completion"), cells.name("completion")
     content, reply = explicit_prompt(cells), text_or_chat(value, column)
     whole = answer(cells, content, reply)
+    if (reasoning := cells.get("reasoning")) is not None and len(whole.turns) == 1:
+        turn = dict(whole.turns[0])
+        turn.setdefault("reasoning_content", as_text(reasoning, cells.name("reasoning")))
+        whole = replace(whole, completion=(turn,))
     if not isinstance(reply, str) and (masked := masked_turns(value, column)):
         before = () if reply[0]["role"] in ("system", "user") else as_turns(content)
         chat = (*before, *reply)
@@ -81,7 +86,7 @@ def parse_conversation(cells: Cells) -> Parsed:
     if last is None:
         return Parsed((Reply(build_prompt(cells, chat), ""),), "no reply")
     cut = "turns after the last reply" if last < len(chat) - 1 else None
-    if masked := masked_turns(value, column, cells.column("mask")):
+    if masked := masked_turns(value, column) | masked_by_columns(cells, chat):
         return _unmasked_replies(cells, chat, masked, cut)
     # A thumb is given to the last reply alone.
     whole = last_reply(chat[:last]) is not None and not cells.has("liked")

@@ -1,4 +1,4 @@
-"""Trees of messages, as OpenAssistant's: each prompt has several replies, and each reply may have follow-ups."""
+"""OpenAssistant's trees of messages: a prompt has several replies, and each may have follow-ups."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

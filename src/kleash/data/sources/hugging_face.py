@@ -56,7 +56,7 @@ def open_saved_dataset(folder: Path, split: str | None) -> RowSource:
 def open_hub_dataset(name: str, revision: str | None, parts: Sequence[str]) -> RowSource:
     """`parts` is a configuration and a split, or one of the two, or neither."""
     called = f"{name}@{revision}" if revision else name
-    subject = f"{called} is not a file. If it is a dataset on the hub"
+    subject = f"{called} is not a file. If it is a dataset{'' if Path(name).is_dir() else ' on the hub'}"
     datasets = _import_datasets(subject)
     problems = []
     for config, split in _interpretations(called, parts):

@@ -22,6 +22,7 @@ from kleash.settings.reading import Reading
 
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".gz"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_CONFIGS = re.compile(r"---\n(?:(?!---\n).*\n)*?configs:")
 _JSON_START = re.compile(r'\s*(?:(?://|```)[^\n]*\s*)*+(?:\{\s*"[^"\n]*"\s*:|\[\s*(?:\[\s*)?\{\s*")')
 _OTHER_FILES = {
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Excel workbook. Save it as xlsx or CSV",
@@ -59,6 +60,8 @@ def _open_location(
     if path.is_dir():
         if not is_saved_dataset(path):
             raise InputError(f"{path} is a folder, and not a saved dataset. Name one file in it.")
+        if not _is_from_save_to_disk(path):
+            return path.resolve().name + location.suffix, open_hub_dataset(str(path), None, parts), conditions
         return path.resolve().name, open_saved_dataset(path, "#".join(parts) or None), conditions
     if path.is_file():
         opened = _open_file(path, "#".join(parts) or None, reading)
@@ -68,6 +71,8 @@ def _open_location(
     name, _, revision = path.as_posix().partition("@")
     is_local = Path(name).suffix.lower() in DATA_SUFFIXES or Path(name).parent.exists()
     if may_be_on_hub and _HUB_NAME.fullmatch(name) and not is_local:
+        if parts and not revision:  # It may also come last: owner/name#config@v2.
+            parts[-1], _, revision = parts[-1].partition("@")
         return path.as_posix() + location.suffix, open_hub_dataset(name, revision or None, parts), conditions
     raise _missing(path)
 
@@ -78,7 +83,17 @@ def _is_zip(path: Path) -> bool:
 
 
 def is_saved_dataset(folder: Path) -> bool:
+    return _is_from_save_to_disk(folder) or _has_dataset_card(folder)
+
+
+def _is_from_save_to_disk(folder: Path) -> bool:
     return any((folder / marker).exists() for marker in ("state.json", "dataset_dict.json"))
+
+
+def _has_dataset_card(folder: Path) -> bool:
+    """A copy of a hub dataset lists its configurations at the top of its README."""
+    card = folder / "README.md"
+    return card.is_file() and bool(_CONFIGS.match(card.read_text(encoding="utf-8-sig", errors="replace")))
 
 
 def _missing(path: Path) -> InputError:

@@ -1,4 +1,4 @@
-"""MT-Bench's and Arena-Hard's answer files, which name each question and leave its text to another file."""
+"""The answer files of MT-Bench, Arena-Hard and Vicuna, which leave each question's text to another file."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ _FILE = "question.jsonl"
 
 
 def with_questions(source: RowSource, name: str, reading: Reading) -> RowSource:
-    """Join each answer with its question, from the folder where both benchmarks keep them."""
+    """Join each answer with its question, from the folder where the benchmarks keep them."""
     if reading.columns.get("prompt") or not any(_lacks_question(row) for _, row in islice(source.rows(), 1)):
         return source
     folders = source.path.absolute().parents[:2] if source.path else ()
@@ -37,6 +37,9 @@ def with_questions(source: RowSource, name: str, reading: Reading) -> RowSource:
                 yield number, row
             elif (question := questions.get(str(row.get(_ID)))) is None:
                 yield number, BadRow("unknown question", f"{path} has no question {shown(row.get(_ID))}")
+            elif "text" in row and "text" in question:  # Vicuna's files call both "text".
+                rest = {key: value for key, value in {**question, **row}.items() if key != "text"}
+                yield number, {"prompt": question["text"], "completion": row["text"], **rest}
             else:
                 yield number, {**question, **row}
 
@@ -44,5 +47,9 @@ def with_questions(source: RowSource, name: str, reading: Reading) -> RowSource:
 
 
 def _lacks_question(row: Any) -> bool:
-    is_answer = isinstance(row, Mapping) and _ID in row and value_at(row, "choices.0.turns") is not None
-    return is_answer and not any(plain(name) in ROLES["prompt"] for name in row)
+    if not isinstance(row, Mapping) or _ID not in row:
+        return False
+    is_answer = (
+        value_at(row, "choices.0.turns") is not None or {"answer_id", "model_id", "text"} <= row.keys()
+    )
+    return is_answer and not any(plain(name) in ROLES["prompt"] for name in row if name != "text")

@@ -16,10 +16,14 @@ import chardet
 
 from kleash.data.limits import MAX_ROW_CHARACTERS
 from kleash.errors import InputError, brief
+from kleash.terminal import printable
 
 _CHUNK_BYTES = 1 << 16
 _PIECE_BYTES = 1024
 _EVIDENCE_BYTES = 1 << 18
+_FEW_ACCENTS = 3
+# A few accents fit several code pages. cp1252 is by far the most common, so another must score this much more.
+_CP1252_PRIOR = 1.5
 
 
 @contextmanager
@@ -86,44 +90,65 @@ def too_long(path: Path, line: int) -> InputError:
 
 def open_text(path: Path, encoding: str | None) -> TextFile:
     """Detect the encoding. `encoding` applies only to files that are not Unicode."""
-    evidence = _evidence(path)
-    era = chardet.EncodingEra.MODERN_WEB
-    detected = chardet.detect(evidence, encoding_era=era, max_bytes=_EVIDENCE_BYTES)["encoding"]
-    if detected is None and encoding is None and b"\0" in evidence:
-        raise InputError(f"{path} is not text. Give JSONL, JSON, CSV, TSV, txt, xlsx or Parquet.")
-    name = codecs.lookup(detected or encoding or "utf-8").name
-    if name in ("ascii", "utf-8", "utf-8-sig"):
-        return TextFile(path, "utf-8")
-    if name.startswith("utf"):
+    start, evidence = _evidence(path)
+    is_wide = start.count(0) > len(start) / 16  # UTF-16 or UTF-32, or no text at all.
+    valid, invalid = _count_utf8(evidence)
+    # chardet would believe a <meta charset> that a row only quotes.
+    if not is_wide and (not invalid or (valid >= invalid and encoding is None)):
+        return TextFile(path, "utf-8")  # If it is damaged, reading it stops at that line and names it.
+    # In a long text with an accent or two, only the rest of the text can tell its language.
+    has_context = len(start) == _PIECE_BYTES and invalid <= _FEW_ACCENTS
+    name = _detect(start if is_wide else start + evidence if has_context else evidence)
+    if name and name.startswith(("utf-16", "utf-32")):
         return TextFile(path, name, (f"read as {name}",))
     if encoding is not None:
         return TextFile(path, encoding)
-    if _is_damaged_utf8(evidence):
-        return TextFile(path, "utf-8")  # Reading it stops at the damaged line, and names it.
+    if is_wide:
+        raise InputError(f"{path} is not text. Give JSONL, JSON, CSV, TSV, txt, xlsx or Parquet.")
+    if name and name.startswith("utf"):
+        return TextFile(path, "utf-8")
+    name = name or "cp1252"
     example = re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", evidence.decode(name, "replace"))
-    shown = f', as in "{example[0]}"' if example else ""
+    shown = f', as in "{printable(example[0])}"' if example else ""
     return TextFile(path, name, (f"not UTF-8, so read as {name}{shown} (--encoding names another)",))
 
 
-def _evidence(path: Path) -> bytes:
-    """The start of the file, and its later lines that are not plain ASCII, wherever they are.
+def _detect(evidence: bytes) -> str | None:
+    ranked = chardet.detect_all(
+        evidence,
+        ignore_threshold=True,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=_EVIDENCE_BYTES,
+        prefer_superset=True,
+    )
+    scores = {codecs.lookup(one["encoding"]).name: one["confidence"] for one in ranked if one["encoding"]}
+    return max(
+        scores, key=lambda name: scores[name] * (_CP1252_PRIOR if name == "cp1252" else 1), default=None
+    )
+
+
+def _evidence(path: Path) -> tuple[bytes, bytes]:
+    """The start of the file, and its lines that are not plain ASCII, wherever they are.
 
     chardet scores only the start of what it is given, and a large file should not be held in memory.
     """
+    start, evidence, line_length = b"", b"", 0
     with open_bytes(path) as file:
-        evidence, line_length = file.read(_PIECE_BYTES), 0
         # A file with no line ends may be endless. Whoever reads it meets the limit on a row.
         while len(evidence) <= _EVIDENCE_BYTES and line_length <= MAX_ROW_CHARACTERS:
             if not (chunk := file.read(_CHUNK_BYTES)):
                 break
+            start = start or chunk[:_PIECE_BYTES]
             line_length = 0 if b"\n" in chunk else line_length + len(chunk)
             if not chunk.isascii():
                 pieces = iter(partial(io.BytesIO(chunk).readline, _PIECE_BYTES), b"")
-                evidence += b"".join(piece for piece in pieces if not piece.isascii() or b"\0" in piece)
-    return evidence
+                evidence += b"".join(piece for piece in pieces if not piece.isascii())
+    return start, evidence
 
 
-def _is_damaged_utf8(evidence: bytes) -> bool:
-    """Most non-ASCII characters are valid UTF-8, and any other encoding would garble them all."""
-    text = evidence.decode("utf-8", "replace")
-    return 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
+def _count_utf8(evidence: bytes) -> tuple[int, int]:
+    """How many characters beyond ASCII are valid UTF-8, and how many sequences of bytes are not."""
+    is_whole = len(evidence) <= _EVIDENCE_BYTES
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(evidence, final=is_whole)
+    invalid = text.count("\ufffd") - evidence.count("\ufffd".encode())
+    return len(text) - len(text.encode("ascii", "ignore")) - invalid, invalid
