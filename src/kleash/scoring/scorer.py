@@ -38,8 +38,15 @@ class Scorer(Protocol):
     """Equal for two scorers that are the same thing, however each was named."""
     version: str
     """Changes with a model's parameters or a function's code."""
+    fingerprint: str
+    """Like `version`, but it also changes with a function's helpers and the values that it holds."""
     may_change_on_resume: bool
     """Whether a run may go on after its version has changed, as it must when a function had a bug."""
+    uses_format: bool
+    """Whether --reward-format bears on it."""
+
+    def choose_format(self, replies: Sequence[Reply]) -> None:
+        """Called with each whole batch. On the first, a scorer that must guess its format says its choice."""
 
     def score(self, replies: Sequence[Reply], context: ScoringContext) -> Sequence[Any]:
         """A number for each reply, or None to abstain. The caller checks that it is so."""
@@ -56,6 +63,7 @@ class Judgement:
 class Judge(Protocol):
     name: str
     identity: str
+    fingerprint: str
 
     def assess(self, replies: Sequence[Reply], baselines: Sequence[Reply] | None) -> list[Judgement]:
         """A judge either scores each reply, or compares it with its rival if there is one."""
