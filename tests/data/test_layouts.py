@@ -348,12 +348,12 @@ def test_columns_outrank_known_names():
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({}, r'columns "q", "good", "bad", which fit no known layout.*--columns'),
+        ({}, r'columns "q", "fine", "poor", which fit no known layout.*--columns'),
         ({"promt": "q"}, "Did you mean prompt"),
         ({"prompt": "question"}, 'no column "question"'),
-        ({"prompt": "q", "chosen": "good"}, "with these --columns fit no known layout"),
+        ({"prompt": "q", "chosen": "fine"}, "with these --columns fit no known layout"),
     ],
 )
 def test_columns_that_do_not_fit_are_explained(columns, message):
     with pytest.raises(InputError, match=message):
-        pairs({"q": "p", "good": "x", "bad": "y"}, columns=columns)
+        pairs({"q": "p", "fine": "x", "poor": "y"}, columns=columns)

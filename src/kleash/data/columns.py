@@ -13,10 +13,10 @@ from kleash.terminal import excerpt
 MESSAGE_ROLES = {
     "role": ("role", "from", "speaker", "sender", "author"),
     "content": ("content", "text", "value", "message", "utterance"),
-    "conversation_id": tuple(
-        f"{stem}id" for stem in ("conversation", "conv", "dialogue", "dialog", "chat", "thread", "session")
-    )
-    + ("conversation", "thread", "session"),
+    "conversation_id": (
+        *("conversationid", "convid", "dialogueid", "dialogid", "chatid", "threadid", "sessionid"),
+        *("conversation", "thread", "session"),
+    ),
     "message_id": ("messageid", "id"),
     "parent_id": ("parentid", "parentmessageid", "parent"),
 }

@@ -18,7 +18,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def without_padding(row: Any) -> Any:
-    """A row, without the null keys of its tool schemas and its messages' tool calls. The rest is as it was."""
+    """A row without the null keys of its tool schemas and tool calls. Other columns keep their nulls."""
     if isinstance(row, list):
         return [without_padding(item) if isinstance(item, dict) else item for item in row]
     if not isinstance(row, dict):

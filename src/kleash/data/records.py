@@ -10,6 +10,23 @@ Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = tuple[Message, ...]
 
 
+def text_with_reasoning(turn: Message) -> str:
+    reasoning = turn.get("reasoning_content")
+    return f"<think>\n{reasoning.strip()}\n</think>\n\n{turn['content']}" if reasoning else turn["content"]
+
+
+def as_fingerprinted(content: str | Chat) -> str | Chat:
+    """Without the reader's copy of "thinking", which the fingerprints of stored runs do not cover."""
+    if isinstance(content, str):
+        return content
+    return tuple(
+        {key: value for key, value in turn.items() if key != "reasoning_content" or value != turn["thinking"]}
+        if "thinking" in turn
+        else turn
+        for turn in content
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Prompt:
     """A text or a conversation to reply to."""
@@ -20,6 +37,8 @@ class Prompt:
     """The rest of the row, which reward functions receive."""
     place: str = field(default="", compare=False)
     """Where it came from, for messages: `prompts.csv, row 41`."""
+    ends_turn: bool = field(default=False, compare=False)
+    """Its last message is an assistant's finished turn, and not the opening words of the reply."""
 
     @property
     def messages(self) -> Chat:
@@ -29,7 +48,8 @@ class Prompt:
     @property
     def key(self) -> str:
         """Equal for prompts that say the same, whatever their layout or other columns."""
-        return json.dumps([self.messages, self.tools], sort_keys=True, ensure_ascii=False, default=str)
+        messages = as_fingerprinted(self.messages)
+        return json.dumps([messages, self.tools], sort_keys=True, ensure_ascii=False, default=str)
 
     @property
     def text(self) -> str:
@@ -48,7 +68,7 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """An answer to a prompt. It is a string, unless it holds tool calls or several turns."""
+    """An answer to a prompt. It is a string, unless it holds reasoning, tool calls or several turns."""
 
     prompt: Prompt
     completion: str | Chat
@@ -67,7 +87,8 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return "\n\n".join(turn["content"] for turn in self.turns)
+        """For people, rewards and judges to read. Reasoning stands before its answer, in think tags."""
+        return "\n\n".join(map(text_with_reasoning, self.turns))
 
 
 @dataclass(frozen=True, slots=True)

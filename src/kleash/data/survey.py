@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kleash.data.records import Chat, Comparison, Prompt, Reply
+from kleash.data.records import Chat, Comparison, Prompt, Reply, text_with_reasoning
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _MISREAD = re.compile("â€|Ã[\xa0-\xbf]|\ufffd")
@@ -44,7 +44,7 @@ def _identity(content: str | Chat) -> Hashable:
 
 
 def _length(content: str | Chat) -> int:
-    return len(content) if isinstance(content, str) else sum(len(turn["content"]) for turn in content)
+    return len(content) if isinstance(content, str) else sum(map(len, map(text_with_reasoning, content)))
 
 
 def _numbered(prompts: Iterable[Prompt]) -> list[int]:

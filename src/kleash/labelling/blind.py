@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from kleash.data.labels import Answer, Pair
-from kleash.data.records import Chat, Reply
+from kleash.data.records import Chat, Reply, text_with_reasoning
 from kleash.labelling.store import pair_id
 from kleash.runs.files import to_json
 from kleash.terminal import printable
@@ -61,6 +61,6 @@ def _turns(chat: Chat) -> Turns:
     shown = []
     for turn in chat:
         calls = [f"Calls {to_json(call['function'])}" for call in turn.get("tool_calls", ())]
-        text = "\n".join(filter(None, [turn["content"], *calls]))
+        text = "\n".join(filter(None, [text_with_reasoning(turn), *calls]))
         shown.append({"role": turn["role"], "text": printable(text.replace("\r\n", "\n"))})
     return shown

@@ -38,8 +38,11 @@ def _anchored(value: Any, separator: str, folder: Path) -> Any:
 
 def _readings(value: str, separator: str) -> Iterator[tuple[str, str]]:
     yield value, ""
-    if separator and (place := value.rpartition(separator)[0]):
+    place = value
+    while separator and (place := place.rpartition(separator)[0]):
         yield place, value[len(place) :]
+        if separator != "#":  # Only data takes several suffixes, and a Windows path holds a colon.
+            break
 
 
 def absolute(path: str | os.PathLike[str], folder: Path) -> str:

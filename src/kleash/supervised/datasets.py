@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from kleash.data.reader import Read, counted
-from kleash.data.records import Comparison, Reply
+from kleash.data.records import Comparison, Reply, as_fingerprinted
 from kleash.errors import InputError
 from kleash.randomness import Purpose, shuffled
 from kleash.runs.folder import digest
@@ -72,8 +72,9 @@ def prepare(
 
 def _content(record: Reply | Comparison) -> Sequence[Any]:
     if isinstance(record, Reply):
-        return record.prompt.key, record.completion, record.whole_conversation
-    return record.prompt.key, record.chosen, record.rejected, record.probability, record.margin
+        return record.prompt.key, as_fingerprinted(record.completion), record.whole_conversation
+    sides = map(as_fingerprinted, (record.chosen, record.rejected))
+    return record.prompt.key, *sides, record.probability, record.margin
 
 
 def _prompts(items: Sequence[tuple[R, T]]) -> set[str]:

@@ -26,7 +26,8 @@ _ANSWER = {"role": "assistant", "content": MARK}
 def prefill(prompt: Prompt) -> str | None:
     """The opening words of the reply, if the prompt ends on an assistant's turn."""
     last = prompt.messages[-1]
-    return last["content"] if last["role"] == "assistant" and not last.get("tool_calls") else None
+    is_open = last["role"] == "assistant" and not last.get("tool_calls") and not prompt.ends_turn
+    return last["content"] if is_open else None
 
 
 class TurnWriter:

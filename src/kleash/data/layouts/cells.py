@@ -44,13 +44,13 @@ class Layout:
 
 
 class Cells:
-    """One row. `rest` is its columns that have no role."""
+    """One row. `rest` is the columns that reward functions get: its reasoning, and all with no role."""
 
     __slots__ = ("_roles", "_values", "place", "rest", "row")
 
     def __init__(self, row: Mapping[Any, Any], roles: Mapping[str, str], place: str = "") -> None:
         self._roles, self.place, self.row = roles, place, row
-        used = set(map(plain, roles.values()))
+        used = {plain(name) for role, name in roles.items() if role != "reasoning"}
         self._values = {plain(name): value for name, value in row.items()}
         self.rest = {str(name): value for name, value in row.items() if plain(name) not in used}
 

@@ -14,8 +14,10 @@ from kleash.data.records import Chat, Message
 
 _SPEAKERS = {
     "user": ("user", "human", "prompter", "customer"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "functioncall")
-    + ("chatbot", "agent"),
+    "assistant": (
+        *("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "agent", "model", "ai"),
+        "functioncall",
+    ),
     "system": ("system", "developer"),
     "tool": ("tool", "observation", "function", "functionresponse", "ipython"),
 }

@@ -35,7 +35,7 @@ def masked_turns(messages: Any, column: str) -> set[int]:
 
 
 def masked_by_columns(cells: Cells, chat: Chat) -> set[int]:
-    """The replies that a column masks: it has a value for each turn or each reply, or names speakers (NeMo)."""
+    """The replies that a column masks. It has a value for each turn or reply, or names speakers (NeMo)."""
     replies = [index for index, turn in enumerate(chat) if turn["role"] == "assistant"]
     masked = set()
     for column, value in cells.rest.items():

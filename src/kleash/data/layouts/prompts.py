@@ -15,6 +15,7 @@ from kleash.data.layouts.chats import (
 )
 from kleash.data.layouts.implicit import open_transcript
 from kleash.data.limits import BadRow
+from kleash.data.paths import value_at
 from kleash.data.records import Chat, Message, Prompt
 
 
@@ -45,7 +46,10 @@ def build_prompt(cells: Cells, content: str | Chat, may_be_empty: bool = False) 
         if turns[0]["role"] != "system":
             content = ({"role": "system", "content": text_of(system, cells.name("system"))}, *turns)
     tools = as_tools(cells.get("tools"), cells.name("tools")) if cells.has("tools") else ()
-    return Prompt(content, tools, cells.rest, cells.place)
+    # A conversation that is split between two of the assistant's turns leaves no prefill.
+    last = as_turns(content)[-1:]
+    ends_turn = last_reply(last) == 0 and last != as_turns(explicit_prompt(cells))[-1:]
+    return Prompt(content, tools, cells.rest, cells.place, ends_turn)
 
 
 def _history(value: Any, column: str) -> Chat:
@@ -63,9 +67,15 @@ def _history(value: Any, column: str) -> Chat:
 def parse_prompt(cells: Cells) -> Parsed:
     content = explicit_prompt(cells)
     # A whole conversation is a prompt up to its final reply.
-    if not cells.has("prompt") and not isinstance(content, str) and last_reply(content) == len(content) - 1:
+    ends_on_reply = not isinstance(content, str) and last_reply(content) == len(content) - 1
+    if ends_on_reply and not cells.has("prompt") and not ends_on_prefill(cells.need("messages")):
         content = content[:-1]
     return Parsed((build_prompt(cells, content),))
+
+
+def ends_on_prefill(messages: Any) -> bool:
+    """DeepSeek's and Mistral's APIs mark a reply's opening words as a "prefix", and Kimi's as "partial"."""
+    return any(value_at(messages, f"-1.{key}") is True for key in ("prefix", "partial"))
 
 
 def parse_compared_prompt(cells: Cells) -> Parsed:

@@ -22,7 +22,7 @@ def _thumbs(preview: Preview) -> tuple[str, Roles]:
 
 def _ends_on_reply(value: Any) -> bool:
     chat = as_chat(value, "")
-    return last_reply(chat) == len(chat) - 1
+    return last_reply(chat) == len(chat) - 1 and not prompts.ends_on_prefill(value)
 
 
 def _one_reply(preview: Preview) -> Layout | None:

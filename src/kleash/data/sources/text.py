@@ -21,9 +21,9 @@ from kleash.terminal import printable
 _CHUNK_BYTES = 1 << 16
 _PIECE_BYTES = 1024
 _EVIDENCE_BYTES = 1 << 18
-_FEW_ACCENTS = 3
-# A few accents fit several code pages. cp1252 is by far the most common, so another must score this much more.
-_CP1252_PRIOR = 1.5
+# A few accents fit many code pages, and to chardet the Italian "è" is the commonest word of Russian. So the
+# common Latin code pages get more weight. Text in another script outscores them many times over.
+_PRIORS = {"cp1252": 6, "cp1250": 4, "cp1254": 4}
 
 
 @contextmanager
@@ -91,29 +91,26 @@ def too_long(path: Path, line: int) -> InputError:
 def open_text(path: Path, encoding: str | None) -> TextFile:
     """Detect the encoding. `encoding` applies only to files that are not Unicode."""
     start, evidence = _evidence(path)
-    is_wide = start.count(0) > len(start) / 16  # UTF-16 or UTF-32, or no text at all.
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or start.count(0) > len(start) / 16:
+        name = _detect(start)
+        if name.startswith(("utf-16", "utf-32")):
+            return TextFile(path, name, (f"read as {name}",))
+        if encoding is None:
+            raise InputError(f"{path} is not text. Give JSONL, JSON, CSV, TSV, txt, xlsx or Parquet.")
+        return TextFile(path, encoding)
+    # Damaged UTF-8 would pass for a legacy encoding. Read as UTF-8, it stops at the damaged line.
     valid, invalid = _count_utf8(evidence)
-    # chardet would believe a <meta charset> that a row only quotes.
-    if not is_wide and (not invalid or (valid >= invalid and encoding is None)):
-        return TextFile(path, "utf-8")  # If it is damaged, reading it stops at that line and names it.
-    # In a long text with an accent or two, only the rest of the text can tell its language.
-    has_context = len(start) == _PIECE_BYTES and invalid <= _FEW_ACCENTS
-    name = _detect(start if is_wide else start + evidence if has_context else evidence)
-    if name and name.startswith(("utf-16", "utf-32")):
-        return TextFile(path, name, (f"read as {name}",))
+    if not invalid or (valid >= invalid and encoding is None):
+        return TextFile(path, "utf-8")
     if encoding is not None:
         return TextFile(path, encoding)
-    if is_wide:
-        raise InputError(f"{path} is not text. Give JSONL, JSON, CSV, TSV, txt, xlsx or Parquet.")
-    if name and name.startswith("utf"):
-        return TextFile(path, "utf-8")
-    name = name or "cp1252"
+    name = _detect(evidence)
     example = re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", evidence.decode(name, "replace"))
     shown = f', as in "{printable(example[0])}"' if example else ""
     return TextFile(path, name, (f"not UTF-8, so read as {name}{shown} (--encoding names another)",))
 
 
-def _detect(evidence: bytes) -> str | None:
+def _detect(evidence: bytes) -> str:
     ranked = chardet.detect_all(
         evidence,
         ignore_threshold=True,
@@ -121,10 +118,8 @@ def _detect(evidence: bytes) -> str | None:
         max_bytes=_EVIDENCE_BYTES,
         prefer_superset=True,
     )
-    scores = {codecs.lookup(one["encoding"]).name: one["confidence"] for one in ranked if one["encoding"]}
-    return max(
-        scores, key=lambda name: scores[name] * (_CP1252_PRIOR if name == "cp1252" else 1), default=None
-    )
+    scores = [(codecs.lookup(one["encoding"] or "cp1252").name, one["confidence"]) for one in ranked]
+    return max(scores, key=lambda score: score[1] * _PRIORS.get(score[0], 1))[0]
 
 
 def _evidence(path: Path) -> tuple[bytes, bytes]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kleash.data.reader import replies_in
 from kleash.data.records import Prompt, Reply
+from kleash.data.sources.location import parse_location
 from kleash.data.sources.opening import DATA_SUFFIXES, is_saved_dataset
 from kleash.data.stream import open_rows
 from kleash.diagnosis.records import EvalRecord
@@ -21,8 +22,10 @@ def is_model(source: Any) -> bool:
     """A name that is nothing on this disk is a hub's model, unless it is spelled like a data file."""
     if not isinstance(source, str | os.PathLike):
         return hasattr(source[0] if isinstance(source, tuple) and source else source, "state_dict")
-    whole = Path(source).expanduser()
-    path = whole if os.path.lexists(whole) else Path(str(whole).partition("#")[0])
+    location = parse_location(source)
+    if location.parts:
+        return False
+    path = location.path
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long.)
         return not is_saved_dataset(path)
     return not os.path.lexists(path) and path.suffix.lower() not in DATA_SUFFIXES

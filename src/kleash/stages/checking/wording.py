@@ -5,6 +5,7 @@ from typing import Any
 
 from kleash.data.columns import listed
 from kleash.data.reader import counted
+from kleash.data.records import text_with_reasoning
 from kleash.labelling.tally import Tally
 from kleash.terminal import excerpt, printable
 
@@ -52,7 +53,7 @@ def _content(found: Mapping[str, Any]) -> Lines:
     for part in found["characters"]:
         text = found["example"][part]
         if isinstance(text, list):
-            text = " | ".join(f"{turn['role']}: {turn['content']}" for turn in text)
+            text = " | ".join(f"{turn['role']}: {text_with_reasoning(turn)}" for turn in text)
         yield f"first {part}", excerpt(text, 200)
 
 

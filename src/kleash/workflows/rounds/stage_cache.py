@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kleash.data.reader import Read
-from kleash.data.records import Comparison, Prompt, Reply
+from kleash.data.records import Comparison, Prompt, Reply, as_fingerprinted
 from kleash.errors import KleashError, brief
 from kleash.runs.files import as_plain, read_json, to_json, write_json
 from kleash.runs.folder import FREE_TO_CHANGE, RESULT, digest
@@ -37,11 +37,12 @@ def content_of(read: Read[Any]) -> str:
 
 def _content(record: Prompt | Reply | Comparison) -> list[Any]:
     if isinstance(record, Prompt):
-        return [record.content, record.tools, record.columns]
-    prompt = [record.prompt.content, record.prompt.tools]
+        return [as_fingerprinted(record.content), record.tools, record.columns]
+    prompt = [as_fingerprinted(record.prompt.content), record.prompt.tools]
     if isinstance(record, Reply):
-        return [*prompt, record.completion, record.whole_conversation]
-    return [*prompt, record.chosen, record.rejected, record.probability, record.margin]
+        return [*prompt, as_fingerprinted(record.completion), record.whole_conversation]
+    sides = map(as_fingerprinted, (record.chosen, record.rejected))
+    return [*prompt, *sides, record.probability, record.margin]
 
 
 class StageCache:
