@@ -19,6 +19,7 @@ from kleash.data.sources import binary, delimited, json_files, tables, text
 from kleash.data.stream import open_rows
 from kleash.errors import InputError
 from kleash.settings.base import validated
+from kleash.settings.flags import read_toml
 from kleash.settings.reading import Comparisons, Reading
 
 PLAIN = Reading()
@@ -110,6 +111,8 @@ def test_chats_in_cells_as_json_or_as_pandas_writes_them(save):
         ("zażółć gęślą", "cp1250"),
         ("Proč je nebe modré?", "cp1250"),
         ("Grüße, it’s déjà 5 €", "cp1252"),
+        ("Perché il cielo è blu?", "cp1252"),
+        ("Gökyüzü neden mavi? Açıklar mısın?", "cp1254"),
     ],
 )
 def test_a_legacy_encoding_is_detected_and_named(save, words, encoding):
@@ -129,6 +132,7 @@ def test_a_named_encoding_applies_only_to_files_that_are_not_unicode(save):
         ("Is this naïve?", 1, "cp1252"),
         ("a café", 1, "cp1252"),
         ("a café", 1, "utf-8"),
+        ("Proč je nebe modré?", 1, "cp1250"),
         ("Почему небо голубое?", 50, "cp1251"),
     ],
 )
@@ -323,3 +327,68 @@ def test_hugging_face_datasets(tmp_path, monkeypatch):
         texts("someone/prompts#dev")
     with pytest.raises(InputError, match=r"is not a file\. If it is a dataset on the hub"):
         texts("someone/else")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A dataset with two configurations and two revisions. Each row says where it came from."""
+    datasets = pytest.importorskip("datasets")
+
+    def load_dataset(name, config=None, revision="main"):
+        if name != "someone/sums" or config not in ("easy", "hard") or revision not in ("main", "refs/pr/2"):
+            raise ValueError("Config name is missing.\nPlease pick one among: ['easy', 'hard']")
+        rows = {split: {"prompt": [f"{revision} {config} {split}"]} for split in ("train", "test")}
+        return datasets.DatasetDict({split: datasets.Dataset.from_dict(rows[split]) for split in rows})
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+
+
+def test_a_hub_dataset_takes_a_revision_a_configuration_and_a_split(hub):
+    assert texts("someone/sums#hard") == ["main hard train"]
+    assert texts("someone/sums#easy#test") == ["main easy test"]
+    for name in ("someone/sums@refs/pr/2#easy", "someone/sums#easy@refs/pr/2"):
+        assert texts(name) == ["refs/pr/2 easy train"]
+    with pytest.raises(InputError, match=r"'easy', 'hard'.*#CONFIG"):
+        texts("someone/sums")
+
+
+def test_a_copy_of_a_hub_dataset_has_its_configurations(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "sums").mkdir()
+    card = "---\nconfigs:\n"
+    for name in ("easy", "hard"):
+        (folder / f"{name}.jsonl").write_text(json.dumps({"prompt": name}), encoding="utf-8")
+        card += f"- config_name: {name}\n  data_files: {name}.jsonl\n"
+    (folder / "README.md").write_text(card + "---\n", encoding="utf-8")
+    assert texts(f"{folder}#hard") == ["hard"]
+
+
+@pytest.mark.parametrize("high", ["1,250.5", "1.250,5", "1 250,5", "1\u202f250", "1'250.5"])
+def test_scores_with_their_thousands_marked(save, high):
+    path = save("s.csv", f"prompt;response;score\np;y;1249\np;x;{high}\np;z;1251\n")
+    assert [pair.chosen + pair.rejected for pair in read_comparisons(path, PLAIN).records] == [
+        "zx",
+        "zy",
+        "xy",
+    ]
+
+
+def test_a_score_that_is_missing_is_told_from_one_that_is_no_number(save):
+    path = save("s.csv", "prompt,response,score\np,x,2\np,y,n/a\np,z,#DIV/0!\n")
+    with pytest.raises(InputError, match=r"1 \(no score\), 1 \(the score is not a number\)"):
+        read_comparisons(path, PLAIN)
+
+
+def test_a_label_file_survives_pandas_and_an_editor():
+    labels = [{"by": "Ann", "kind": "Person", "answer": "B "}]
+    row = {"format": 1.0, "pair_id": "p1", "prompt": "p", "reply_a": "x", "reply_b": "y", "labels": labels}
+    assert [pair.chosen for pair in read_comparisons([row], PLAIN).records] == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"), [("lr =\xa01", r"\\xa0"), ("out = “a”", r"\\u201c"), ("a = [", r"\[")]
+)
+def test_a_bad_line_of_toml_is_shown_with_what_is_hard_to_see(save, line, shown):
+    with pytest.raises(InputError, match=f"Fix the line '.*{shown}"):
+        read_toml(save("c.toml", f"seed = 1\n{line}\n"), "--config")

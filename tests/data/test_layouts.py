@@ -169,6 +169,18 @@ def test_a_prompt_under_an_unknown_name_is_not_lost():
     )
 
 
+def test_pairs_with_no_prompt_are_counted():
+    assert (
+        "1 of the pairs have no prompt"
+        in read_comparisons([{"chosen": "x", "rejected": "y"}], PLAIN).summary()
+    )
+
+
+def test_an_unreadable_conversation_is_not_called_a_prompt():
+    with pytest.raises(InputError, match=r'row 1: .*the role "helper"'):
+        read_replies([[user("p"), {"role": "helper", "content": "x"}]], PLAIN)
+
+
 def test_unfit_pairs_are_counted_and_can_still_be_scored():
     rows = [{"prompt": "p", "chosen": a, "rejected": b} for a, b in [("x", "y"), ("x", "x"), ("x", " ")]]
     rows.append(

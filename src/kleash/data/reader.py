@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from kleash.data.columns import ROLES, listed, plain
-from kleash.data.layouts.cells import as_number
+from kleash.data.layouts.cells import as_number, is_missing
 from kleash.data.layouts.chats import is_empty_reply
 from kleash.data.layouts.labelled import LAYOUT as LABEL_FILE
 from kleash.data.layouts.lists import compare_all
@@ -105,8 +105,12 @@ def _collect(
 
 
 def _wrong_kind(stream: RowStream, wanted: str, cure: str) -> InputError:
+    next(iter(stream))  # If the first row cannot be read, that is the likelier cause, and is raised.
     columns = listed([*stream.roles.values(), *stream.other_columns])
-    return InputError(f"{stream.name} holds {stream.layout}, not {wanted}: its columns are {columns}. {cure}")
+    notes = f" ({'; '.join(stream.notes)})" if stream.notes else ""
+    return InputError(
+        f"{stream.name} holds {stream.layout}, not {wanted}: its columns are {columns}{notes}. {cure}"
+    )
 
 
 def prompts_in(stream: RowStream) -> Read[Prompt]:
@@ -158,11 +162,10 @@ def _pooled_models(stream: RowStream, replies: Sequence[Reply]) -> list[str]:
         names = (value_at(row, path) for row in rows)
         models = list(dict.fromkeys(name for name in names if isinstance(name, str) and name.strip()))
         if len(models) > 1:
-            cure = "; to read one, select its rows"
-            if stream.is_named:
-                cure = f'; to read one, put "#{path}={models[0]}" after the file\'s name'
-            is_column = path.partition(".")[0] in stream.other_columns
-            return [f"the replies of {len(models):,} models are pooled ({listed(models)}){cure * is_column}"]
+            note = f"the replies of {len(models):,} models are pooled ({listed(models)})"
+            if stream.is_named and path.partition(".")[0] in stream.other_columns:
+                note += f'; to read one, put "#{path}={models[0]}" after the file\'s name'
+            return [note]
     return []
 
 
@@ -184,23 +187,17 @@ def _rows_compared(stream: RowStream, column: str, is_rank: bool) -> Read[Compar
     """A table with a row for each scored reply: those that share a prompt are compared."""
     groups: dict[str, list[tuple[Reply, float]]] = {}
 
-    def score(reply: Reply) -> float | None:
-        return as_number(
-            next((v for name, v in reply.prompt.columns.items() if plain(name) == plain(column)), None)
-        )
+    def join_group(reply: Reply) -> Reply | str:
+        cell = value_at(reply.prompt.columns, column)
+        if (score := as_number(cell)) is None:
+            return "no score" if is_missing(cell) else "the score is not a number"
+        groups.setdefault(reply.prompt.key, []).append((reply, -score if is_rank else score))
+        return reply
 
-    def join_group(row: Row) -> list[Reply | str]:
-        taken = [
-            one if isinstance(one, str) or score(one) is not None else "no score"
-            for one in _training_replies(row)
-        ]
-        for reply in (one for one in taken if isinstance(one, Reply)):
-            groups.setdefault(reply.prompt.key, []).append(
-                (reply, (score(reply) or 0.0) * (-1 if is_rank else 1))
-            )
-        return taken
+    def take(row: Row) -> list[Reply | str]:
+        return [one if isinstance(one, str) else join_group(one) for one in _training_replies(row)]
 
-    read = _collect(stream, stream, join_group, "scored replies")
+    read = _collect(stream, stream, take, "scored replies")
     records: list[Comparison] = []
     skipped, first = Counter(read.skipped), dict(read.first_skipped)
     for group in groups.values():
@@ -216,14 +213,18 @@ def _rows_compared(stream: RowStream, column: str, is_rank: bool) -> Read[Compar
             first.setdefault(compared.skipped, replies[0].prompt.place)
         records += [pair for pair in compared.records if isinstance(pair, Comparison) and not unfit(pair)]
     if not records:
-        raise _wrong_kind(stream, "pairs", "No prompt in it has two different replies to compare.")
+        cure = f"No prompt in it has two different replies to compare: skipped {counted(skipped)}."
+        raise _wrong_kind(stream, "pairs", cure)
     layout = f'replies compared by "{column}"'
     return Read(tuple(records), read.name, layout, read.rows, dict(skipped), read.cut, first, read.notes)
 
 
 def comparisons_in(stream: RowStream, may_be_none: bool = False) -> Read[Comparison]:
     if stream.kind == "pairs":
-        return _collect(stream, stream, _usable_pairs, None if may_be_none else "pairs")
+        read = _collect(stream, stream, _usable_pairs, None if may_be_none else "pairs")
+        unprompted = sum(not pair.prompt.content for pair in read.records)
+        notes = (f"{unprompted:,} of the pairs have no prompt",) if unprompted else ()
+        return replace(read, notes=read.notes + notes)
     cure = (
         "Pairs need chosen and rejected, or reply_a, reply_b and winner. If it has these under other names, "
         "say which with --columns chosen=NAME rejected=NAME."

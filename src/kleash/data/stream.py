@@ -68,8 +68,9 @@ class RowStream:
         self.other_columns = tuple(
             {str(key): None for row in preview for key in row if plain(key) not in used}
         )
-        if message_columns:
+        if self._messages is not None:
             self.layout += ", joined from one message in each row"
+            self.notes += tuple(self._messages.notes)
 
     def _preview(self, start: list[tuple[int, Any]]) -> list[Flat]:
         if not start:

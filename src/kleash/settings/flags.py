@@ -160,10 +160,20 @@ def metavars(declaration: Any) -> dict[str, str | None]:
 
 def read_toml(path: Path, role: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
+        text = path.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise InputError(
             f"{role} {path} cannot be read ({brief(error)}). Give a TOML file in UTF-8."
+        ) from None
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # The cause is often hard to see: a no-break space, a curly quote or a backslash.
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+        raise InputError(
+            f"{role} {path} cannot be read ({brief(error)}). Fix the line {line[:200]!a}. "
+            "Text needs straight quotes, and a path with backslashes needs single ones."
         ) from None
 
 

@@ -23,6 +23,10 @@ Flat: TypeAlias = Mapping[Any, Any]
 Record: TypeAlias = Prompt | Reply | Comparison
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Thousands are told from decimals only where both are marked, or by a mark that is never a decimal one.
+_GROUPED_NUMBER = re.compile(
+    r"-?\d{1,3}(?:([ '])\d{3}(?:\1\d{3})*(?:[.,]\d+)?|([.,])\d{3}(?:\2\d{3})*(?!\2)[.,]\d+)"
+)
 _LONGEST_PYTHON_LITERAL = 1_000_000
 
 
@@ -75,7 +79,7 @@ class Cells:
             raise BadRow("missing column", f'it has no "{self._roles[role]}"') from None
 
     def number(self, role: str) -> float | None:
-        return None if (value := self.get(role)) is None else need_number(value, self.name(role))
+        return optional_number(self.get(role), self.name(role)) if self.has(role) else None
 
 
 def is_blank(value: Any) -> bool:
@@ -105,6 +109,8 @@ def as_text(value: Any, column: str) -> str:
 def as_number(value: Any) -> float | None:
     if isinstance(value, str):
         value = unicodedata.normalize("NFKC", value).strip().replace("\u2212", "-")
+        if grouped := _GROUPED_NUMBER.fullmatch(value):
+            value = value.replace(grouped[1] or grouped[2], "")
         # A decimal comma, unless it could as well mark thousands.
         if "," in value and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", value):
             value = value.replace(",", ".")
@@ -122,7 +128,14 @@ def as_boolean(value: Any) -> bool | None:
     return {"true": True, "false": False}.get(plain(value)) if isinstance(value, str) else None
 
 
-def need_number(value: Any, column: str) -> float:
+def is_missing(value: Any) -> bool:
+    """Blank, or what people and programs write where there is no number."""
+    return is_blank(value) or (isinstance(value, str) and plain(value) in ("na", "nan", "none", "null", "-"))
+
+
+def optional_number(value: Any, column: str) -> float | None:
+    if is_missing(value):
+        return None
     if (number := as_number(value)) is None:
         raise BadRow("not a number", f'"{column}" is {shown(value)}; expected a number such as 1250 or 0.5')
     return number

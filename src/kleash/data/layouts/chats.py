@@ -12,14 +12,16 @@ from kleash.data.padding import has_null_property, without_nulls, without_paddin
 from kleash.data.paths import value_at
 from kleash.data.records import Chat, Message
 
+# ShareGPT's and ms-swift's speakers whose whole message is a tool call.
+_CALLERS = ("functioncall", "toolcall")
 _SPEAKERS = {
     "user": ("user", "human", "prompter", "customer"),
     "assistant": (
         *("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "agent", "model", "ai"),
-        "functioncall",
+        *_CALLERS,
     ),
     "system": ("system", "developer"),
-    "tool": ("tool", "observation", "function", "functionresponse", "ipython"),
+    "tool": ("tool", "observation", "function", "functionresponse", "toolresponse", "ipython"),
 }
 _ROLE_OF = {name: role for role, names in _SPEAKERS.items() for name in names}
 _TEMPLATE_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
@@ -82,7 +84,7 @@ def _message(turn: Any, column: str) -> Message:
         _first_present(keys, _CONTENT_KEYS),
         _first_present(keys, ("tool_calls", "function_call")),
     )
-    if plain(speaker) == "functioncall":
+    if plain(speaker) in _CALLERS:
         content, calls = "", content
     parts = _read_content(content, column)
     message: Message = {"role": role, "content": parts.text}

@@ -6,7 +6,17 @@ from typing import Any, get_args
 
 from kleash.data.columns import plain
 from kleash.data.labels import Answer, Kind, Label, Pair
-from kleash.data.layouts.cells import Cells, Layout, Parsed, as_list, as_text, decoded, is_blank, shown
+from kleash.data.layouts.cells import (
+    Cells,
+    Layout,
+    Parsed,
+    as_list,
+    as_number,
+    as_text,
+    decoded,
+    is_blank,
+    shown,
+)
 from kleash.data.layouts.chats import as_chat, as_completion, as_tools
 from kleash.data.layouts.pairs import UNLABELLED, unfit
 from kleash.data.layouts.preview import Preview
@@ -27,7 +37,8 @@ _TAKEN = set(map(plain, _OWN))
 
 
 def is_pair_row(row: Any) -> bool:
-    return isinstance(row, Mapping) and all(key in row for key in _MARKS) and type(row["format"]) is int
+    # pandas may write the format as 1.0, and a table holds it as text.
+    return isinstance(row, Mapping) and all(key in row for key in _MARKS) and bool(as_number(row["format"]))
 
 
 def label_rows(labels: tuple[Label, ...]) -> list[dict[str, Any]]:
@@ -57,11 +68,14 @@ def pair_row(pair: Pair) -> dict[str, Any]:
 
 def _content(value: Any, column: str) -> str | Chat:
     # A reply that spells out a list of messages is still text.
-    return as_text(value, column) if isinstance(value, str) else as_chat(value, column)
+    return as_text(value, column) if isinstance(value, str | None) else as_chat(value, column)
 
 
 def _label(value: Any) -> Label:
     found = dict(value) if isinstance(value, Mapping) else {}
+    found |= {
+        key: found[key].strip().lower() for key in ("kind", "answer") if isinstance(found.get(key), str)
+    }
     by, kind, answer, probability = map(found.get, ("by", "kind", "answer", "probability"))
     is_soft = isinstance(probability, int | float) and 0 <= probability <= 1
     if (
@@ -86,7 +100,7 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 def read_pair(row: Any, place: str) -> Pair:
     if not is_pair_row(row):
         raise BadRow("missing column", 'it lacks the "format", "pair_id" and "labels" of a label file')
-    if row["format"] > FORMAT:
+    if (as_number(row["format"]) or 0) > FORMAT:
         raise InputError(
             f"{place} has format {row['format']}; this kleash reads up to {FORMAT}. Upgrade kleash."
         )

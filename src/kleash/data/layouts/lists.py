@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from kleash.data.columns import plain
-from kleash.data.layouts.cells import Cells, Parsed, as_list, is_blank, need_number, shown
+from kleash.data.layouts.cells import Cells, Parsed, as_list, optional_number, shown
 from kleash.data.layouts.chats import is_empty_reply, text_or_chat
 from kleash.data.layouts.implicit import open_transcript
 from kleash.data.layouts.pairs import UNLABELLED, unfit
@@ -36,9 +36,8 @@ def _first_key(item: Mapping[Any, Any], names: Sequence[str]) -> Any:
 
 
 def _score(value: Any, column: str, is_rank: bool) -> float | None:
-    if is_blank(value) or value == "N/A":
-        return None
-    return -need_number(value, column) if is_rank else need_number(value, column)
+    number = optional_number(value, column)
+    return -number if is_rank and number is not None else number
 
 
 def _replies(cells: Cells, items: Sequence[Any], column: str) -> list[Reply]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kleash.data.columns import MESSAGE_ROLES, ROLES, Columns, listed, plain, split_path
 from kleash.data.layouts import trees
-from kleash.data.layouts.cells import Flat, Wanted, as_number, decoded, is_blank, shown
+from kleash.data.layouts.cells import Flat, Wanted, as_number, decoded, is_blank, optional_number, shown
 from kleash.data.layouts.chats import as_chat, role_of
 from kleash.data.limits import BadRow
 from kleash.data.paths import value_at
@@ -40,7 +40,10 @@ def find_message_columns(
         others = names.keys() - map(plain, found.values()) - {"user", "context"}
         speakers = [role_of(value_at(row, found["role"])) for row in rows]
         has_other_text = any(others.intersection(ROLES[role]) for role in _TEXT_ROLES)
-        if has_other_text or "assistant" not in speakers or speakers.count(None) > len(speakers) / 2:
+        is_dialogue = "assistant" in speakers and speakers.count(None) <= len(speakers) / 2
+        # An assistant under a name of its own is a bad row to report. Its messages are no prompts.
+        has_stranger = {"user", None} <= set(speakers) and (found["parent_id"] or found["conversation_id"])
+        if has_other_text or not (is_dialogue or has_stranger):
             return None
     if found["message_id"] and found["parent_id"]:
         found["conversation_id"] = ""
@@ -67,6 +70,7 @@ class MessageTable:
         """By row number. The messages that other rows have joined are not here."""
         self.skipped: dict[int, str] = {}
         self.bad: dict[int, BadRow] = {}
+        self.notes: dict[str, None] = {}
         nodes = [trees.Node(self._message(number, row), number=number) for number, row in rows]
         if "parent_id" in columns:
             self._join_trees(nodes)
@@ -88,6 +92,8 @@ class MessageTable:
             if is_blank(message["role"]):
                 raise BadRow("unknown role", f'its "{self.columns["role"]}" is empty')
             as_chat(message, self.columns["role"])
+            if "parent_id" in self.columns:
+                optional_number(message.get("rank"), "rank")
         except BadRow as problem:
             self.bad[number] = problem
         return message
@@ -104,7 +110,7 @@ class MessageTable:
             # In a spreadsheet, the id is often typed only in the conversation's first row.
             latest = self._id(node, "conversation_id") or latest
             conversations.setdefault(latest, []).append(node)
-        for members in map(_in_order, conversations.values()):
+        for members in map(self._in_order, conversations.values()):
             if any(node.number in self.bad for node in members):
                 self.skipped |= {node.number: "in a conversation with a bad row" for node in members}
                 continue
@@ -150,15 +156,18 @@ class MessageTable:
             if rows or (self._wanted != "prompts" and (node.is_reply or node.children)):
                 del self.skipped[node.number]
 
-
-def _in_order(members: list[trees.Node]) -> list[trees.Node]:
-    """By a column of positions or times if there is one, and else as in the file."""
-    names = {plain(key): key for key in members[0].message}
-    for key in filter(None, map(names.get, _POSITIONS)):
-        positions = [_position(node.message.get(key)) for node in members]
-        if None not in positions:
-            return [members[i] for i in sorted(range(len(members)), key=lambda i: positions[i] or 0.0)]
-    return members
+    def _in_order(self, members: list[trees.Node]) -> list[trees.Node]:
+        """By a column of positions or times if there is one, and else as in the file."""
+        names = {plain(key): key for key in members[0].message}
+        keys = list(filter(None, map(names.get, _POSITIONS)))
+        for key in keys:
+            positions = [_position(node.message.get(key)) for node in members]
+            if None not in positions:
+                return [members[i] for i in sorted(range(len(members)), key=lambda i: positions[i] or 0.0)]
+        if keys:  # 01/02/2024 has two meanings, so other ways to write a time are not guessed at.
+            problem = f'"{keys[0]}" is not a number or a time such as 2024-03-14 09:30'
+            self.notes[f"messages are kept in the file's order where {problem}"] = None
+        return members
 
 
 def _position(value: Any) -> float | None:
