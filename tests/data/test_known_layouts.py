@@ -1,4 +1,4 @@
-"""Well-known datasets and tools' files, which read with no flags, and the paths and selections behind them."""
+"""Well-known datasets and tools' files, which need no flags, and the paths and selections behind them."""
 
 import json
 
@@ -7,6 +7,8 @@ import pytest
 from kleash.data.reader import read_comparisons, read_prompts, read_replies
 from kleash.errors import InputError
 from kleash.settings.reading import Comparisons
+from kleash.settings.recipe_paths import anchored
+from kleash.settings.supervised import SFTSettings
 from kleash.stages.check import check
 
 PLAIN = Comparisons()
@@ -237,3 +239,9 @@ def test_what_joins_or_orders_messages_is_not_guessed():
     read = read_replies(rows, Comparisons(columns={"conversation_id": "ticket"}))
     assert [reply.text for reply in read.records] == ["x"]
     assert 'in the file\'s order where "time" is not' in read.summary()
+
+
+def test_a_recipe_keeps_all_that_follows_the_name_of_its_data(tmp_path):
+    path = jsonl(tmp_path / "p.jsonl", "p")
+    given = {"data": "p.jsonl#lang=en#n=1", "eval_data": "someone/sums#easy#test"}
+    assert anchored(given, SFTSettings, tmp_path) == {**given, "data": f"{path}#lang=en#n=1"}

@@ -14,7 +14,7 @@ from kleash.data.layouts.presets import ColumnMapping
 from kleash.data.layouts.recognition import recognise
 from kleash.data.limits import PREVIEW_ROWS, BadRow
 from kleash.data.sources.opening import open_source
-from kleash.data.sources.questions import with_questions
+from kleash.data.sources.questions import lacks_question, with_questions
 from kleash.errors import InputError
 from kleash.settings.base import DataSource
 from kleash.settings.reading import Comparisons, Reading
@@ -39,12 +39,14 @@ class RowStream:
     """Recognises the layout when it is opened. Each iteration is a new pass over the source."""
 
     def __init__(self, source: DataSource, reading: Reading, name: str, wanted: Wanted) -> None:
-        self.name, opened = open_source(source, reading, name)
-        self._source = with_questions(opened, self.name, reading)
+        self.name, self._source = open_source(source, reading, name)
         self.is_named = isinstance(source, str | os.PathLike)
         """It was given by a name, after which `#COLUMN=VALUE` can select rows."""
         self._skip_bad_rows, self._wanted = reading.skip_bad_rows, wanted
         start = list(islice(self._source.rows(), PREVIEW_ROWS))
+        if start and lacks_question(start[0][1]) and not reading.columns.get("prompt"):
+            self._source = with_questions(self._source, self.name, reading)
+            start = list(islice(self._source.rows(), PREVIEW_ROWS))
         # Among bare strings, a bare conversation is one more prompt.
         self._chat_column = "prompt" if any(isinstance(raw, str) for _, raw in start) else "messages"
         self._messages: MessageTable | None = None

@@ -100,7 +100,8 @@ class ColumnMapping:
         self, rows: Sequence[Flat], reading: Reading, given: Mapping[str, Any], wanted: Wanted
     ) -> None:
         tested = rows[:_ROWS_TESTED]
-        preset = next((one for one in PRESETS if _fits(one, tested, given)), None)
+        useful = (one for one in PRESETS if _supplied(one, given, wanted))
+        preset = next((one for one in useful if _fits(one, tested, given)), None)
         supplied = _supplied(preset, given, wanted) if preset else {}
         columns = dict(given)
         self._paths: dict[str, Sequence[str]] = {}
@@ -116,7 +117,7 @@ class ColumnMapping:
                 self._paths[path] = [path]
         winners = reading.winners if isinstance(reading, Comparisons) else {}
         self.notes: tuple[str, ...] = ()
-        if preset and supplied:
+        if preset:
             self.notes = tuple(filter(None, (f"recognised as {preset.name}", preset.note)))
             winners = winners or (dict(preset.winners) if "winner" in supplied else {})
         self.reading = Comparisons(columns=columns, winners=winners)

@@ -72,7 +72,8 @@ def rows_at(node: Node, chat: list[Flat], wanted: Wanted, is_ranked: bool) -> li
     if wanted == "replies":
         best = max((reply.score for reply in replies if reply.score is not None), default=None)
         replies = [reply for reply in replies if reply.score == best]
-    row = {**other_columns(node.message), "prompt": chat, "replies": [reply.message for reply in replies]}
+    # Each reply is a conversation of one turn, so that the other keys of its message are not read as a score.
+    row = {**other_columns(node.message), "prompt": chat, "replies": [[reply.message] for reply in replies]}
     # OpenAssistant's "labels" rate the message. Beside a list of replies, they would mean its steps' labels.
     row.pop("labels", None)
     return [{**row, "scores": [reply.score for reply in replies]} if is_ranked and wanted is None else row]

@@ -84,6 +84,11 @@ def _grid(file: TextFile, header: Header, options: dict[str, Any]) -> Iterator[l
         except StopIteration:
             return
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(
+                    f"{file.path}, row {number}: one row may hold at most {MAX_ROW_CHARACTERS:,} characters. "
+                    "Check that its quotes are closed."
+                ) from None
             if number > header.index:
                 raise InputError(
                     f"{file.path}, row {number}: a quoted cell is not closed properly ({error}). Put the "

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from kleash.data.columns import count_known
-from kleash.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, BadRow, too_deep
+from kleash.data.limits import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_CHARACTERS, BadRow, too_deep
 from kleash.data.sources.row_source import NumberedRows, RowSource
 from kleash.data.sources.text import TextFile, too_long
 from kleash.errors import InputError
@@ -71,8 +71,8 @@ class _Scanner:
         held = len(self._buffer) - self._at
         if held > MAX_ROW_CHARACTERS:
             raise too_long(self._path, self._line(self._at))
-        # Doubling keeps the repeated attempts at one long value linear in its length.
-        more = self._text.read(min(max(_CHUNK, held), MAX_ROW_CHARACTERS + 1 - held))
+        # Growing by a factor keeps the repeated attempts at one long value linear in its length.
+        more = self._text.read(min(max(_CHUNK, 7 * held), MAX_ROW_CHARACTERS + 1 - held))
         if more:
             self._lines_before += self._buffer.count("\n", 0, self._at)
             self._buffer, self._at = self._buffer[self._at :] + more, 0
@@ -149,6 +149,8 @@ def is_chat(value: Any) -> bool:
 def rows_of(document: Mapping[Any, Any], mapping: Mapping[str, Any]) -> list[Any]:
     """The rows in one object: it wraps a list of them, holds them by column or by id, or is one row."""
     values = list(document.values())
+    if len(values) > MAX_COLUMNS:  # These are rows by their ids, or one row that is over the limit.
+        return values if all(isinstance(value, Mapping) for value in values) else [document]
     lists = [value for value in values if isinstance(value, list | tuple)]
     tables = [value for value in values if isinstance(value, Mapping)]
     if len(lists) == 1 and "annotations" not in document and not is_chat(lists[0]):

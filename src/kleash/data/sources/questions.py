@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from kleash.data.columns import ROLES, plain
@@ -20,8 +19,6 @@ _FILE = "question.jsonl"
 
 def with_questions(source: RowSource, name: str, reading: Reading) -> RowSource:
     """Join each answer with its question, from the folder where the benchmarks keep them."""
-    if reading.columns.get("prompt") or not any(_lacks_question(row) for _, row in islice(source.rows(), 1)):
-        return source
     folders = source.path.absolute().parents[:2] if source.path else ()
     if (path := next((one / _FILE for one in folders if (one / _FILE).is_file()), None)) is None:
         raise InputError(
@@ -46,7 +43,7 @@ def with_questions(source: RowSource, name: str, reading: Reading) -> RowSource:
     return replace(source, rows=rows, notes=(*source.notes, f"the questions are from {path}"))
 
 
-def _lacks_question(row: Any) -> bool:
+def lacks_question(row: Any) -> bool:
     if not isinstance(row, Mapping) or _ID not in row:
         return False
     is_answer = (

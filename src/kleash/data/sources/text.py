@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -19,8 +18,9 @@ from kleash.errors import InputError, brief
 from kleash.terminal import printable
 
 _CHUNK_BYTES = 1 << 16
-_PIECE_BYTES = 1024
+_START_BYTES = 1024
 _EVIDENCE_BYTES = 1 << 18
+_LONG_ASCII_RUN = re.compile(rb"([\0-\x7f]{24})[\0-\x7f]+([\0-\x7f]{24})")
 # A few accents fit many code pages, and to chardet the Italian "è" is the commonest word of Russian. So the
 # common Latin code pages get more weight. Text in another script outscores them many times over.
 _PRIORS = {"cp1252": 6, "cp1250": 4, "cp1254": 4}
@@ -123,7 +123,7 @@ def _detect(evidence: bytes) -> str:
 
 
 def _evidence(path: Path) -> tuple[bytes, bytes]:
-    """The start of the file, and its lines that are not plain ASCII, wherever they are.
+    """The start of the file, and the words around its bytes that are not ASCII, wherever they are.
 
     chardet scores only the start of what it is given, and a large file should not be held in memory.
     """
@@ -133,11 +133,11 @@ def _evidence(path: Path) -> tuple[bytes, bytes]:
         while len(evidence) <= _EVIDENCE_BYTES and line_length <= MAX_ROW_CHARACTERS:
             if not (chunk := file.read(_CHUNK_BYTES)):
                 break
-            start = start or chunk[:_PIECE_BYTES]
+            start = start or chunk[:_START_BYTES]
             line_length = 0 if b"\n" in chunk else line_length + len(chunk)
             if not chunk.isascii():
-                pieces = iter(partial(io.BytesIO(chunk).readline, _PIECE_BYTES), b"")
-                evidence += b"".join(piece for piece in pieces if not piece.isascii())
+                lines = (line for line in chunk.splitlines(keepends=True) if not line.isascii())
+                evidence += _LONG_ASCII_RUN.sub(rb"\1 \2", b"".join(lines))
     return start, evidence
 
 
