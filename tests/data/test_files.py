@@ -131,6 +131,7 @@ def test_a_named_encoding_applies_only_to_files_that_are_not_unicode(save):
     [
         ("Is this naïve?", 1, "cp1252"),
         ("a café", 1, "cp1252"),
+        ("10 µm × 3", 1, "cp1252"),
         ("a café", 1, "utf-8"),
         ("Proč je nebe modré?", 1, "cp1250"),
         ("Почему небо голубое?", 50, "cp1251"),

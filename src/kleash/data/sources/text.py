@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -24,6 +25,8 @@ _LONG_ASCII_RUN = re.compile(rb"([\0-\x7f]{24})[\0-\x7f]+([\0-\x7f]{24})")
 # A few accents fit many code pages, and to chardet the Italian "è" is the commonest word of Russian. So the
 # common Latin code pages get more weight. Text in another script outscores them many times over.
 _PRIORS = {"cp1252": 6, "cp1250": 4, "cp1254": 4}
+# Below this, as for one word or a few symbols, no language fits, and the commonest code page is taken.
+_LEAST_SCORE = 0.05
 
 
 @contextmanager
@@ -119,7 +122,8 @@ def _detect(evidence: bytes) -> str:
         prefer_superset=True,
     )
     scores = [(codecs.lookup(one["encoding"] or "cp1252").name, one["confidence"]) for one in ranked]
-    return max(scores, key=lambda score: score[1] * _PRIORS.get(score[0], 1))[0]
+    best, name = max((confidence * _PRIORS.get(name, 1), name) for name, confidence in scores)
+    return name if best >= _LEAST_SCORE else "cp1252"
 
 
 def _evidence(path: Path) -> tuple[bytes, bytes]:
@@ -136,8 +140,9 @@ def _evidence(path: Path) -> tuple[bytes, bytes]:
             start = start or chunk[:_START_BYTES]
             line_length = 0 if b"\n" in chunk else line_length + len(chunk)
             if not chunk.isascii():
-                lines = (line for line in chunk.splitlines(keepends=True) if not line.isascii())
-                evidence += _LONG_ASCII_RUN.sub(rb"\1 \2", b"".join(lines))
+                # Quotes part the cells of a line, whose neighbours may be in another language.
+                cells = chunk.replace(b'"', b"\n").splitlines(keepends=True)
+                evidence += _LONG_ASCII_RUN.sub(rb"\1 \2", b"".join(filterfalse(bytes.isascii, cells)))
     return start, evidence
 
 
