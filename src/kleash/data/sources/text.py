@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import filterfalse
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -123,7 +122,7 @@ def _detect(evidence: bytes) -> str:
     )
     scores = [(codecs.lookup(one["encoding"] or "cp1252").name, one["confidence"]) for one in ranked]
     best, name = max((confidence * _PRIORS.get(name, 1), name) for name, confidence in scores)
-    return name if best >= _LEAST_SCORE else "cp1252"
+    return "cp1252" if best < _LEAST_SCORE and "cp1252" in dict(scores) else name
 
 
 def _evidence(path: Path) -> tuple[bytes, bytes]:
@@ -142,7 +141,8 @@ def _evidence(path: Path) -> tuple[bytes, bytes]:
             if not chunk.isascii():
                 # Quotes part the cells of a line, whose neighbours may be in another language.
                 cells = chunk.replace(b'"', b"\n").splitlines(keepends=True)
-                evidence += _LONG_ASCII_RUN.sub(rb"\1 \2", b"".join(filterfalse(bytes.isascii, cells)))
+                accented = b"".join(cell for cell in cells if not cell.isascii())
+                evidence += _LONG_ASCII_RUN.sub(rb"\1 \2", accented)
     return start, evidence
 
 
