@@ -18,9 +18,9 @@ class Reading:
     """Data files."""
 
     columns: Annotated[dict[str, Any], Flag("ROLE=NAME")] = field(default_factory=dict)
-    """Map roles to your own column names, such as prompt=topic chosen=good rejected=bad."""
+    """Map roles to your own columns, such as prompt=topic chosen=good. A nested one is prompt=info.post."""
     encoding: str | None = None
-    """The encoding of text files that are not Unicode, such as cp1251."""
+    """The encoding of text files that are not Unicode, such as cp1251. By default it is detected."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
 

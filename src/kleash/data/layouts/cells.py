@@ -11,14 +11,22 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from kleash.data.columns import plain
-from kleash.data.limits import BadRow, check_depth
+from kleash.data.limits import BadRow, check_size
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.terminal import excerpt
 
-Kind: TypeAlias = Literal["prompts", "replies", "pairs"]
+RecordKind: TypeAlias = Literal["prompts", "replies", "pairs"]
+# What a command reads a source for, where that changes how it is read. None takes all that it holds.
+Wanted: TypeAlias = Literal["prompts", "replies"] | None
+# A row whose columns are all at its top level.
+Flat: TypeAlias = Mapping[Any, Any]
 Record: TypeAlias = Prompt | Reply | Comparison
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Thousands are told from decimals only where both are marked, or by a mark that is never a decimal one.
+_GROUPED_NUMBER = re.compile(
+    r"-?\d{1,3}(?:([ '])\d{3}(?:\1\d{3})*(?:[.,]\d+)?|([.,])\d{3}(?:\2\d{3})*(?!\2)[.,]\d+)"
+)
 _LONGEST_PYTHON_LITERAL = 1_000_000
 
 
@@ -32,19 +40,21 @@ class Parsed(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    kind: Kind
-    words: str
+    kind: RecordKind
+    description: str
     roles: Mapping[str, str]
     """The column that has each role, as the file spells it."""
     parse: Callable[["Cells"], Parsed]
 
 
 class Cells:
+    """One row. `rest` is the columns that reward functions get: its reasoning, and all with no role."""
+
     __slots__ = ("_roles", "_values", "place", "rest", "row")
 
     def __init__(self, row: Mapping[Any, Any], roles: Mapping[str, str], place: str = "") -> None:
         self._roles, self.place, self.row = roles, place, row
-        used = set(map(plain, roles.values()))
+        used = {plain(name) for role, name in roles.items() if role != "reasoning"}
         self._values = {plain(name): value for name, value in row.items()}
         self.rest = {str(name): value for name, value in row.items() if plain(name) not in used}
 
@@ -69,7 +79,7 @@ class Cells:
             raise BadRow("missing column", f'it has no "{self._roles[role]}"') from None
 
     def number(self, role: str) -> float | None:
-        return None if (value := self.get(role)) is None else need_number(value, self.name(role))
+        return optional_number(self.get(role), self.name(role)) if self.has(role) else None
 
 
 def is_blank(value: Any) -> bool:
@@ -99,6 +109,8 @@ def as_text(value: Any, column: str) -> str:
 def as_number(value: Any) -> float | None:
     if isinstance(value, str):
         value = unicodedata.normalize("NFKC", value).strip().replace("\u2212", "-")
+        if grouped := _GROUPED_NUMBER.fullmatch(value):
+            value = value.replace(grouped[1] or grouped[2], "")
         # A decimal comma, unless it could as well mark thousands.
         if "," in value and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", value):
             value = value.replace(",", ".")
@@ -109,7 +121,21 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def need_number(value: Any, column: str) -> float:
+def as_boolean(value: Any) -> bool | None:
+    """True or false, as JSON, a table or a number spells it. None for anything else."""
+    if (number := as_number(value)) is not None:
+        return number != 0
+    return {"true": True, "false": False}.get(plain(value)) if isinstance(value, str) else None
+
+
+def is_missing(value: Any) -> bool:
+    """Blank, or what people and programs write where there is no number."""
+    return is_blank(value) or (isinstance(value, str) and plain(value) in ("na", "nan", "none", "null", "-"))
+
+
+def optional_number(value: Any, column: str) -> float | None:
+    if is_missing(value):
+        return None
     if (number := as_number(value)) is None:
         raise BadRow("not a number", f'"{column}" is {shown(value)}; expected a number such as 1250 or 0.5')
     return number
@@ -127,7 +153,7 @@ def decoded(value: Any) -> Any:
         found = _python_literal(value)
     if not isinstance(found, list | dict):
         return value
-    check_depth(found)
+    check_size(found)
     return found
 
 

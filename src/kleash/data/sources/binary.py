@@ -13,8 +13,9 @@ from typing import Any, BinaryIO
 
 from kleash.data.columns import listed
 from kleash.data.limits import HEADER_ROWS, MAX_UNPACKED_BYTES
-from kleash.data.sources.source import Numbered, Source
-from kleash.data.sources.tables import find_header, table_rows
+from kleash.data.padding import without_padding
+from kleash.data.sources.row_source import NumberedRows, RowSource
+from kleash.data.sources.tables import check_columns, find_header, table_rows
 from kleash.data.sources.text import open_bytes
 from kleash.errors import InputError, brief
 
@@ -47,16 +48,17 @@ def _seekable(path: Path, format: str) -> Iterator[BinaryIO]:
             ) from None
 
 
-def open_parquet(path: Path) -> Source:
+def open_parquet(path: Path) -> RowSource:
     import pyarrow.parquet
 
-    def rows() -> Numbered:
+    def rows() -> NumberedRows:
         with _seekable(path, "Parquet file") as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            check_columns(path, len(table.schema_arrow))
             batches = table.iter_batches(_ROWS_AT_A_TIME, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate((without_padding(row) for batch in batches for row in batch.to_pylist()), 1)
 
-    return Source("Parquet", rows)
+    return RowSource("Parquet", rows)
 
 
 @contextmanager
@@ -92,7 +94,12 @@ def _grid(sheet: Any) -> Iterator[list[Any]]:
     return ([value(cell) for cell in row] for row in sheet.iter_rows(values_only=True))
 
 
-def open_workbook(path: Path, sheet: str | None, mapping: Mapping[str, Any]) -> Source:
+def sheet_names(path: Path) -> list[str]:
+    with _workbook(path) as book:
+        return book.sheetnames
+
+
+def open_workbook(path: Path, sheet: str | None, mapping: Mapping[str, Any]) -> RowSource:
     with _workbook(path) as book:
         headers = {
             each.title: find_header(list(islice(_grid(each), HEADER_ROWS)), mapping)
@@ -107,12 +114,13 @@ def open_workbook(path: Path, sheet: str | None, mapping: Mapping[str, Any]) -> 
     if len(titles) > 1 and headers[titles[0]].known:
         raise InputError(f'{path} has data on the sheets {listed(titles)}. Name one: "{path}#{titles[0]}".')
     title, header = titles[0], headers[titles[0]]
+    check_columns(path, len(header.cells))
 
-    def rows() -> Numbered:
+    def rows() -> NumberedRows:
         with _workbook(path) as book:
             # A workbook does not store the empty cells at the end of a row.
             width = len(header.cells)
             padded = (cells + [""] * (width - len(cells)) for cells in _grid(book[title]))
             yield from table_rows(padded, header)
 
-    return Source(f'Excel, sheet "{title}"', rows, notes=header.notes)
+    return RowSource(f'Excel, sheet "{title}"', rows, notes=header.notes)
