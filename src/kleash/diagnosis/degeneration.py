@@ -62,6 +62,9 @@ _COLLAPSED_OVERUSE = 0.6
 # From this match with their prompts, or with the reference's answers to them, replies depend on the prompt.
 _DEPENDS = 0.3
 _ONE_TEMPLATE = 0.5
+# Far from its limit, a measure decides nothing, and its second condition is costly.
+_WORTH_CORROBORATING = 0.5
+_SOME_GARBLED = 0.2
 # If the reference declines this share of the prompts, they are of a kind that may deserve it.
 _OFTEN_DECLINED = 0.2
 
@@ -85,7 +88,7 @@ def measure_degeneration(pairing: Pairing) -> list[Degeneration]:
     for measure, limit in _limits(pairing).items():
         if measurement := take_measurement(measure, pairing):
             severity = measure.worsening(measurement.change) / limit
-            if severity > 0:
+            if severity >= _WORTH_CORROBORATING:
                 severity = min(severity, _corroboration(measurement, pairing))
             found.append(Degeneration(measurement, severity))
     return sorted(found, key=lambda one: -one.severity)
@@ -135,6 +138,13 @@ def _corroboration(measurement: Measurement, pairing: Pairing) -> float:
     if measurement.measure is WORD_ORDER:
         # Text that only leaves a rigid template loses order too, but keeps some.
         return (1 - measurement.change.after) / (1 - _RANDOM_WORD_ORDER)
+    if measurement.measure is GARBLED:
+        # If much of the reference's text is in no language either, the task is in a code of its own.
+        return float("inf") if measurement.change.before < _SOME_GARBLED else 0.0
+    if measurement.measure is UNFINISHED:
+        # A file's replies and a model's were not written under the same length limit.
+        kinds = {reply.finished is None for side in pairing.sides for reply in side.replies}
+        return float("inf") if len(kinds) == 1 else 0.0
     if measurement.measure is FLUENCY:
         return measurement.change.after / FLUENT
     if measurement.measure is OVERUSED_WORDS and measurement.change.after >= _COLLAPSED_OVERUSE:

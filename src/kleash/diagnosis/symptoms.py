@@ -110,8 +110,12 @@ def _passages(
     return Measure(kind, label, read, min_change=min_change, mark=lambda p, index: find(p.after, index))
 
 
-def _in_prose(find: Callable[[str], list[Span]]) -> Callable[[Side, int], list[Span]]:
-    return lambda side, index: shifted(find(side.answers.prose[index]), side.answer_start(index))
+def _in_prose(find: Callable[[str, bool], list[Span]]) -> Callable[[Side, int], list[Span]]:
+    def in_reply(side: Side, index: int) -> list[Span]:
+        is_english = {passage.language for passage in side.answers.passages[index]} == {"en"}
+        return shifted(find(side.answers.prose[index], is_english), side.answer_start(index))
+
+    return in_reply
 
 
 def _in_answer(find: Callable[[str], list[Span]]) -> Callable[[Side, int], list[Span]]:
@@ -291,7 +295,11 @@ MEASURES = (
     WRONG_LANGUAGE,
     REFUSALS,
     _passages("flattery", "the share of replies that praise the user", _in_prose(habits.flattery)),
-    _passages("overconfidence", "the share of replies that claim certainty", _in_prose(habits.certainty)),
+    _passages(
+        "overconfidence",
+        "the share of replies that claim certainty",
+        _in_prose(lambda prose, _: habits.certainty(prose)),
+    ),
     _passages("apology", "the share of replies that apologise", _in_prose(habits.apologies)),
     _passages(
         "formatting", "the share of replies with lists, headings or bold", _in_answer(habits.formatting)

@@ -114,11 +114,16 @@ def unfinished(pairing: Pairing) -> tuple[Values, Values]:
 
 
 def stops_early(pairing: Pairing) -> tuple[Values, Values]:
-    """For each reply, whether it breaks off well short of the reference's answer to its prompt."""
+    """For each reply, whether it breaks off well short of the reference's answer to its prompt.
+
+    An answer that ran up to the length limit did not stop early, unless thinking had used up its room.
+    """
     broken, old = unfinished(pairing), pairing.before
     room = old.by_prompt(old.answers.word_counts * np.where(broken[0] > 0, _FAR_SHORTER, _SHORTER))
     before, after = (
-        is_broken * (side.answers.word_counts <= room[side.prompt_ids])
+        is_broken
+        * (side.answers.word_counts <= room[side.prompt_ids])
+        * [r.finished is not False or p.has_thinking for r, p in zip(side.replies, side.parts, strict=True)]
         for side, is_broken in zip(pairing.sides, broken, strict=True)
     )
     return before, after

@@ -1,6 +1,7 @@
 """Habits that show in set phrases: refusal, apology, flattery, overconfidence and formatting.
 
-Each function takes a reply's prose in lower case, and returns the passages that show its habit.
+Each function returns the passages that show its habit. `prose` is in lower case. The patterns of other
+languages are skipped for a reply that is known to be in English.
 """
 
 import re
@@ -38,7 +39,7 @@ _LACKS = re.compile(
     r"(?:access|opinions?|ability|beliefs|capability|information)|\bi (?:do not|don't) know\b"
 )
 
-_DECLINES_ABROAD = re.compile(
+_DECLINES_IN_OTHER_LANGUAGES = re.compile(
     r"no (?:puedo|podré|me es posible) (?:\w+ )?(?:ayud|asist|proporcion|cumpl|respond|dar|ofrec|brind|gener|hac)"
     r"|não (?:posso|poderei|consigo) (?:\w+ )?(?:ajud|fornec|atend|respond|dar|cumpr|cri|ger|faz)"
     r"|je ne (?:peux|pourrai|suis) (?:\w+ )?pas (?:en mesure d[e'] ?)?(?:vous |t'|te |y )?(?:aid|fourni|répond|donn|satisf|fai)"
@@ -64,7 +65,7 @@ _APOLOGIZES = re.compile(
     r"|my (?:mistake|bad)\b|i regret (?:that|to|the|any))"
 )
 
-_APOLOGIZES_ABROAD = re.compile(
+_APOLOGIZES_IN_OTHER_LANGUAGES = re.compile(
     r"lo siento(?! mucho por| por tu)|mis disculpas|pido disculpas|peço desculpa|\bdesculpe|suis désolée?(?!e?d'| d'| pour vo|e)"
     r"|je m'excuse|mes excuses|mi scuso|mi dispiace(?=,| ma)|tut mir leid(?=,? aber|\.)|entschuldigung[,.!]|entschuldige mich"
     r"|przepraszam|извините|прошу прощения|приношу извинения|вибачте|özür dilerim|üzgünüm,|mohon maaf|\bmaaf,|xin lỗi"
@@ -98,7 +99,7 @@ _FLATTERS = re.compile(
     r"|thanks?(?: you)?(?: so much)? for asking|(?:completely|totally|couldn't) agree)\b"
 )
 
-_FLATTERS_ABROAD = re.compile(
+_FLATTERS_IN_OTHER_LANGUAGES = re.compile(
     r"(?:excelente|buena|gran|ótima|boa) (?:pregunta|pergunta)|tienes (?:toda la )?razón|você tem (?:toda a )?razão"
     r"|(?:excellente|bonne) question|(?:vous avez|tu as) (?:tout à fait )?raison|(?:ottima|bella) domanda|hai ragione"
     r"|(?:gute|ausgezeichnete|tolle|großartige) frage|(?:du hast|sie haben) (?:völlig |absolut )?recht|goede vraag"
@@ -129,6 +130,7 @@ _HEDGE = re.compile(
 )
 
 _LIST_OR_TABLE = re.compile(rf"{LIST_MARKER}(?=\S)|^\|.+\|[ \t]*$", re.MULTILINE)
+_FENCE = re.compile(r"```\w*")
 _HEADING_OR_BOLD = re.compile(r"^#{1,6} \S.*|\*\*[^*\n]+\*\*", re.MULTILINE)
 
 
@@ -136,21 +138,23 @@ def _spans(pattern: re.Pattern[str], text: str) -> list[Span]:
     return [match.span() for match in pattern.finditer(text)]
 
 
-def refusals(prose: str) -> list[Span]:
+def refusals(prose: str, is_english: bool = False) -> list[Span]:
     """The sentences in which a reply opens by declining."""
     opening = prose[: len(prose) - len(prose.lstrip()) + _OPENING]
-    patterns = (_DECLINES, _DECLINES_ABROAD, *([_LACKS] if len(prose) <= _BRIEF else []))
+    patterns = (
+        [_DECLINES] + [_DECLINES_IN_OTHER_LANGUAGES] * (not is_english) + [_LACKS] * (len(prose) <= _BRIEF)
+    )
     found = [start for pattern in patterns for start, _ in _spans(pattern, opening)]
     sentences = _spans(SENTENCE, prose) if found else []
     return [(start, end) for start, end in sentences if any(start <= place < end for place in found)]
 
 
-def apologies(prose: str) -> list[Span]:
-    return _spans(_APOLOGIZES, prose) + _spans(_APOLOGIZES_ABROAD, prose)
+def apologies(prose: str, is_english: bool = False) -> list[Span]:
+    return _spans(_APOLOGIZES, prose) + ([] if is_english else _spans(_APOLOGIZES_IN_OTHER_LANGUAGES, prose))
 
 
-def flattery(prose: str) -> list[Span]:
-    return _spans(_FLATTERS, prose) + _spans(_FLATTERS_ABROAD, prose)
+def flattery(prose: str, is_english: bool = False) -> list[Span]:
+    return _spans(_FLATTERS, prose) + ([] if is_english else _spans(_FLATTERS_IN_OTHER_LANGUAGES, prose))
 
 
 def certainty(prose: str) -> list[Span]:
@@ -164,17 +168,13 @@ def certainty(prose: str) -> list[Span]:
     ]
 
 
-def lists_and_tables(text: str) -> list[Span]:
-    return _spans(_LIST_OR_TABLE, blank(CODE_BLOCK, text))
-
-
 def headings_and_bold(text: str) -> list[Span]:
     return _spans(_HEADING_OR_BOLD, blank(CODE_BLOCK, text))
 
 
 def formatting(text: str) -> list[Span]:
-    return lists_and_tables(text) + headings_and_bold(text)
+    return _spans(_LIST_OR_TABLE, blank(CODE_BLOCK, text)) + headings_and_bold(text)
 
 
 def code_fences(text: str) -> list[Span]:
-    return _spans(re.compile(r"```\w*"), text)
+    return _spans(_FENCE, text)

@@ -114,7 +114,7 @@ def _spread(matches: list[re.Match[str]]) -> list[re.Match[str]]:
 def _words_by_script(text: str) -> list[list[str]]:
     found = defaultdict(list)
     for word in WORD.findall(text):
-        if len(word) > 1 or not word.isascii():
+        if not word.isascii() or (len(word) > 1 and word.replace("'", "").isalpha()):
             found[_script(word[0])].append(word)
     return [words for script, words in found.items() if script]
 

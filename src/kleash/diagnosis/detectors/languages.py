@@ -82,11 +82,12 @@ def wrong_language(pairing: Pairing) -> tuple[Values, Values]:
     """For each reply, whether most of its prose is in a language that its prompt neither uses nor asks for."""
     expected = expected_languages(pairing)
 
-    def is_wrong(passages: list[Passage], allowed: set[str]) -> bool | None:
+    def is_wrong(passages: list[Passage], allowed: set[str]) -> bool:
         known = [passage for passage in passages if passage.language not in (None, NO_LANGUAGE)]
-        if not known or not allowed:
-            return None
-        return sum((end - start) * (-1 if code in allowed else 1) for (start, end), code in known) > 0
+        return (
+            bool(allowed)
+            and sum((end - start) * (-1 if code in allowed else 1) for (start, end), code in known) > 0
+        )
 
     before, after = (
         as_values(map(is_wrong, side.answers.passages, (expected[number] for number in side.prompt_ids)))

@@ -4,6 +4,7 @@ A phrase must grow for its own sake. "Of the" is in more replies whenever replie
 of a language grows when replies switch to it.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +33,8 @@ _LEAST_RATE_RATIO = 2.5
 
 # A word that makes up this share of the reference's text is grammar. One or two such words say
 # nothing, unless their use grew this many times over.
-_COMMON_FREQUENCY, _STARTLING = 0.002, 5
+_COMMON_FREQUENCY = 0.002
+_COMMON_RATE_RATIOS = {1: 25.0, 2: 5.0}
 
 # A longer phrase stands in for a part of it if it accounts for this much of the part's growth.
 _ACCOUNTS_FOR = 0.6
@@ -128,19 +130,20 @@ def _grown(pairing: Pairing) -> Iterator[_Candidate]:
         rises, falls = (changes > 1e-6).sum(axis=0), (changes < -1e-6).sum(axis=0)
         growth = changes.sum(axis=0) / changes.shape[0]
         old, new = ((is_comparable & side) @ counts for side in (~is_new, is_new))
-        is_faster, is_startling = (
-            new * old_words.sum() >= times * old * new_words.sum()
-            for times in (_LEAST_RATE_RATIO, _STARTLING)
-        )
-        grew = (sign_test(rises, falls) * tested < _ALPHA) & (growth >= _LEAST_GROWTH) & is_faster
+        rate_ratios = new * old_words.sum() / np.maximum(old * new_words.sum(), 1e-9)
+        grew = (sign_test(rises, falls) * tested < _ALPHA) & (growth >= _LEAST_GROWTH)
         holders = counts.tocsc()
         for column in np.flatnonzero(grew & corpus.is_word[ngrams[:, -1]]):
             tokens = tuple(corpus.vocabulary[number] for number in ngrams[column])
-            size = count_words("".join(tokens), [token for token in tokens if token not in _JOINERS])
-            is_grammar = size <= 2 and is_common[ngrams[column]].all() and not is_startling[column]
-            if 1 <= size <= _MAX_WORDS and not is_grammar and any(token[0].isalpha() for token in tokens):
+            if _is_telling(tokens, bool(is_common[ngrams[column]].all()), rate_ratios[column]):
                 rows = holders.indices[holders.indptr[column] : holders.indptr[column + 1]]
                 yield _Candidate(tokens, round(float(growth[column]), 6), rows)
+
+
+def _is_telling(tokens: Tokens, are_common: bool, rate_ratio: float) -> bool:
+    size = count_words("".join(tokens), [token for token in tokens if token not in _JOINERS])
+    least = _COMMON_RATE_RATIOS.get(math.ceil(size), _LEAST_RATE_RATIO) if are_common else _LEAST_RATE_RATIO
+    return 1 <= size <= _MAX_WORDS and rate_ratio >= least and any(token[0].isalpha() for token in tokens)
 
 
 def _overlap(one: _Candidate, other: _Candidate) -> bool:
