@@ -7,9 +7,13 @@ templates write out tool schemas and a call's arguments whole, so there those nu
 from collections.abc import Mapping
 from typing import Any
 
+from kleash.data.first_rules import first_rules_apply
+
 
 def without_nulls(value: Any) -> Any:
     """The value without null keys, at any depth. A null in a list is data, and stays."""
+    if first_rules_apply():
+        return value
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if hasattr(value, "tolist"):

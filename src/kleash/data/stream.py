@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from kleash.data.columns import listed, plain
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts.cells import Cells, Flat, Record, RecordKind, Wanted
 from kleash.data.layouts.message_tables import MessageTable, find_message_columns
 from kleash.data.layouts.nested import flatten
@@ -51,7 +52,8 @@ class RowStream:
         self._chat_column = "prompt" if any(isinstance(raw, str) for _, raw in start) else "messages"
         self._messages: MessageTable | None = None
         preview, given = self._preview(start), reading.columns
-        if message_columns := find_message_columns(self.name, preview, given):
+        message_columns = None if first_rules_apply() else find_message_columns(self.name, preview, given)
+        if message_columns:
             self._messages = MessageTable(self._source.rows(), message_columns, wanted)
             preview, given = self._joined_preview(self._messages), {}
         self._mapping = ColumnMapping(preview, reading, given, wanted)

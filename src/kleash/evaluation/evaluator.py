@@ -54,7 +54,7 @@ class Evaluator:
         stats = None
         if self.reference is not None and model is not self.reference:
             stats = compute_token_stats(rollout, model, self.reference)
-            kl, logprobs = stats.kl.sum(1).tolist(), stats.reference_logprobs.sum(1).tolist()
+            kl, logprobs = stats.kl.sum(1).tolist(), stats.ref_logprobs.sum(1).tolist()
             log_ratios = stats.reference_log_ratio.tolist()
         for row, (prompt, trajectory) in enumerate(zip(prompts, rollout.trajectories, strict=True)):
             tokens, text = trajectory.tokens, trajectory.reply.text

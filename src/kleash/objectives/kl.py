@@ -18,7 +18,8 @@ def kl_penalized_rewards(scores: Tensor, log_ratio: Tensor, lengths: Tensor, bet
     end. `scores` and `lengths` are [replies]. The expected sum over a reply is E[score] - beta * KL.
     k1 belongs in the reward: as a term of the loss, its gradient would be zero on average.
     """
-    rewards = -beta * log_ratio
+    kl_penalty = beta * log_ratio
+    rewards = -kl_penalty
     rewards[torch.arange(len(scores), device=scores.device), lengths - 1] += scores
     return rewards
 

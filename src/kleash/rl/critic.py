@@ -10,10 +10,13 @@ from kleash.tokenization.sequences import Example
 
 
 class Critic:
-    """A linear value head that starts at zero. It reads the policy's hidden states, or those of `body`."""
+    """A linear value head that starts at zero, on the hidden states of `own_model`.
 
-    def __init__(self, policy: LanguageModel, body: LanguageModel | None) -> None:
-        self._body = body
+    Without a model of its own it reads the policy's, and the value loss then trains the policy's layers too.
+    """
+
+    def __init__(self, policy: LanguageModel, own_model: LanguageModel | None) -> None:
+        self._model = own_model
         self.head = nn.utils.skip_init(nn.Linear, policy.hidden_size, 1, device=policy.placement.device)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
@@ -22,18 +25,18 @@ class Critic:
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [self.head] if self._body is None else [self.head, self._body.network]
+        return [self.head] if self._model is None else [self.head, self._model.network]
 
     def values(self, examples: Sequence[Example], policy_hidden: Tensor) -> Tensor:
         """[tokens] for one micro-batch of the update, with gradients."""
-        return self._value_head(policy_hidden if self._body is None else self._body.hidden(examples))
+        return self._value_head(policy_hidden if self._model is None else self._model.hidden(examples))
 
     def old_values(self, examples: Sequence[Example], policy_hidden: Sequence[Tensor]) -> Tensor:
         """[tokens] for this process's part of a rollout, before the update."""
         hidden = policy_hidden
-        if self._body is not None:
-            with self._body.unsharded_head():
-                hidden = self._body.for_each(examples, self._body.hidden)
+        if self._model is not None:
+            with self._model.unsharded_head():
+                hidden = self._model.for_each(examples, self._model.hidden)
         return self._value_head(torch.cat(list(hidden))) if examples else torch.empty(0)
 
     def _value_head(self, hidden: Tensor) -> Tensor:

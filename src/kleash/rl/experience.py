@@ -42,17 +42,17 @@ def build_experience(
 ) -> Experience:
     mask, values = stats.mask, stats.values
     # The KL penalty enters here, in the reward. The loss has no KL term, under GRPO either.
-    rewards = kl_penalized_rewards(scores.to(mask.device), stats.reference_log_ratio, mask.sum(1), beta)
+    token_rewards = kl_penalized_rewards(scores.to(mask.device), stats.reference_log_ratio, mask.sum(1), beta)
 
     if settings.advantage == "gae":
-        advantages = gae(rewards, values, settings.gae_lambda)
+        advantages = gae(token_rewards, values, settings.gae_lambda)
         returns = advantages + values
         advantages[mask] = whiten(advantages[mask])
     else:
         # Each reply is compared with the others to its prompt, and all of its tokens share that advantage.
-        by_prompt = rewards.sum(1).view(-1, settings.group_size)
+        by_prompt = token_rewards.sum(1).view(-1, settings.group_size)
         advantages = GROUP_ADVANTAGES[settings.advantage](by_prompt).view(-1, 1) * mask
-        returns = torch.zeros_like(rewards)
+        returns = torch.zeros_like(token_rewards)
 
     # Truncated importance sampling. The tokens came from the sampler, which in bf16 differs slightly from
     # the old policy. In float32 the weight is 1, up to rounding.
@@ -61,8 +61,8 @@ def build_experience(
     )
     advantages = advantages * (stats.old_logprobs - sampler_logprobs).exp().clamp(max=_MAX_IMPORTANCE_WEIGHT)
 
-    # Whitened advantages make the policy's gradient independent of the reward's scale. The critic's must be
-    # too, or it would vanish beside the policy's as its errors shrink, and swamp it when rewards are large.
+    # Dividing the value loss by this makes its gradient independent of the reward's scale, as whitening does
+    # for the policy's. Otherwise one of the two gradients would swamp the other.
     value_scale = max((returns - values)[mask].square().mean().sqrt().item(), 1e-3)
     examples = [one.example for one in trajectories]
     return Experience(

@@ -92,7 +92,7 @@ def standardizing(rewards: NDArray[np.float64], penalty: float) -> RewardNormali
     usual, floor = rewards[~is_outlier], None
     mean, std = float(usual.mean()), float(usual.std())
     if rewards.min() < usual.min():
-        # Advantages are whitened, so an outlier during training would flatten the rest of its batch too.
+        # During training, an outlier would also dwarf the other advantages of its batch.
         floor = float(usual.min()) - _STDS_TO_FLOOR * std
     if is_outlier.any():
         floored = "" if floor is None else f", and a reward below {floor:.3g} counts as {floor:.3g}"

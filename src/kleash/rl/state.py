@@ -41,7 +41,7 @@ class RLState:
 class StepMetrics:
     step: int
     trajectories: list[Trajectory]
-    rewards: Scores
+    raw_scores: Scores
     """Raw, before normalization and the KL penalty."""
     stats: TokenStats
     beta: float
@@ -52,7 +52,7 @@ class StepMetrics:
 
     def to_row(self) -> dict[str, Any]:
         """A line of `metrics.jsonl`."""
-        tokens, rewards = sum(len(one.tokens) for one in self.trajectories), self.rewards
+        tokens, rewards = sum(len(one.tokens) for one in self.trajectories), self.raw_scores
         row = {
             "step": self.step,
             "reward": nanmean_or_none(rewards.total),

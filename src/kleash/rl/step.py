@@ -1,7 +1,7 @@
 """One step of PPO, from prompts to an updated policy. RLOO and GRPO differ only in `experience.py`.
 
 The objective is E[score] - beta * KL(policy || reference). Evaluation, the guard, checkpoints and display
-belong to the caller, `stages/ppo_loop.py`.
+belong to the caller, `stages/ppo_loop.py`. docs/guides/code-tour.md tells the three kinds of KL apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,7 +43,11 @@ class PPOTrainer:
     optimizer: Optimizer
 
     def ppo_step(self, step: int, state: RLState, before_update: Callable[[], None]) -> StepMetrics:
-        """Take step number `step`, counted from 1. Nothing changes until `before_update` has been called."""
+        """Take step number `step`, counted from 1.
+
+        `before_update` is called just before the parameters change, so that the caller can hold back interrupts
+        and remember the old policy.
+        """
         settings, beta, timer = self.settings, state.beta, PhaseTimer()
 
         # 1. Sample a batch of replies from the policy.
@@ -57,8 +61,10 @@ class PPOTrainer:
         timer.lap("reference")
 
         # 3. Score each reply with the reward, and normalize the scores.
-        rewards = self.reward.score(rollout.replies, step - 1, settings.steps, settings.group_size)
-        scores = state.reward_normalizer(rewards.total, rollout.trajectories)
+        raw_scores = self.reward.score(
+            rollout.replies, steps_done=step - 1, steps=settings.steps, group=settings.group_size
+        )
+        scores = state.reward_normalizer(raw_scores.total, rollout.trajectories)
         timer.lap("reward")
 
         # 4. Subtract the KL penalty from each token's reward, and estimate the advantages.
@@ -73,9 +79,9 @@ class PPOTrainer:
 
         # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.
         state.kl = stats.mean_kl
-        if (target := settings.kl_target) is not None:
+        if (target := settings.effective_target_kl) is not None:
             state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, settings.steps)
-        return StepMetrics(step, rollout.trajectories, rewards, stats, beta, lr, update, timer.seconds)
+        return StepMetrics(step, rollout.trajectories, raw_scores, stats, beta, lr, update, timer.seconds)
 
     def sample_rollout(self, step: int) -> Rollout:
         """`group_size` replies to each of the next prompts. A prompt's replies are adjacent."""

@@ -25,8 +25,9 @@ class PPOLosses(NamedTuple):
     """For one micro-batch. All but the last are sums over its tokens."""
 
     loss: Tensor
+    """The whole loss, which includes the value loss."""
     value_loss: Tensor
-    clipped: Tensor
+    clipped_count: Tensor
     approx_kl: Tensor
     sampler_gap: Tensor
 
@@ -64,13 +65,14 @@ def ppo_update(
             policy.placement,
             loss_denominator=tokens,
         )
-        total = summed(micro_batches)
+        total = summed(micro_batches)  # Of every process, so all of them decide alike below.
         update_kl = total.approx_kl.item() / len(rows)
-        if grad_norms and settings.max_update_kl is not None and update_kl > settings.max_update_kl:
+        is_too_far = settings.max_update_kl is not None and update_kl > settings.max_update_kl
+        if is_too_far and grad_norms:  # The first optimizer step is always taken.
             optimizer.adam.zero_grad()
             break  # Early stopping: the policy has moved too far from the one that sampled this rollout.
         grad_norms.append(optimizer.step())
-        clip_fractions.append(total.clipped.item() / tokens)
+        clip_fractions.append(total.clipped_count.item() / tokens)
         value_losses.append(total.value_loss.item() / tokens)
         sampler_gaps.append(max(losses.sampler_gap.item() for losses in micro_batches))
     return UpdateMetrics(
@@ -111,7 +113,7 @@ def ppo_losses(
     return PPOLosses(
         loss=loss.sum(),
         value_loss=value_loss.sum(),
-        clipped=is_clipped(log_ratio, advantages, settings.clip).sum(),
+        clipped_count=is_clipped(log_ratio, advantages, settings.clip).sum(),
         approx_kl=approx_kl(log_ratio).sum(),
         sampler_gap=(logprobs - experience.sampler_logprobs[rows][mask]).abs().max(),
     )

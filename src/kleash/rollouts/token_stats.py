@@ -27,7 +27,8 @@ class TokenStats:
     mask: Tensor
     old_logprobs: Tensor
     """Under the policy before the update."""
-    reference_logprobs: Tensor
+    ref_logprobs: Tensor
+    """Under the reference model."""
     kl: Tensor
     """The exact KL(policy || reference). It is logged and drives the KL controller, but no gradient."""
     entropy: Tensor
@@ -36,7 +37,7 @@ class TokenStats:
 
     @property
     def reference_log_ratio(self) -> Tensor:
-        return self.old_logprobs - self.reference_logprobs
+        return self.old_logprobs - self.ref_logprobs
 
     @property
     def mean_kl(self) -> float:

@@ -14,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from kleash.data.first_rules import reading_rules
 from kleash.errors import InputError, brief
 from kleash.runs.checksums import checksums, find_damage
 from kleash.runs.files import (
@@ -67,7 +68,7 @@ FREE_TO_CHANGE = (
 
 
 class Rules(IntEnum):
-    """How text is built for models and rewards, and what LoRA adapts. A run keeps the rules it began with."""
+    """How data is read, how text is built, and what LoRA adapts. A run keeps the rules that it began with."""
 
     FIRST = 1
     """Those of a run whose record names none."""
@@ -291,10 +292,11 @@ def open_run(
     run = Run(path, command, recorded(settings))
     run.is_reopened = reopen or (isinstance(settings, Training) and run.must_export_again())
     run.require_same_settings(fingerprinted, changed_from_default(settings))
-    if run.result is not None:
-        yield run
-        return
     with ExitStack() as stack:
+        stack.enter_context(reading_rules(are_first=run.conventions.rules is Rules.FIRST))
+        if run.result is not None:
+            yield run
+            return
         run_on_rank0(lambda: stack.enter_context(_locked(path)))
         if not all(world().all_gather((path / _LOCK).exists)):
             raise InputError(f"--out {path} is not one folder for all processes. Put it on a shared disk.")

@@ -153,7 +153,7 @@ class PPOSettings(Spreading, Optimizing):
         return DEFAULT_BETA if self.beta is None else self.beta
 
     @property
-    def kl_target(self) -> float | None:
+    def effective_target_kl(self) -> float | None:
         return DEFAULT_TARGET_KL if self.beta is None and self.target_kl is None else self.target_kl
 
     @model_validator(mode="after")

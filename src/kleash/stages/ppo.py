@@ -103,7 +103,7 @@ def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str,
         "lr": lr,
         **policies.resolved,
         "beta": settings.start_beta,
-        "target_kl": settings.kl_target,
+        "target_kl": settings.effective_target_kl,
         "minibatches": settings.minibatch_count,
         "samples_per_prompt": settings.group_size,
         "eval_size": settings.eval_size or _eval_schedule(settings).default_size(settings.batch_size),
@@ -176,6 +176,6 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
         exported_step=exported,
         stopped=ended_by == "guard",
         beta=loop.state.beta,
-        target_kl=settings.kl_target,
+        target_kl=settings.effective_target_kl,
     )
     evaluation.give_verdict(history, preface, steps=steps, ended_by=ended_by)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kleash.data.columns import plain
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts.cells import as_list, as_text, decoded, is_blank, shown
 from kleash.data.limits import BadRow
 from kleash.data.padding import has_null_property, without_nulls, without_padding
@@ -93,10 +94,11 @@ def _message(turn: Any, column: str) -> Message:
     if parts.calls:
         message["tool_calls"] = [_call(call, column) for call in parts.calls]
     if len(keys) > 2 or parts.reasoning:
-        stated = (keys.get(key) for key in _REASONING_KEYS)
-        texts = (text_of(one, column) for one in stated if isinstance(one, str | list))
-        reasoning = next((text for text in texts if text.strip()), parts.reasoning)
-        keys["reasoning_content"] = as_text(reasoning, column)
+        if not first_rules_apply():
+            stated = (keys.get(key) for key in _REASONING_KEYS)
+            texts = (text_of(one, column) for one in stated if isinstance(one, str | list))
+            reasoning = next((text for text in texts if text.strip()), parts.reasoning)
+            keys["reasoning_content"] = as_text(reasoning, column)
         message.update({key: keys[key] for key in _TEMPLATE_KEYS if not is_blank(keys.get(key))})
     return message
 

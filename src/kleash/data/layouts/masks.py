@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kleash.data.columns import plain
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts.cells import Cells, as_boolean, as_number, decoded, shown
 from kleash.data.layouts.chats import role_of
 from kleash.data.limits import BadRow
@@ -29,13 +30,15 @@ def masked_turns(messages: Any, column: str) -> set[int]:
         keys = {plain(key): value for key, value in turn.items()}
         is_reply = role_of(keys.get("role") or keys.get("from")) == "assistant"
         # No other turn is trained. Yet its weight of 0 splits the row by reply, as stored runs expect.
-        if _is_masked(keys, column) if is_reply else turn.get("weight") == 0:
+        if _is_masked(keys, column) if is_reply and not first_rules_apply() else turn.get("weight") == 0:
             masked.add(index)
     return masked
 
 
 def masked_by_columns(cells: Cells, chat: Chat) -> set[int]:
     """The replies that a column masks. It has a value for each turn or reply, or names speakers (NeMo)."""
+    if first_rules_apply():
+        return set()
     replies = [index for index, turn in enumerate(chat) if turn["role"] == "assistant"]
     masked = set()
     for column, value in cells.rest.items():

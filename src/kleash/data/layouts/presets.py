@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kleash.data.columns import plain, split_path
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts.cells import Flat, Wanted, is_blank
 from kleash.data.paths import value_at
 from kleash.settings.reading import Comparisons, Reading
@@ -100,7 +101,7 @@ class ColumnMapping:
         self, rows: Sequence[Flat], reading: Reading, given: Mapping[str, Any], wanted: Wanted
     ) -> None:
         tested = rows[:_ROWS_TESTED]
-        useful = (one for one in PRESETS if _supplied(one, given, wanted))
+        useful = (one for one in PRESETS if _supplied(one, given, wanted) and not first_rules_apply())
         preset = next((one for one in useful if _fits(one, tested, given)), None)
         supplied = _supplied(preset, given, wanted) if preset else {}
         columns = dict(given)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts.cells import Cells, Parsed, as_list, as_text, shown
 from kleash.data.layouts.chats import (
     as_chat,
@@ -75,7 +76,8 @@ def parse_prompt(cells: Cells) -> Parsed:
 
 def ends_on_prefill(messages: Any) -> bool:
     """DeepSeek's and Mistral's APIs mark a reply's opening words as a "prefix", and Kimi's as "partial"."""
-    return any(value_at(messages, f"-1.{key}") is True for key in ("prefix", "partial"))
+    is_marked = any(value_at(messages, f"-1.{key}") is True for key in ("prefix", "partial"))
+    return is_marked and not first_rules_apply()
 
 
 def parse_compared_prompt(cells: Cells) -> Parsed:

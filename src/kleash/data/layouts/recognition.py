@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kleash.data.columns import listed, plain
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts import comparing, labelled, lists, prompts, replies
 from kleash.data.layouts.cells import Cells, Layout, Parsed, Wanted
 from kleash.data.layouts.chats import as_chat, last_reply
@@ -44,7 +45,7 @@ def _one_reply(preview: Preview) -> Layout | None:
     thumbs, roles = _thumbs(preview)
     # A "thinking" column may also be a switch, such as "on".
     reasoning = preview.find_matching("reasoning", lambda value: isinstance(value, str) and " " in value)
-    roles = {"completion": name, "reasoning": reasoning, **roles}
+    roles = {"completion": name, "reasoning": None if first_rules_apply() else reasoning, **roles}
     return preview.layout("replies", description + thumbs, roles, replies.parse_reply)
 
 

@@ -13,6 +13,7 @@ from typing import BinaryIO, TextIO, cast
 
 import chardet
 
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.limits import MAX_ROW_CHARACTERS
 from kleash.errors import InputError, brief
 from kleash.terminal import printable
@@ -106,7 +107,7 @@ def open_text(path: Path, encoding: str | None) -> TextFile:
         return TextFile(path, "utf-8")
     if encoding is not None:
         return TextFile(path, encoding)
-    name = _detect(evidence)
+    name = "cp1252" if first_rules_apply() else _detect(evidence)
     example = re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", evidence.decode(name, "replace"))
     shown = f', as in "{printable(example[0])}"' if example else ""
     return TextFile(path, name, (f"not UTF-8, so read as {name}{shown} (--encoding names another)",))
