@@ -9,7 +9,7 @@ import torch
 from outputs import weights
 
 import kleash
-from kleash.runs.folder import Conventions, Rules
+from kleash.runs.folder import Conventions, Rules, Run
 
 CHATS = [
     {
@@ -32,7 +32,7 @@ def test_it_resumes_on_the_tokens_that_it_began_with(tmp_path, no_report):
     def sft(name):
         return weights(kleash.sft(policy, data, tmp_path / name, batch_size=4, checkpoint_every=1).out)
 
-    with patch("kleash.runs.folder.Conventions", lambda: Conventions(Rules.FIRST)):
+    with patch.object(Run, "conventions", Conventions(Rules.FIRST)):
         unbroken = sft("old")
     record = json.loads((tmp_path / "old" / "run.json").read_bytes())
     for key in ("rules", "started", "checksums"):

@@ -45,8 +45,8 @@ class PPOTrainer:
     def ppo_step(self, step: int, state: RLState, before_update: Callable[[], None]) -> StepMetrics:
         """Take step number `step`, counted from 1.
 
-        `before_update` is called just before the parameters change, so that the caller can hold back interrupts
-        and remember the old policy.
+        `before_update` is called just before the parameters change, so that the caller can hold back
+        interrupts and remember the old policy.
         """
         settings, beta, timer = self.settings, state.beta, PhaseTimer()
 
