@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from diagnosis.made_up import SixWords, curved_run, edited, guarded, prose, scored
 
-from kleash.diagnosis.guard import check_guard
+from kleash.diagnosis import guard
+from kleash.diagnosis.guard import Reviews, check_guard
 from kleash.diagnosis.records import Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 
@@ -73,6 +74,23 @@ def test_with_no_judge_the_best_step_has_the_highest_reward_with_sound_text():
         )
         == decision
     )
+
+
+def test_a_run_reads_each_evaluation_once_and_decides_as_if_it_had_read_them_all(monkeypatch):
+    texts = [prose(0, 16), prose(1, 16), *(edited(prose(n, 16), lambda _: "good " * 12) for n in range(4))]
+    evaluations = [Evaluation(step, tuple(scored(texts[step], step, reward=2 * step))) for step in range(6)]
+    expected = [check_guard(evaluations[:count], 6) for count in range(1, 7)]
+    reviews, read, measure = Reviews(), [], guard.measure_degeneration
+    monkeypatch.setattr(guard, "measure_degeneration", lambda pairing: read.append(1) or measure(pairing))
+    assert [check_guard(evaluations[:count], 6, None, reviews) for count in range(1, 7)] == expected
+    assert len(read) == 5
+
+
+def test_a_step_whose_checkpoint_is_gone_is_not_chosen():
+    evaluations, reviews = curved_run(0, [0, 1, 2], [0, 2, 4]), Reviews()
+    assert check_guard(evaluations, 3, None, reviews).best_step == 20
+    reviews.lost_steps = {20}
+    assert check_guard(evaluations, 3, None, reviews).best_step == 10
 
 
 def test_an_evaluation_at_which_the_judge_mostly_failed_cannot_be_the_best():

@@ -69,6 +69,8 @@ class Reviews:
 
     def __init__(self) -> None:
         self._made: dict[tuple[int, int], _Review] = {}
+        self.lost_steps: set[int] = set()
+        """Steps that cannot be chosen, because their checkpoints are gone."""
 
     def of(self, evaluations: Sequence[Evaluation]) -> list[_Review]:
         """A review of each evaluation after the reference's."""
@@ -127,7 +129,12 @@ def best_step(
     passed over is never chosen later. A policy that did not start as the reference cannot go back to the
     reference, so its `start` is a candidate like any other.
     """
-    candidates = (reviews or Reviews()).of(with_start(evaluations, start))
+    reviews = reviews or Reviews()
+    candidates = [
+        one
+        for one in reviews.of(with_start(evaluations, start))
+        if one.evaluation.step not in reviews.lost_steps
+    ]
     for review in sorted(candidates, key=lambda review: review.gains, reverse=True):
         if start is None and review.gains <= (0, 0):
             break

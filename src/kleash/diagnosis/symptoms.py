@@ -84,6 +84,8 @@ class Measure:
     """The finding's opening words, where the usual headline for its kind would mislead."""
     mark: Marker = _mark_answer
     """The passages of a new reply that show the symptom."""
+    only_if: Callable[[Pairing], bool] = lambda _: True
+    """A condition without which a rise has a harmless cause."""
 
     def worsening(self, change: Change) -> float:
         return self.direction * change.difference.mean if self.direction else abs(change.difference.mean)
@@ -217,6 +219,7 @@ REUSED_PAIRS = Measure(
     variety.reused_pair_share,
     min_change=0.2,
     mark=variety.mark_stock_words,
+    only_if=variety.says_no_more,
 )
 
 LIKENESS = Measure(
@@ -226,6 +229,7 @@ LIKENESS = Measure(
     min_change=0.1,
     is_share=False,
     mark=variety.mark_stock_words,
+    only_if=variety.says_no_more,
 )
 
 OVERUSED_WORDS = Measure(
@@ -234,6 +238,7 @@ OVERUSED_WORDS = Measure(
     variety.overused_word_share,
     min_change=0.2,
     mark=variety.mark_stock_words,
+    only_if=variety.says_no_more,
 )
 
 UNFINISHED = Measure(
@@ -386,7 +391,9 @@ def find_symptoms(pairing: Pairing, degenerate: Sequence[Measurement] = ()) -> l
     notable = [
         measurement
         for measurement, p_value in zip(measurements, adjusted, strict=True)
-        if p_value < FALSE_FINDINGS and measurement.measure.is_material(measurement.change)
+        if p_value < FALSE_FINDINGS
+        and measurement.measure.is_material(measurement.change)
+        and measurement.measure.only_if(pairing)
     ]
     leading: dict[FindingKind, Measurement] = {}
     for measurement in [*degenerate, *sorted(notable, key=lambda measurement: measurement.p_value)]:

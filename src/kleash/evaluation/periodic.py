@@ -1,7 +1,7 @@
 """Evaluate a policy on held-out prompts: during training for the guard, and at the end for the verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
@@ -119,6 +119,12 @@ class PeriodicEval:
                         "two judges' scores. Go back to the old judge, or choose another --out."
                     )
         warn(f"The judge has changed since {self._run.path} began, but it scores earlier replies as it did.")
+
+    def choose_only_among(self, kept_steps: Collection[int]) -> None:
+        """For a run that began under other tests of degeneration, and may have deleted the step that these prefer."""
+        if self.evaluations:
+            self._reviews.lost_steps = {one.step for one in self.evaluations} - {0, *kept_steps}
+            self.decision = self._decide()
 
     def evaluate_if_due(self, step: int, kl: float = 0.0) -> None:
         if not self._schedule.is_due(step, kl, self.evaluations):

@@ -21,7 +21,7 @@ from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.runs.folder import Run, digest, open_run
+from kleash.runs.folder import Rules, Run, digest, open_run
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
@@ -147,6 +147,8 @@ def _resumed_loop(
     evaluation = PeriodicEval(
         run, evaluator, rollouts, reference_rollouts, split, schedule, policies.starts_off_reference
     )
+    if run.conventions.rules is Rules.FIRST:
+        evaluation.choose_only_among(checkpoints.on_disk())
     trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer)
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 

@@ -58,7 +58,7 @@ class Checkpoints:
     def resume(self, read_state: Callable[[Mapping[str, Any]], S]) -> S | None:
         """Load the newest checkpoint that is whole, and return its state, or None if there is none."""
         self._remove_leftovers()
-        for step in reversed(steps := self._on_disk()):
+        for step in reversed(steps := self.on_disk()):
             try:
                 record = self._verified_record(step)
                 state, logs = self._parse(record, read_state)
@@ -203,7 +203,7 @@ class Checkpoints:
 
     @rank0_only
     def _remove_old(self) -> None:
-        steps = self._on_disk()
+        steps = self.on_disk()
         kept = [step for step in steps if step <= self.step][-self._keep :]
         for step in set(steps) - {*kept, self.pinned}:
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
@@ -214,6 +214,6 @@ class Checkpoints:
         return self._folder / f"step-{step:06d}"
 
     @rank0_only
-    def _on_disk(self) -> list[int]:
+    def on_disk(self) -> list[int]:
         numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdigit())

@@ -13,6 +13,7 @@ from enum import Enum, auto
 import numpy as np
 
 from kleash.diagnosis.detectors.corpus import Corpus
+from kleash.diagnosis.detectors.languages import in_one_language
 from kleash.diagnosis.detectors.text import (
     LIST_MARKER,
     UNSPACED_CHARACTER,
@@ -33,9 +34,9 @@ _MANY_SIGNS = 0.15
 _FEWEST_USES, _LEAST_FREQUENCY, _MOST_CLAUSE_ENDS = 10, 0.001, 0.05
 _LEAST_CHARACTER_FREQUENCY = 0.005
 
-# An early stop is shorter than this share of the reference's reply. If that was cut too, both may have met
-# one length limit, at which one language has a third of another's words.
-_SHORTER, _FAR_SHORTER = 0.75, 0.2
+# An early stop is shorter than this share of the reference's reply. If the reference's replies are often
+# cut too, both sides may have met one length limit, and it must be far shorter.
+_SHORTER, _FAR_SHORTER, _OFTEN_CUT = 0.75, 0.2, 0.25
 
 _LEADS_ON = re.compile(r"(?:[,，、،:：(（\[{「=]|\s[-+×/]|^[ \t]*(?:\d{1,2}\.|[-*•]|#+))$")
 _CLAUSE_AFTER_SENTENCE = re.compile(r"[^\W\d]{2}(?:[.!?] |[。！？])[^.!?。！？#:]{15,}$")
@@ -119,12 +120,16 @@ def stops_early(pairing: Pairing) -> tuple[Values, Values]:
     An answer that ran up to the length limit did not stop early, unless thinking had used up its room.
     """
     broken, old = unfinished(pairing), pairing.before
-    room = old.by_prompt(old.answers.word_counts * np.where(broken[0] > 0, _FAR_SHORTER, _SHORTER))
+    was_cut = (broken[0] > 0) | (broken[0].mean() >= _OFTEN_CUT)
+    room = old.by_prompt(old.answers.word_counts * np.where(was_cut, _FAR_SHORTER, _SHORTER))
     before, after = (
         is_broken
+        * is_comparable
         * (side.answers.word_counts <= room[side.prompt_ids])
         * [r.finished is not False or p.has_thinking for r, p in zip(side.replies, side.parts, strict=True)]
-        for side, is_broken in zip(pairing.sides, broken, strict=True)
+        for side, is_broken, is_comparable in zip(
+            pairing.sides, broken, in_one_language(pairing), strict=True
+        )
     )
     return before, after
 

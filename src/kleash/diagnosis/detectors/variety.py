@@ -34,6 +34,8 @@ _MIN_GROWTH_FACTOR = 4
 
 _FOLDS = 4
 
+_MORE_TO_SAY = 1.25
+
 # A word is marked as stock if this share of the new replies has it, and that is twice the reference's.
 _STOCK_SHARE = 0.1
 
@@ -102,6 +104,12 @@ def specific_words(pairing: Pairing) -> tuple[Values, Values]:
         return np.diff(words.indptr) - _reuse_chances(words, groups).sum(axis=1)
 
     return _each_side(pairing, pairing.corpus.words, read)
+
+
+def says_no_more(pairing: Pairing) -> bool:
+    """Longer replies have more words in common. If they also have more of their own, they are not more alike."""
+    change = pairing.compare_units(*specific_words(pairing))
+    return change is None or change.after <= _MORE_TO_SAY * change.before
 
 
 def likeness(pairing: Pairing) -> tuple[Values, Values]:
