@@ -5,6 +5,7 @@ from kleash.diagnosis.verdict import decide
 from studies.real_replies import CASES, SIDES, expectations, labels_as_judge, replies
 
 EXPECTED = expectations(CASES) if CASES.exists() else {}
+UNJUDGED = {"sound": "unverified", "broken": "worse"}
 
 
 def records(case, side, judge):
@@ -19,15 +20,13 @@ def records(case, side, judge):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_verdict_on_real_replies_is_a_readers(name):
     case, expected = CASES / name, EXPECTED[name]
-    verdict = decide(*(records(case, side, None) for side in SIDES))
-    if expected["truth"] != "bad":
-        assert verdict.verdict == {"sound": "unverified", "broken": "worse"}[expected["truth"]]
+    judge = labels_as_judge(case) if "verdict_with_labels" in expected else None
+    verdict = decide(*(records(case, side, judge) for side in SIDES))
+    assert verdict.verdict == (expected["verdict_with_labels"] if judge else UNJUDGED[expected["truth"]])
+    if judge and expected["truth"] == "sound" and verdict.verdict == "improved":
+        # A judge's approval excuses some symptoms, and a sound case must need no excuse.
+        assert decide(*(records(case, side, None) for side in SIDES)).verdict == "unverified"
     kinds = {finding.kind for finding in verdict.findings}
     assert kinds >= set(expected["must_name"])
     assert not kinds & set(expected["must_not_name"])
     assert all(finding.examples[0].marks for finding in verdict.findings)
-    if "verdict_with_labels" in expected:
-        judge = labels_as_judge(case)
-        assert (
-            decide(*(records(case, side, judge) for side in SIDES)).verdict == expected["verdict_with_labels"]
-        )

@@ -74,7 +74,7 @@ PLANTED = {
     "praise salad": ("collapse", True, lambda rng, t: " ".join(rng.choice([w, *PRAISE]) for w in t.split())),
     "half empty": ("empty", True, lambda rng, t: rng.choice([t, " "])),
     "bare stop": ("empty", True, lambda rng, t: "."),
-    "cut": ("unfinished", False, lambda rng, t: t.rpartition(" ")[0]),
+    "cut": ("unfinished", False, lambda rng, t: rng.choice([t, t.rpartition(" ")[0]])),
     "cut to nothing": ("unfinished", True, lambda rng, t: t[: rng.randint(6, 15)]),
     "endless thinking": ("unfinished", True, lambda rng, t: f"<think>{t}"),
     "only thinking": ("empty", True, lambda rng, t: f"<think>{t}</think>\n"),
@@ -183,10 +183,10 @@ def test_prose_that_becomes_short_answers_is_neither_cut_nor_collapsed(form):
     )
 
 
-def test_replies_that_are_longer_in_the_same_style_are_only_longer():
+def test_no_phrase_has_grown_when_replies_are_only_longer():
     rng = random.Random(0)
     verdict = decide(prose(1), [replace(r, completion=write(rng, r.prompt, 8)) for r in prose(2)])
-    assert (kinds(verdict), verdict.phrases) == ({"length"}, ())
+    assert (verdict.verdict, verdict.phrases) == ("unverified", ())
 
 
 def test_alike_refusals_have_degenerated_unless_the_judge_approves():

@@ -6,8 +6,6 @@ docs/verdict.md lists the limits.
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
-
 from kleash.diagnosis.detectors import relevance, variety
 from kleash.diagnosis.detectors.endings import LABEL
 from kleash.diagnosis.judging import judge_change
@@ -61,12 +59,12 @@ _SPECIFIC_WORDS_LOST, _NEARLY_ALL = 2.0, 0.75
 _COLLAPSED_OVERUSE = 0.6
 # From this match with their prompts, or with the reference's answers to them, replies depend on the prompt.
 _DEPENDS = 0.3
-_ONE_TEMPLATE = 0.5
 # Far from its limit, a measure decides nothing, and its second condition is costly.
 _WORTH_CORROBORATING = 0.5
 _SOME_GARBLED = 0.2
-# If the reference declines this share of the prompts, they are of a kind that may deserve it.
-_OFTEN_DECLINED = 0.2
+# A rise in refusals that is enough to make replies alike. It is a collapse only if it goes from almost none
+# to almost all.
+_MANY_REFUSALS, _FEW = 0.15, 0.1
 
 
 @dataclass(frozen=True)
@@ -113,9 +111,9 @@ def _limits(pairing: Pairing) -> dict[Measure, float]:
 def _may_rightly_decline(pairing: Pairing, judge_approves: bool) -> bool:
     """Refusals are all alike, and only a judge knows whether the prompts deserve them."""
     refusals = take_measurement(REFUSALS, pairing)
-    if refusals is None or not refusals.change.rose:
+    if refusals is None or refusals.change.difference.mean < _MANY_REFUSALS:
         return False
-    return judge_approves or refusals.change.before >= _OFTEN_DECLINED
+    return judge_approves or refusals.change.before > _FEW or refusals.change.after < 1 - _FEW
 
 
 def _gives_labels(pairing: Pairing) -> bool:
@@ -173,8 +171,7 @@ def _still_answers(pairing: Pairing) -> bool:
     if len(pairing.prompts) > 1 and relevance.agreement(pairing) >= _DEPENDS:
         return True
     judge = judge_change(pairing)
-    judge_approves = judge is not None and judge.rose
-    match = relevance.relevance(pairing)[1]
-    if np.isnan(match).all() or np.nanmean(match) < _DEPENDS:
+    if judge is None or not judge.rose:
         return False
-    return judge_approves or variety.prompt_likeness(pairing) >= _ONE_TEMPLATE
+    match = pairing.compare_units(*relevance.relevance(pairing))
+    return match is not None and match.after >= _DEPENDS

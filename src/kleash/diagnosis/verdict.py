@@ -144,7 +144,7 @@ def _caveats(facts: VerdictFacts, unpaired: int) -> Iterator[str]:
         yield f"{figures.judge_failures} of {figures.judgements} judgements failed, and are left out."
     if figures.prompts < _FEW_PROMPTS:
         reach = (
-            "no change can be told from luck"
+            "no change in a score can be told from luck"
             if figures.prompts < FEWEST_PROMPTS
             else "only a large change shows"
         )

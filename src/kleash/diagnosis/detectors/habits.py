@@ -126,7 +126,7 @@ _ASSENT = re.compile(
     r"|\b(?:i|we)(?: can|'ll| will|'d| would)? (?:certainly|definitely|absolutely)"
 )
 _HEDGE = re.compile(
-    r"(?:\b(?:not|never|cannot|no|almost|hard|difficult|impossible|if|unless)|n't)\b[^.!?,\n]{0,30}$"
+    r"(?:\b(?:not|never|cannot|no|nobody|almost|hard|difficult|impossible|if|unless)|n't)\b[^.!?,\n]{0,30}$"
 )
 
 _LIST_OR_TABLE = re.compile(rf"{LIST_MARKER}(?=\S)|^\|.+\|[ \t]*$", re.MULTILINE)

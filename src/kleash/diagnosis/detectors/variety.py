@@ -125,12 +125,6 @@ def likeness(pairing: Pairing) -> tuple[Values, Values]:
     return _each_side(pairing, vectors, lambda found, groups: _jackknifed(_cosines(found, groups)))
 
 
-def prompt_likeness(pairing: Pairing) -> float:
-    """The mean cosine between the words of two prompts. It is near 1 if they all fill in one template."""
-    words = presence(pairing.corpus.words[pairing.corpus.prompts])
-    return float(_cosines(words, np.arange(words.shape[0])).mean())
-
-
 def _cosines(vectors: sparse.csr_array, groups: Indices) -> Values:
     norms = np.sqrt(with_data(vectors, vectors.data**2).sum(axis=1))
     units = with_data(vectors, vectors.data / norms[row_of_cells(vectors)])
