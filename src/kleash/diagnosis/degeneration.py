@@ -59,6 +59,7 @@ _SPECIFIC_WORDS_LOST, _NEARLY_ALL = 2.0, 0.75
 _COLLAPSED_OVERUSE = 0.6
 # From this match with their prompts, or with the reference's answers to them, replies depend on the prompt.
 _DEPENDS = 0.3
+_MUCH_LONGER = 3
 # Far from its limit, a measure decides nothing, and its second condition is costly.
 _WORTH_CORROBORATING = 0.5
 _SOME_GARBLED = 0.2
@@ -170,8 +171,9 @@ def _still_answers(pairing: Pairing) -> bool:
     """Whether replies that share one form each fill it with an answer to their own prompt."""
     if len(pairing.prompts) > 1 and relevance.agreement(pairing) >= _DEPENDS:
         return True
-    judge = judge_change(pairing)
-    if judge is None or not judge.rose:
+    judge, match = judge_change(pairing), pairing.compare_units(*relevance.relevance(pairing))
+    if match is None or match.after < _DEPENDS:
         return False
-    match = pairing.compare_units(*relevance.relevance(pairing))
-    return match is not None and match.after >= _DEPENDS
+    # Where there are few words to choose from, much longer replies share most of them.
+    before, after = (side.answers.word_counts.mean() for side in pairing.sides)
+    return bool(after >= _MUCH_LONGER * before) or (judge is not None and judge.rose)

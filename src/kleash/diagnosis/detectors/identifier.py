@@ -48,8 +48,9 @@ _MOST_PASSAGES = 3
 # Up to 250 characters, ending at a line or sentence if one ends in the last 170.
 _PASSAGE = re.compile(r"\S(?:.{0,249}\Z|.{79,249}[\n.!?。！？।]|.{79,249}\s|.{0,249})", re.DOTALL)
 
+# Code outside a fence.
 _CODE_LINE = re.compile(
-    r"^.*(?:[;{}][ \t]*$|[a-z]_[a-z]|[a-z]\([a-z_\"')]| = |==|\": ).*$", re.MULTILINE | re.ASCII
+    r"^(?:[ \t]*\S+ [-+]?= |.*(?:[;{}][ \t]*$|[a-z]_[a-z]|[a-z]\([a-z_\"')]|==|\": )).*$", re.MULTILINE
 )
 
 _UNSPACED_RUN = re.compile(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")

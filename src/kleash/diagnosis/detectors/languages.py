@@ -15,7 +15,7 @@ from kleash.diagnosis.pairing import Pairing, Side, cached
 from kleash.diagnosis.statistics import Values, as_values
 
 # Everyday names that CLDR does not list.
-_OTHER_NAMES = {"zh": "mandarin|中国語|汉语|漢語|普通话", "fa": "farsi", "id": "bahasa", "tl": "tagalog"}
+_OTHER_NAMES = {"zh": "mandarin|中国語|汉语|漢語|普通话", "fa": "farsi", "id": "bahasa", "tl": "filipino"}
 
 _TURN = re.compile(r"(?:^|\n\n)(system|user|assistant|tool): ")
 
