@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
 # For this many rows, MKL is up to twice as fast with the weight as the left operand: it then reads it once.
@@ -30,6 +31,8 @@ def use_fast_layers(network: nn.Module) -> None:
             mix_in(module, _SmallBatchLinear)
         elif type(module) is lora.Linear and _is_plain_lora(module):
             mix_in(module, _InPlaceLoRA)
+        elif type(module) is TrainableTokensLayer:
+            mix_in(module, _TrainedRows)
         elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
             mix_in(module, _FastRMSNorm)
 
@@ -81,6 +84,19 @@ class _InPlaceLoRA:
         output = base(rows)
         output.addmm_(nn.functional.linear(rows, down), up.to(output.dtype).t(), alpha=scaling)
         return output.view(*states.shape[:-1], len(up))
+
+
+class _TrainedRows:
+    """Puts trained tokens' rows into a layer's output. peft copies the whole matrix for every call."""
+
+    def forward(self: Any, inputs: Tensor) -> Tensor:
+        base, rows = self.base_layer, self.trainable_tokens_delta["default"]
+        output, ids = base(inputs), torch.tensor(self.token_indices["default"], device=inputs.device)
+        if isinstance(base, nn.Linear):
+            logits = nn.functional.linear(inputs, rows, None if base.bias is None else base.bias[ids])
+            return output.index_copy_(-1, ids, logits.to(output.dtype))
+        is_trained, row = (inputs[..., None] == ids).max(-1)
+        return torch.where(is_trained[..., None], rows[row] * getattr(base, "embed_scale", 1), output)
 
 
 def _is_plain_rms_norm(module: Any) -> bool:

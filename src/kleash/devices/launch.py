@@ -2,8 +2,10 @@
 
 import functools
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from kleash.settings.shared import Spreading
@@ -21,10 +23,22 @@ def rank_and_world_size() -> tuple[int, int]:
     return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
+@contextmanager
+def _outside_callers_modes() -> Iterator[None]:
+    """A caller may be under `no_grad`, `inference_mode` or `autocast`, as in a trainer's callback."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    with torch.inference_mode(False), torch.enable_grad():
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+
+
 def distributed(stage: Callable[[S], R]) -> Callable[[S], R]:
     """Decorate a stage so that all the launched processes run it together."""
 
     @functools.wraps(stage)
+    @_outside_callers_modes()
     def call(settings: S) -> R:
         if rank_and_world_size()[1] == 1:
             if settings.parallel != "auto":

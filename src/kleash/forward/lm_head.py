@@ -27,6 +27,12 @@ def _adjustments(network: Any) -> dict[str, float]:
     return {name: value for name in _ADJUSTMENTS if (value := getattr(config, name, None))}
 
 
+def output_shape(network: Any) -> torch.Size:
+    """[vocabulary, hidden_size]. peft's wrapper for trained tokens would build a whole matrix to show one."""
+    layer = network.get_output_embeddings()
+    return getattr(layer, "original_module", layer).weight.shape
+
+
 def fast_logits(network: Any, hidden: Tensor) -> Tensor:
     """The output layer, then the scaling or capping that the model's config names."""
     logits = network.get_output_embeddings()(hidden).float()
@@ -67,7 +73,7 @@ class LMHead:
 
     def logprobs(self, hidden: Tensor, targets: Tensor, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and its distribution's entropy (0 unless asked for). [tokens]."""
-        is_frozen = not self._network.get_output_embeddings().weight.requires_grad
+        is_frozen = not any(w.requires_grad for w in self._network.get_output_embeddings().parameters())
         if hidden.requires_grad and self._is_linear and is_frozen and not with_entropy:
             picked, gradients = self._logprobs_and_gradients(hidden, targets)
             # The second term equals 0. It only passes the precomputed gradient back to `hidden`.

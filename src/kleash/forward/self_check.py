@@ -41,10 +41,15 @@ def self_check_sequences(vocabulary: int, context: int) -> list[Tokens]:
     return [a[: max(longest // 3, 3)], b, (b[: longest // 2] + c)[: max(longest - 2, 3)]]
 
 
+def relative_difference(expected: Tensor, found: Tensor) -> float:
+    """The largest distance between two rows, as a share of the mean length of an expected row."""
+    return ((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1).mean()).max().item()
+
+
 def find_mismatch(expected: Tensor, attempt: Callable[[], Tensor], placement: Placement) -> str | None:
     """None if the attempt gives the expected rows up to rounding, and otherwise what went wrong."""
     try:
-        error = ((attempt().float() - expected).norm(dim=-1) / expected.norm(dim=-1).mean()).max().item()
+        error = relative_difference(expected, attempt())
     except Exception as failure:  # An unknown architecture can fail in any way.
         return brief(failure)
     return None if error < (2e-4 if placement.is_float32 else 0.1) else f"relative difference {error:.2g}"
@@ -80,7 +85,16 @@ def choose_forward_mode(
 ) -> ForwardMode:
     queries = [Query(tokens, range(len(tokens))) for tokens in sequences]
     plain = PaddedBackbone(network, placement, use_cache=True)
-    alone = [plain.hidden([query]).float() for query in queries]
+    try:
+        alone = [plain.hidden([query]).float() for query in queries]
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # An unknown architecture can fail in any way.
+        cure = "Give a language model that runs on text alone"
+        raise InputError(
+            f"{name} fails in its own forward pass on text ({brief(error)}). "
+            f"{cure}{'' if placement.is_float32 else ', or try --dtype float32'}."
+        ) from error
     expected = torch.cat(alone)
     last_two = torch.stack([alone[2][-2], alone[1][-2], alone[2][-1], alone[1][-1]])
 

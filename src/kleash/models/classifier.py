@@ -1,7 +1,8 @@
 """A sequence classifier, encoder or decoder, read exactly as plain transformers reads it."""
 
 import copy
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from kleash.devices.fsdp import lockstep, unsharded_head
 from kleash.devices.placement import HOST, Placement
@@ -17,11 +18,14 @@ from kleash.errors import InputError
 from kleash.forward.backbone import PackedBackbone, pad_batch, padded_groups
 from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import find_mismatch, self_check_sequences, try_packing
-from kleash.models.adapters import head_outputs
+from kleash.models.adapters import Adapter, some_of
 from kleash.models.export import export, merged_copy
-from kleash.models.spec import ModelSpec, context_length, quietly
+from kleash.models.heads import VALUE_HEAD, own_class, use_own_scores, use_value_head, value_head
+from kleash.models.quiet import quietly
+from kleash.models.spec import ModelSpec, context_length, opening
 from kleash.models.trainable import TrainableModel, trainable_copy
-from kleash.models.weights import fingerprint, read_weights
+from kleash.models.weights import fingerprint, read_weights, refuse_misfit
+from kleash.runs.folder import Rules
 from kleash.terminal import warn
 from kleash.tokenization.classifier import ClassifierTokenizer
 from kleash.tokenization.sequences import Query, Tokens
@@ -52,7 +56,9 @@ class Classifier:
         """Random parameters are left out, since another version or processor draws them differently."""
         return fingerprint(self.network, self.initialized)
 
-    def trainable_copy(self, lora_rank: int, seed: int) -> TrainableModel:
+    def trainable_copy(
+        self, lora_rank: int, seed: int, tokens: Collection[int] = (), rules: Rules = Rules.CURRENT
+    ) -> TrainableModel:
         """The head is fully trained even under LoRA, and so is any other module that is new."""
         head = {
             name
@@ -60,7 +66,7 @@ class Classifier:
             if module is not self.network.base_model and list(module.parameters())
         }
         head |= {key.rpartition(".")[0] for key in self.initialized if key.partition(".")[0] not in head}
-        return trainable_copy(self.network, lora_rank, seed, sorted(head))
+        return trainable_copy(self.network, lora_rank, seed, sorted(head), tokens, rules)
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences, labels] for one micro-batch."""
@@ -106,17 +112,74 @@ class Classifier:
 
 
 def read_classifier(spec: ModelSpec, placement: Placement) -> Classifier:
-    # An adapter may bring its own head, whose size the base's config does not know.
-    labels = head_outputs(spec.adapters[-1]) if spec.adapters else None
-    network, initialized = read_weights(
-        spec, AutoModelForSequenceClassification, **_resized_head(spec, labels)
-    )
-    if initialized or not type(network).__name__.endswith("ForSequenceClassification"):
+    if (auto_class := own_class(spec)) is not None:
+        network, initialized = read_weights(spec, auto_class, _is_for_pretraining)
+    elif head := value_head(spec):
+        network, initialized = _with_one_output(spec, _is_replaced_by_value_head)
+        use_value_head(network, head, spec)
+        initialized -= {"score.weight", "score.bias"}
+    else:
+        # An adapter may bring its own head, whose size the base's config does not know.
+        with opening(spec.flag, spec.name):
+            labels = Adapter.read(spec.adapters[-1]).head_outputs if spec.adapters else None
+        network, initialized = _read(spec, _is_old_head if labels else _is_for_pretraining, labels)
+    is_own_code = not type(network).__module__.startswith("transformers.") and not network.can_generate()
+    is_classifier = type(network).__name__.endswith("ForSequenceClassification")
+    if initialized or not (is_classifier or is_own_code):
         raise InputError(
             f"{spec.flag} {spec.name} has no trained scoring head, so its scores would be random. "
             "Give a sequence classifier, or fit one with `kleash reward`."
+            if not _in_body(network, initialized)
+            else f"{spec.flag} {spec.name} has no weights of the right size for {some_of(initialized)}, so its "
+            "scores would be random. Check that its config.json belongs to its weights."
         )
+    if not is_classifier:
+        use_own_scores(network, spec)
     return _ready(network, spec, spec.tokenizer, placement)
+
+
+def _read(
+    spec: ModelSpec, is_spare: Callable[[Any, str], object], labels: int | None
+) -> tuple[Any, set[str]]:
+    """The weights as a sequence classifier, whose head has this many outputs if a number is given."""
+    own_code = getattr(spec.config, "auto_map", None) or {}
+    is_known = type(spec.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    is_loaded = not isinstance(spec.base, str) and not spec.base.can_generate()
+    if not (is_known or is_loaded or "AutoModelForSequenceClassification" in own_code):
+        raise InputError(
+            f"{spec.flag} {spec.name} is a {spec.config.model_type} model, for which transformers has no "
+            "sequence classifier. Give a model of another architecture."
+        )
+    options = (
+        {} if labels in (None, spec.config.num_labels) else {"config": _with_labels(spec.config, labels)}
+    )
+    return read_weights(spec, AutoModelForSequenceClassification, is_spare, **options)
+
+
+def _in_body(network: Any, keys: Collection[str]) -> list[str]:
+    """The keys that are no part of a head. A pooler counts as one, since only a head reads it."""
+    body = {network.base_model_prefix, *dict(network.base_model.named_children())}
+    return [key for key in keys if key.partition(".")[0] in body and "pooler." not in key]
+
+
+def _is_old_head(network: Any, key: str) -> bool:
+    return not _in_body(network, [key])
+
+
+def _is_for_pretraining(network: Any, key: str) -> object:
+    return re.search(r"^(lm_head|embed_out|cls|\w+_predictions|vocab_\w+)\.|\bpooler\.", key)
+
+
+def _is_replaced_by_value_head(network: Any, key: str) -> object:
+    return _is_for_pretraining(network, key) or VALUE_HEAD.search(key)
+
+
+def _with_one_output(spec: ModelSpec, is_spare: Callable[[Any, str], object]) -> tuple[Any, set[str]]:
+    network, initialized = _read(spec, is_spare, 1)
+    if not type(network).__name__.endswith("ForSequenceClassification") or network.config.num_labels != 1:
+        network, added = _with_new_head(network)
+        initialized = {*_in_body(network, initialized), *added}
+    return network, initialized
 
 
 def refuse_encoder_decoder(spec: ModelSpec) -> None:
@@ -128,11 +191,9 @@ def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classi
     """A one-output classifier on the model's weights, with a new head unless it has one of that size."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network, initialized = read_weights(
-            spec, AutoModelForSequenceClassification, **_resized_head(spec, 1)
-        )
-        if not type(network).__name__.endswith("ForSequenceClassification") or network.config.num_labels != 1:
-            network, initialized = _with_new_head(network)
+        network, initialized = _with_one_output(spec, _is_old_head)
+    if missing := _in_body(network, initialized):
+        refuse_misfit(spec, f"has no weights of the right size for {some_of(missing)}")
     tokenizer = copy.deepcopy(spec.tokenizer)
     config = network.config.get_text_config()
     # Plain transformers needs the config's pad id to be the one that the tokenizer pads with.
@@ -158,17 +219,10 @@ def _with_labels(config: Any, labels: int) -> Any:
     return config
 
 
-def _resized_head(spec: ModelSpec, labels: int | None) -> dict[str, Any]:
-    """Options for `read_weights` that give the head this many outputs."""
-    if labels is None or labels == spec.config.num_labels:
-        return {}
-    return {"config": _with_labels(spec.config, labels), "ignore_mismatched_sizes": True}
-
-
 @torch.no_grad()
 def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement) -> Classifier:
     placement.place_frozen(network)
-    is_decoder = hasattr(network, "score")
+    is_decoder = hasattr(network, "score") and type(network).__name__.endswith("ForSequenceClassification")
     # RoBERTa and its kin count positions from just after their pad id.
     embeddings = getattr(network.base_model, "embeddings", None)
     pad = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
@@ -213,15 +267,11 @@ def export_classifier(out: Path, spec: ModelSpec, trainable: TrainableModel, mod
 def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier) -> None:
     merged = merged_copy(trainable)
     on_cpu = Placement(HOST, torch.float32, model.placement.budget)
-    plain, trial = Classifier(merged, model.tokenizer, on_cpu, packed=False), model.self_check_sequences()
+    trial = model.self_check_sequences()
 
-    def with_unit(scores: Tensor) -> Tensor:
-        """Scores near 0 have no size of their own to measure a difference against."""
+    def outputs(network: Any) -> Tensor:
+        """Scores near 0 have no size of their own to measure a difference against, so 1 is put beside them."""
+        scores = Classifier(network, model.tokenizer, on_cpu, packed=False).all_logits(trial)
         return torch.cat([scores, torch.ones_like(scores)], dim=1)
 
-    def fault() -> str | None:
-        return find_mismatch(
-            with_unit(model.all_logits(trial)), lambda: with_unit(plain.all_logits(trial)), model.placement
-        )
-
-    export(out, spec, trainable, merged, model.tokenizer.for_export(), fault)
+    export(out, spec, trainable, merged, model.tokenizer.for_export(), outputs)

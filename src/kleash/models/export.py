@@ -1,32 +1,38 @@
 """Write a trained model as a folder that plain transformers opens."""
 
 import copy
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig
 
 from kleash.devices.placement import HOST, Placement
-from kleash.errors import KleashError
-from kleash.forward.attention import IMPLEMENTATION
+from kleash.errors import KleashError, brief
 from kleash.forward.backbone import PaddedBackbone
 from kleash.forward.lm_head import LMHead
-from kleash.forward.self_check import find_mismatch, self_check_sequences
-from kleash.models.adapters import include_start
+from kleash.forward.self_check import relative_difference, self_check_sequences
+from kleash.models.adapters import has_adapters, include_start, merge_adapters
 from kleash.models.language_model import LanguageModel
-from kleash.models.spec import ModelSpec, quietly
+from kleash.models.networks import sharing_weights
+from kleash.models.places import split_revision
+from kleash.models.quiet import quietly
+from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel
-from kleash.models.weights import merge_adapters, sharing_weights
 from kleash.runs.files import atomic
 from kleash.runs.folder import ADAPTER, MODEL
 from kleash.tokenization.sequences import Query
 from kleash.world import rank0_only
+
+# Relative differences in float32: what rounding alone can give, and the most that an export may show.
+_ROUNDING, _MOST_DIFFERENCE = 2e-5, 1e-3
+# Of the difference that the adapters make, the share that an export may get wrong.
+_MOST_OF_THE_CHANGE = 0.1
 
 
 @contextmanager
@@ -40,15 +46,18 @@ def saving(folder: Path) -> Iterator[Path]:
             raise OSError(str(error)) from error
 
 
+def _float32_copy(trainable: TrainableModel) -> Any:
+    """On the host, with plain attention, and with its adapters still apart."""
+    network = sharing_weights(trainable.adapted or trainable.network).to("cpu", torch.float32)
+    network.set_attn_implementation("eager")
+    return network
+
+
 def merged_copy(trainable: TrainableModel) -> Any:
     """The model with its adapters merged, in float32: bf16 would round the update away."""
-    network = sharing_weights(trainable.adapted or trainable.network).to("cpu", torch.float32)
     with quietly():
-        if trainable.adapted is not None:
-            network = merge_adapters(network)
-        if network.config._attn_implementation == IMPLEMENTATION:
-            network.set_attn_implementation("eager")
-    return network
+        network = _float32_copy(trainable)
+        return network if trainable.adapted is None else merge_adapters(network)
 
 
 def export(
@@ -57,23 +66,50 @@ def export(
     trainable: TrainableModel,
     merged: Any,
     tokenizer: Any,
-    fault: Callable[[], str | None],
+    outputs: Callable[[Any], Tensor],
 ) -> None:
-    """Write `model/`, and under LoRA `adapter/`, once `fault` finds no difference from the trained model."""
-    with torch.no_grad(), quietly():
-        if found := fault():
-            raise KleashError(
-                f"The merged model differs from the trained one ({found}), so it was not exported. "
-                f"The trained weights are safe in {out / 'checkpoints'}."
-            )
-    if trainable.adapted is not None:
-        with saving(out / ADAPTER) as folder:
-            trainable.adapted.save_pretrained(folder, save_embedding_layers=False)
-            tokenizer.save_pretrained(folder)
-            include_start(folder, spec.base if isinstance(spec.base, PeftModel) else spec.adapters)
+    """Write `model/`, and under LoRA `adapter/`. `outputs` runs a float32 network on some trial texts."""
     with saving(out / MODEL) as folder:
         merged.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+        for file in spec.processor_files:
+            shutil.copyfile(file, folder / file.name)
+        if fault := _find_fault(folder, type(merged), trainable, outputs):
+            raise KleashError(
+                f"The merged model differs from the trained one ({fault}), so it was not exported. "
+                f"The trained weights are safe in {out / 'checkpoints'}."
+            )
+        if trainable.adapted is not None:
+            with saving(out / ADAPTER) as adapter:
+                if isinstance(spec.base, str):
+                    trainable.adapted.active_peft_config.revision = split_revision(spec.base)[1]
+                trainable.adapted.save_pretrained(adapter, save_embedding_layers=False)
+                tokenizer.save_pretrained(adapter)
+                include_start(adapter, spec.base if has_adapters(spec.base) else spec.adapters, merged)
+
+
+@torch.no_grad()
+def _find_fault(
+    folder: Path, model_class: Any, trainable: TrainableModel, outputs: Callable[[Any], Tensor]
+) -> str | None:
+    """Open the export again: it must be near the trained model, and much nearer than the start is.
+
+    All three run in float32, since the rounding of bf16 can be larger than all that training has changed.
+    """
+    try:
+        network = _float32_copy(trainable)
+        trained = outputs(network if trainable.adapted is None else network.get_base_model())
+        allowed = _MOST_DIFFERENCE
+        if trainable.adapted is not None:
+            change = relative_difference(trained, outputs(network.unload()))
+            allowed = min(max(_MOST_OF_THE_CHANGE * change, _ROUNDING), allowed)
+        del network
+        with torch.random.fork_rng(devices=[]):
+            exported = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        difference = relative_difference(trained, outputs(exported))
+    except Exception as error:  # An unknown architecture can fail in any way.
+        return brief(error)
+    return None if difference < allowed else f"relative difference {difference:.2g}"
 
 
 def export_policy(out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel) -> None:
@@ -90,16 +126,11 @@ def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, policy:
     trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     queries = [Query(tokens, range(len(tokens))) for tokens in trial]
 
-    def exported() -> Tensor:
-        head = LMHead(merged, on_cpu, tokenizer.vocabulary, policy.temperature, fast=False)
-        return head.log_distribution(PaddedBackbone(merged, on_cpu, use_cache=False).hidden(queries))
+    def outputs(network: Any) -> Tensor:
+        head = LMHead(network, on_cpu, tokenizer.vocabulary, temperature=1.0, fast=False)
+        return head.log_distribution(PaddedBackbone(network, on_cpu, use_cache=False).hidden(queries))
 
-    def fault() -> str | None:
-        return find_mismatch(
-            policy.head.log_distribution(policy.backbone.hidden(queries)).cpu(), exported, policy.placement
-        )
-
-    export(out, spec, trainable, merged, tokenizer.for_export(), fault)
+    export(out, spec, trainable, merged, tokenizer.for_export(), outputs)
 
 
 def _savable(inherited: Any, stop_ids: list[int]) -> Any:

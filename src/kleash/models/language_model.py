@@ -1,25 +1,32 @@
 """A causal language model, ready to be sampled from and to give log-probabilities."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from kleash.devices.fsdp import fits_unsharded, gathered, lockstep, unsharded_head
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.forward.backbone import Backbone
-from kleash.forward.lm_head import LMHead
+from kleash.forward.lm_head import LMHead, output_shape
 from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import ForwardMode, choose_forward_mode, self_check_sequences
-from kleash.models.spec import ModelSpec, quietly
+from kleash.models.adapters import some_of
+from kleash.models.heads import VALUE_HEAD
+from kleash.models.networks import is_multimodal, other_modalities
+from kleash.models.quiet import quietly
+from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel, trainable_copy
 from kleash.models.weights import fingerprint, read_weights
+from kleash.runs.folder import Rules
+from kleash.terminal import warn
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.sequences import Example, Query
 
@@ -31,6 +38,8 @@ class LanguageModel:
     placement: Placement
     temperature: float
     forward_mode: ForwardMode
+    towers: frozenset[str] = frozenset()
+    """Left out of the fingerprint, which is thus the same whether or not they were read."""
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -38,22 +47,24 @@ class LanguageModel:
 
     @cached_property
     def head(self) -> LMHead:
-        vocabulary = min(self.tokenizer.vocabulary, self.network.get_output_embeddings().weight.shape[0])
+        vocabulary = min(self.tokenizer.vocabulary, output_shape(self.network)[0])
         return LMHead(self.network, self.placement, vocabulary, self.temperature, self.forward_mode.fast_head)
 
     @property
     def hidden_size(self) -> int:
-        return self.network.get_output_embeddings().weight.shape[1]
+        return output_shape(self.network)[1]
 
     def with_network(self, network: Any) -> "LanguageModel":
         """The same settings around a copy of this model's network."""
         return replace(self, network=network)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.network)
+        return fingerprint(self.network, self.towers)
 
-    def trainable_copy(self, lora_rank: int, seed: int) -> TrainableModel:
-        return trainable_copy(self.network, lora_rank, seed)
+    def trainable_copy(
+        self, lora_rank: int, seed: int, tokens: Collection[int] = (), rules: Rules = Rules.CURRENT
+    ) -> TrainableModel:
+        return trainable_copy(self.network, lora_rank, seed, (), tokens, rules)
 
     def hidden(self, examples: Sequence[Example]) -> Tensor:
         """[trained tokens, hidden_size] for one micro-batch: the hidden states that predict those tokens."""
@@ -131,13 +142,53 @@ def read_language_model(
 ) -> LanguageModel:
     """The model, frozen, in the fastest mode that matches its own forward."""
     require_decoder(spec)
-    network, initialized = read_weights(spec, AutoModelForCausalLM)
-    if initialized or network.get_output_embeddings() is None:
-        raise InputError(
-            f"{spec.flag} {spec.name} has no weights for {min(initialized or ['an output layer'])}. {_CURE}"
-        )
+    network = _read_network(spec)
     placement.place_frozen(network)
     trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     with quietly():
         forward_mode = choose_forward_mode(network, spec.name, trial, placement)
-    return LanguageModel(network, tokenizer, placement, temperature, forward_mode)
+    towers = other_modalities(network) if _has_text_class(spec) else ()
+    return LanguageModel(network, tokenizer, placement, temperature, forward_mode, frozenset(towers))
+
+
+def _has_text_class(spec: ModelSpec) -> bool:
+    """Whether `AutoModelForCausalLM` opens this multimodal checkpoint as its text model alone."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(spec.config), None)
+    return isinstance(spec.base, str) and causal is not None and causal.config_class is not type(spec.config)
+
+
+def _model_classes(spec: ModelSpec) -> Iterator[Any]:
+    """A multimodal checkpoint is read whole, as its own class, so that its export can stand in for it."""
+    named = getattr(transformers, (getattr(spec.config, "architectures", None) or [""])[0], None)
+    is_whole = is_multimodal(spec.config) and getattr(named, "config_class", None) is type(spec.config)
+    if not is_whole or not hasattr(named, "generate"):
+        yield AutoModelForCausalLM
+        return
+    if not (_has_text_class(spec) and spec.rules == Rules.FIRST):
+        yield named
+    if _has_text_class(spec):  # For a checkpoint from which the towers have been removed.
+        yield AutoModelForCausalLM
+
+
+def _read_network(spec: ModelSpec) -> Any:
+    value_heads = []
+
+    def is_spare(network: Any, key: str) -> bool:
+        if VALUE_HEAD.search(key):
+            value_heads.append(key)
+        return key in value_heads
+
+    for model_class in _model_classes(spec):
+        network, initialized = read_weights(spec, model_class, is_spare)
+        if not initialized or initialized - other_modalities(network):
+            break
+    if network.get_output_embeddings() is None:
+        raise InputError(f"{spec.flag} {spec.name} has no output layer. {_CURE}")
+    if initialized:
+        raise InputError(
+            f"{spec.flag} {spec.name} has no weights of the right size for {some_of(initialized)}, which would "
+            f"be random. Check that its config.json belongs to its weights. {_CURE}"
+        )
+    if value_heads:
+        warn(f"{spec.flag} {spec.name} also holds a value head, which is neither used nor exported.")
+    return network

@@ -1,6 +1,6 @@
 """The one loader: plan the memory, read the weights, make the trainable copies, and shard."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -9,8 +9,10 @@ from kleash.data.records import Comparison, Prompt, Reply
 from kleash.devices.blocks import enable_gradient_checkpointing
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
+from kleash.models.adapters import some_of
 from kleash.models.export import export_policy
 from kleash.models.language_model import LanguageModel, read_language_model
+from kleash.models.lora import untrained_tokens
 from kleash.models.memory import Workload
 from kleash.models.planning import plan_memory, size_of
 from kleash.models.spec import ModelSpec, chat_tokenizer, context_length, find_model
@@ -22,6 +24,7 @@ from kleash.settings.inspection import AuditSettings, ProbeSettings
 from kleash.settings.ppo import Optimizing
 from kleash.settings.shared import Training
 from kleash.settings.supervised import DPOSettings, SFTSettings
+from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import run_on_rank0
 
@@ -44,7 +47,9 @@ class Model(Protocol):
 
     def fingerprint(self) -> str: ...
 
-    def trainable_copy(self, lora_rank: int, seed: int) -> TrainableModel: ...
+    def trainable_copy(
+        self, lora_rank: int, seed: int, tokens: Collection[int], rules: Rules
+    ) -> TrainableModel: ...
 
 
 M = TypeVar("M", bound=Model)
@@ -69,6 +74,7 @@ def load_models(
     seeds: Sequence[int] = (),
     lora_rank: int | None = None,
     room: float = 1.0,
+    train_on: Sequence[Prompt | Reply | Comparison] = (),
 ) -> Loaded[M]:
     """`read` gives frozen models of the size of `spec`. The first gets a trainable copy for each seed."""
     size = size_of(spec)
@@ -78,7 +84,8 @@ def load_models(
     def load() -> Loaded[M]:
         frozen = [model.placed(plan.placement) for model in read(plan.placement.unsharded)]
         fingerprints = [model.fingerprint() for model in frozen]
-        copies = [frozen[0].trainable_copy(rank, seed) for seed in seeds]
+        tokens = _new_tokens(spec, frozen[0].network, train_on) if rank else []
+        copies = [frozen[0].trainable_copy(rank, seed, tokens, spec.rules) for seed in seeds]
         for trainable in copies if plan.placement.recomputes else ():
             enable_gradient_checkpointing(trainable.network)
         models = [*(TrainableModel(model.network, None) for model in frozen), *copies]
@@ -87,6 +94,14 @@ def load_models(
         return Loaded(frozen, fingerprints, models[0], models[len(frozen) :], rank)
 
     return plan.load(load)
+
+
+def _new_tokens(spec: ModelSpec, network: Any, train_on: Sequence[Prompt | Reply | Comparison]) -> list[int]:
+    tokens = [] if spec.rules == Rules.FIRST else untrained_tokens(network, spec.tokenizer, train_on)
+    if tokens:
+        names = some_of(spec.tokenizer.convert_ids_to_tokens(tokens))
+        note(f"The embeddings of {names} look untrained, so they are trained beside the adapters.")
+    return tokens
 
 
 @dataclass(frozen=True)
@@ -130,6 +145,7 @@ class PolicyLoader:
     tokenizer: ChatTokenizer
     placement: Placement
     rules: Rules
+    train_on: Sequence[Prompt | Reply | Comparison] = ()
 
     @classmethod
     def find(
@@ -142,17 +158,19 @@ class PolicyLoader:
         rules: Rules = Rules.CURRENT,
     ) -> Self:
         placement = Placement.choose(settings)
-        spec = find_model(model, flag, settings.trust_remote_code, settings.tokenizer)
+        spec = find_model(model, flag, settings.trust_remote_code, settings.tokenizer, rules)
         tokenizer = chat_tokenizer(spec, settings, train_on, rules)
         if reference is None:
-            return cls(spec, None, tokenizer, placement, rules)
-        other = find_model(reference, "--reference", settings.trust_remote_code, settings.tokenizer)
+            return cls(spec, None, tokenizer, placement, rules, train_on)
+        other = find_model(reference, "--reference", settings.trust_remote_code, settings.tokenizer, rules)
         if other.tokenizer.get_vocab() != spec.tokenizer.get_vocab():
             raise InputError(
                 f"--reference {other.name} has another vocabulary than --policy, so there is "
                 "no KL between them. Give a model with the same tokenizer, or leave it out."
             )
-        return cls(spec, other, tokenizer.with_context(context_length(other.config)), placement, rules)
+        return cls(
+            spec, other, tokenizer.with_context(context_length(other.config)), placement, rules, train_on
+        )
 
     def load_frozen(self, temperature: float) -> list[LanguageModel]:
         """The model to sample from, followed by the reference if one was given."""
@@ -188,4 +206,6 @@ class PolicyLoader:
             return [read_language_model(spec, self.tokenizer, placement, temperature) for spec in specs]
 
         workload = Workload(frozen=len(specs), samples=samples)
-        return load_models(self.spec, read, self.placement, workload, seeds, lora_rank)
+        return load_models(
+            self.spec, read, self.placement, workload, seeds, lora_rank, train_on=self.train_on
+        )

@@ -5,20 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 
 from kleash.errors import InputError, brief
+from kleash.models.adapters import Adapter
 from kleash.models.classifier import Classifier
-from kleash.models.spec import quietly
-from kleash.models.weights import sharing_weights
+from kleash.models.networks import sharing_weights
+from kleash.models.quiet import quietly
 
 
 def with_adapter(start: Classifier, folder: Path) -> Classifier:
     """The adapter is not merged, so it costs only its own memory."""
     network = sharing_weights(start.network)
     try:
-        with quietly(), torch.random.fork_rng(devices=[]):
-            PeftModel.from_pretrained(network, folder, torch_device="cpu", local_files_only=True).eval()
+        with quietly():
+            Adapter.read(str(folder)).attach(network)
     except Exception as error:  # JSON, safetensors and peft each raise their own kinds.
         raise InputError(f"{folder} cannot be opened ({brief(error)}). Restore it.") from error
     return start.with_network(network)

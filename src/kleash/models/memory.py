@@ -9,7 +9,8 @@ from transformers import AutoModel
 
 from kleash.devices.blocks import transformer_blocks
 from kleash.devices.placement import LINEAR_LAYERS, Placement
-from kleash.models.spec import quietly
+from kleash.models.lora import adaptable_layers, fused_experts
+from kleash.models.quiet import quietly
 
 # Weight, gradient and Adam's two moments, in float32.
 _BYTES_TO_TRAIN = 16
@@ -42,12 +43,14 @@ class ModelSize:
         own_head = 0 if getattr(text, "tie_word_embeddings", True) else text.vocab_size * hidden_size
         head_dim = getattr(text, "head_dim", None) or hidden_size // heads
         matrices: list[Any] = [m.weight for m in body.modules() if isinstance(m, LINEAR_LAYERS)]
+        adapted = sum(sum(layer.weight.shape) for layer in adaptable_layers(body).values())
+        adapted += sum(len(stack) * sum(stack.shape[1:]) for stack in fused_experts(body).values())
         return cls(
             parameters=_count(body) + own_head,
             linear=sum(matrix.numel() for matrix in matrices) + own_head,
             block=max(map(_count, blocks)),
             layers=len(blocks),
-            adapter_per_rank=sum(sum(matrix.shape) for matrix in matrices),
+            adapter_per_rank=adapted,
             hidden_size=hidden_size,
             intermediate_size=getattr(text, "intermediate_size", None) or 4 * hidden_size,
             kv_size=(getattr(text, "num_key_value_heads", None) or heads) * head_dim,

@@ -1,27 +1,35 @@
 """Find a model: from a hub name, a model, adapter or run folder, or an object that is already loaded."""
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from peft import PeftConfig
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file
 
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError, brief
-from kleash.runs.folder import MODEL, Rules, exported_model
+from kleash.models.networks import is_multimodal, unwrapped
+from kleash.models.places import WEIGHTS, locate, split_revision, stored_file
+from kleash.models.quiet import quietly
+from kleash.runs.files import read_json
+from kleash.runs.folder import MODEL, Rules
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
 
 _UNLIMITED = 2**31
+
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    _PROCESSOR_TEMPLATE,
+)
 
 
 @dataclass(frozen=True)
@@ -33,108 +41,145 @@ class ModelSpec:
     config: Any
     tokenizer: Any
     base: Any
-    """The hub name or folder of the weights, or the loaded model."""
+    """The place of the weights (see `places`), or the loaded model."""
     adapters: tuple[str, ...]
     """To merge into the base, in this order."""
     trust_remote_code: bool
+    rules: Rules = Rules.CURRENT
+    processor_files: tuple[Path, ...] = ()
+    """What a multimodal model needs for its other inputs, and an export must keep."""
+    value_head: dict[str, Tensor] = field(default_factory=dict)
+    """The head of TRL's wrapper, if a loaded model came in one."""
 
     @property
     def title(self) -> str:
         """A short name. Every run exports to a folder of one name, so that comes with its run's."""
-        parts = Path(self.name).parts
-        return "/".join(parts[-2:] if parts[-1:] == (MODEL,) else parts[-1:])
+        name, revision = split_revision(self.name)
+        parts = Path(name).parts
+        return "/".join(parts[-2:] if parts[-1:] == (MODEL,) else parts[-1:]) + (
+            f"@{revision}" if revision else ""
+        )
+
+
+def needs_own_code(flag: str, name: str) -> InputError:
+    return InputError(
+        f"{flag} {name} needs to run its own Python code. If you trust it, pass --trust-remote-code."
+    )
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Without transformers' bars and reports: whatever matters in them, we check and say ourselves."""
-    logging = transformers.utils.logging
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()
-
-
-@contextmanager
-def _opening(flag: str, name: str) -> Iterator[None]:
+def opening(flag: str, name: str) -> Iterator[None]:
     try:
         with quietly():
             yield
     except (InputError, MemoryError, torch.OutOfMemoryError):
         raise
+    except ImportError as error:
+        raise InputError(
+            f"{flag} {name} needs a package that is missing ({brief(error)}). Install it."
+        ) from error
     except Exception as error:  # The hub, JSON, safetensors and each architecture raise their own kinds.
         if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{flag} {name} needs to run its own Python code. If you trust it, pass --trust-remote-code."
-            ) from None
+            raise needs_own_code(flag, name) from None
         raise InputError(
             f"{flag} {name} cannot be opened ({brief(error)}). "
             "Give a hub name, a model folder, an adapter folder, or a finished run's folder."
         ) from error
 
 
-def find_model(model: Any, flag: str, trust_remote_code: bool, tokenizer: Any = None) -> ModelSpec:
+def find_model(
+    model: Any, flag: str, trust_remote_code: bool, tokenizer: Any = None, rules: Rules = Rules.CURRENT
+) -> ModelSpec:
     if isinstance(model, tuple):
         model, tokenizer = model
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer) if hasattr(tokenizer, "attributes") else tokenizer
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        with opening(flag, "with mistral-common's tokenizer"):
+            tokenizer = _tokenizer(str(Path(tokenizer._tokenizer_path).parent), trust_remote_code)
     if isinstance(model, nn.Module):
-        return _from_object(model, flag, trust_remote_code, tokenizer)
+        return replace(_from_object(model, flag, trust_remote_code, tokenizer), rules=rules)
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             f"{flag} is of type {type(model).__name__}. Give a name, a folder or a loaded model."
         )
     name = os.fspath(model)
-    with _opening(flag, name):
-        chain = [_locate(name, flag)]
+    with opening(flag, name):
+        chain = [locate(name, flag)]
         while (base := _base_of_adapter(chain[0])) is not None:
-            if base in chain:
+            if (base := locate(base, f"{flag} {name} is an adapter, and its base")) in chain:
                 raise InputError(f"{flag} {name}: the adapter is its own base. Fix adapter_config.json.")
-            chain.insert(0, _locate(base, f"{flag} {name} is an adapter, and its base"))
-        config = AutoConfig.from_pretrained(chain[0], trust_remote_code=trust_remote_code)
+            chain.insert(0, base)
+        config = _pretrained(AutoConfig, chain[0], trust_remote_code=trust_remote_code)
         if tokenizer is None:
-            own = [place for place in chain[1:] if Path(place, "tokenizer_config.json").exists()]
+            own = [place for place in chain[1:] if stored_file(place, "tokenizer_config.json")]
             tokenizer = _tokenizer((own or chain[:1])[-1], trust_remote_code)
-    return ModelSpec(name, flag, config, tokenizer, chain[0], tuple(chain[1:]), trust_remote_code)
+        files = _processor_files(config, chain)
+    return ModelSpec(
+        name, flag, config, tokenizer, chain[0], tuple(chain[1:]), trust_remote_code, rules, files
+    )
 
 
-def _locate(name: str, flag: str) -> str:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return str(exported_model(path).resolve())
-    if path.exists() or path.is_absolute() or name.startswith(".") or len(path.parts) != 1 + name.count("/"):
-        raise InputError(f"{flag} {name} is not a folder. Give a model's folder or a hub name.")
-    return name
+def _pretrained(kind: Any, place: str, **options: Any) -> Any:
+    name, revision = split_revision(place)
+    return kind.from_pretrained(name, **options, **({"revision": revision} if revision else {}))
 
 
 def _base_of_adapter(place: str) -> str | None:
-    if Path(place, "config.json").exists() or find_adapter_config_file(place) is None:
+    """Some trainers save the base's config beside an adapter, so only whole weights make it a model."""
+    is_whole = any(Path(place, file + index).exists() for file in WEIGHTS for index in ("", ".index.json"))
+    if is_whole or (config := stored_file(place, "adapter_config.json")) is None:
         return None
-    return PeftConfig.from_pretrained(place).base_model_name_or_path or place
+    stored = read_json(config)
+    base, revision = stored.get("base_model_name_or_path") or place, stored.get("revision")
+    return f"{base}@{revision}" if revision and "@" not in base and not Path(base).is_dir() else base
 
 
 def _tokenizer(place: str, trust_remote_code: bool) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code)
+    # mistral-common's tokenizer, which transformers prefers if it is installed, has no chat template to read.
+    tokenizer = _pretrained(AutoTokenizer, place, trust_remote_code=trust_remote_code, mistral_format=False)
     # Given no tokenizer files, transformers makes up one that has only special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{place} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+    if not tokenizer.chat_template and (template := stored_file(place, _PROCESSOR_TEMPLATE)):
+        tokenizer.chat_template = read_json(template)["chat_template"]
     return tokenizer
 
 
-def _from_object(model: Any, flag: str, trust_remote_code: bool, tokenizer: Any) -> ModelSpec:
+def _processor_files(config: Any, places: Sequence[str]) -> tuple[Path, ...]:
+    if not is_multimodal(config):
+        return ()
+    found = {
+        file: path for place in places for file in _PROCESSOR_FILES if (path := stored_file(place, file))
+    }
+    return tuple(found.values())
+
+
+def _from_object(wrapped: Any, flag: str, trust_remote_code: bool, tokenizer: Any) -> ModelSpec:
+    model = unwrapped(wrapped, flag)
     if not hasattr(model, "config"):
         raise InputError(f"{flag} is a {type(model).__name__}, not a transformers model.")
-    name = model.config.name_or_path or type(model).__name__
+    origin = model.config.name_or_path
+    name = origin or type(model).__name__
     if tokenizer is None:
-        if not model.config.name_or_path:
+        if not origin:
             raise InputError(f"{flag} is a loaded model with no tokenizer. Give it as (model, tokenizer).")
-        with _opening(flag, name):
-            tokenizer = _tokenizer(name, trust_remote_code)
-    return ModelSpec(name, flag, model.config, tokenizer, model, (), trust_remote_code)
+        with opening(flag, name):
+            tokenizer = _tokenizer(origin, trust_remote_code)
+    files: tuple[Path, ...] = ()
+    with suppress(OSError, ValueError):  # The folder that it was loaded from may be gone.
+        files = _processor_files(model.config, [origin] if origin else [])
+    head = {k.rpartition(".")[2]: w for k, w in wrapped.named_parameters() if "v_head.summary." in k}
+    return ModelSpec(
+        name,
+        flag,
+        model.config,
+        tokenizer,
+        model,
+        (),
+        trust_remote_code,
+        processor_files=files,
+        value_head=head,
+    )
 
 
 def context_length(config: Any) -> int:
@@ -158,7 +203,7 @@ def chat_tokenizer(
     if isinstance(spec.base, str):
         try:
             with quietly():
-                generation = GenerationConfig.from_pretrained(spec.base)
+                generation = _pretrained(GenerationConfig, spec.base)
         except (OSError, ValueError):
             generation = None
     eos_ids: list[int] = []

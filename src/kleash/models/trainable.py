@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import get_peft_model
 from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from kleash.devices.fsdp import shard
 from kleash.devices.kernels import use_fast_layers
-from kleash.devices.placement import HOST, LINEAR_LAYERS, Placement
+from kleash.devices.placement import HOST, Placement
+from kleash.models.lora import lora_config
 from kleash.models.memory import ModelSize
-from kleash.models.spec import quietly
-from kleash.models.weights import sharing_weights
+from kleash.models.networks import other_modalities, sharing_weights
+from kleash.models.quiet import quietly
+from kleash.runs.folder import Rules
 from kleash.world import world
 
 # In a smaller model, adapters save little and learn less well.
@@ -56,6 +59,11 @@ class TrainableModel:
                 weight.copy_(frozen[name])
             elif ".lora_B." in name:
                 weight.zero_()
+            elif ".trainable_tokens_delta." in name:
+                rows = dict(self.network.named_buffers())[name.replace("_delta.", "_original.")]
+                if isinstance(weight, DTensor):
+                    rows = distribute_tensor(rows, weight.device_mesh, weight.placements, src_data_rank=None)
+                weight.copy_(rows)
 
 
 def resolve_lora_rank(asked: int | None, size: ModelSize | None) -> int:
@@ -77,34 +85,28 @@ def _without_weights(trainable: TrainableModel) -> TrainableModel:
 
 
 def trainable_copy(
-    frozen: Any, lora_rank: int, seed: int, new_modules: Collection[str] = ()
+    frozen: Any,
+    lora_rank: int,
+    seed: int,
+    new_modules: Collection[str] = (),
+    tokens: Collection[int] = (),
+    rules: Rules = Rules.CURRENT,
 ) -> TrainableModel:
     """The frozen model is untouched, and so serves as the reference.
 
-    `new_modules`, such as a reward model's head, are fully trained even under LoRA.
-    The copy stays in eval mode, which turns off dropout of every kind.
+    `new_modules`, such as a reward model's head, and the embeddings of `tokens` are fully trained even
+    under LoRA. The copy stays in eval mode, which turns off dropout of every kind.
     """
     network = sharing_weights(frozen)
     if lora_rank == 0:
-        for weight in network.parameters():
-            # Adam's small steps would round to nothing in bf16.
-            weight.data = weight.data.to(torch.float32, copy=True)
-        return TrainableModel(network.requires_grad_(True), None)
-    output_layer = network.get_output_embeddings()
-    targets = [
-        name
-        for name, module in network.named_modules()
-        if isinstance(module, LINEAR_LAYERS)
-        and module is not output_layer
-        and not any(f"{name}.".startswith(f"{new}.") for new in new_modules)
-    ]
-    config = LoraConfig(
-        r=lora_rank,
-        lora_alpha=2 * lora_rank,
-        target_modules=targets,
-        modules_to_save=list(new_modules) or None,
-        task_type="CAUSAL_LM" if output_layer is not None else "SEQ_CLS",
-    )
+        unused = set() if rules == Rules.FIRST else other_modalities(network)
+        for name, weight in network.named_parameters():
+            if name not in unused:
+                # Adam's small steps would round to nothing in bf16.
+                weight.data = weight.data.to(torch.float32, copy=True)
+                weight.requires_grad_(True)
+        return TrainableModel(network, None)
+    config = lora_config(network, lora_rank, new_modules, tokens, rules)
     with torch.random.fork_rng(devices=[]), quietly():
         torch.default_generator.manual_seed(seed)
         adapted = get_peft_model(network, config).eval()

@@ -1,65 +1,88 @@
-"""Read a model's weights, copy its modules, merge its adapters and fingerprint it."""
+"""Read a model's weights, with none dropped and none made up, and fingerprint them."""
 
-import copy
 import hashlib
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from kleash.errors import InputError
-from kleash.models.spec import (
-    ModelSpec,
-    _opening,
+from kleash.models.adapters import Adapter, has_adapters, merge_adapters, some_of
+from kleash.models.networks import plain_copy
+from kleash.models.places import split_revision
+from kleash.models.spec import ModelSpec, needs_own_code, opening
+from kleash.runs.folder import Rules
+from kleash.terminal import warn
+
+# Masks, positions and other constants that earlier versions of transformers stored among the weights.
+_CONSTANTS = re.compile(
+    r"(\.(attn|attention|crossattention)\.(masked_)?bias|\.rotary_emb\.\w+|\.inv_freq|\.causal_mask"
+    r"|\b(position|token_type)_ids|\.num_batches_tracked|\._extra_state|embeddings\._weight)$"
 )
 
 
-def sharing_weights(network: Any) -> Any:
-    """A frozen copy of a model's modules over the same weights: it costs no memory."""
-    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
-    return copy.deepcopy(network, memo=shared)
-
-
-def merge_adapters(adapted: Any) -> Any:
-    """peft merges in place, so each adapted layer first gets weights that it shares with nobody."""
-    for module in adapted.modules():
-        if isinstance(module, BaseTunerLayer):
-            for weight in module.get_base_layer().parameters():
-                weight.data = weight.data.clone()
-    return adapted.merge_and_unload()
-
-
-def read_weights(spec: ModelSpec, auto_class: Any, **options: Any) -> tuple[Any, set[str]]:
+def read_weights(
+    spec: ModelSpec, model_class: Any, is_spare: Callable[[Any, str], object], **options: Any
+) -> tuple[Any, set[str]]:
     """The model in float32 with its adapters merged, and the names of randomly initialized parameters.
 
+    `is_spare(network, key)` says whether a stored weight that the network has no place for may be left out.
     Merging is what makes a starting adapter part of the reference. A caller's own model is left as it was.
     """
     if getattr(spec.config, "quantization_config", None):
         raise InputError(f"{spec.flag} {spec.name} is quantized. Give the unquantized model.")
-    with _opening(spec.flag, spec.name):
+    with opening(spec.flag, spec.name):
         if isinstance(spec.base, nn.Module):
-            network = sharing_weights(spec.base).float()
-            return (merge_adapters(network) if isinstance(network, PeftModel) else network), set()
-        network, report = auto_class.from_pretrained(
-            spec.base,
+            network = plain_copy(spec.base)
+            return (merge_adapters(network) if has_adapters(network) else network), set()
+        name, revision = split_revision(spec.base)
+        network, report = model_class.from_pretrained(
+            name,
+            revision=revision,
             dtype=torch.float32,
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are reported with the missing weights.
             **options,
         )
         initialized = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        for adapter in spec.adapters:
-            config = PeftConfig.from_pretrained(adapter)
-            if config.task_type == "CAUSAL_LM" and not network.can_generate():
-                config.task_type = None  # A language model's adapter, under a new reward model's head.
-            adapted = PeftModel.from_pretrained(network, adapter, config=config)
+        left_out = [key for key in report["unexpected_keys"] if not _is_unused(network, key)]
+        if dropped := [key for key in left_out if not is_spare(network, key)]:
+            refuse_misfit(spec, f"holds {some_of(dropped)}, for which {type(network).__name__} has no place")
+        if has_adapters(network):
+            network = merge_adapters(network)
+        for place in spec.adapters:
+            adapted = Adapter.read(place).attach(network)
             saved_whole = set(getattr(adapted.active_peft_config, "modules_to_save", None) or ())
             initialized = {key for key in initialized if not any(f".{m}." in f".{key}" for m in saved_whole)}
             network = merge_adapters(adapted)
         return network, initialized
+
+
+def _is_unused(network: Any, key: str) -> bool:
+    """Constants, and the layers for multi-token prediction, which only a server's speculation runs."""
+    config = network.config.get_text_config()
+    if (layer := re.search(r"\blayers\.(\d+)\.", key)) and getattr(config, "num_nextn_predict_layers", 0):
+        beyond = int(layer[1]) - config.num_hidden_layers
+        if 0 <= beyond < config.num_nextn_predict_layers:
+            return True
+    return bool(_CONSTANTS.search(key) or re.search(r"(^|\.)mtp(_layers)?\.", key))
+
+
+def refuse_misfit(spec: ModelSpec, problem: str) -> None:
+    """The stored weights are not those of the model that the config describes."""
+    message = f"{spec.flag} {spec.name} {problem}."
+    if spec.rules == Rules.FIRST:
+        warn(f"{message} The run goes on as it began.")
+    elif getattr(spec.config, "auto_map", None) and not spec.trust_remote_code:
+        raise needs_own_code(spec.flag, spec.name)
+    else:
+        raise InputError(
+            f"{message} It would be another model than the one that was saved. Check that its config.json "
+            "belongs to these weights, or load it with the code that made it and give the loaded model."
+        )
 
 
 def fingerprint(network: nn.Module, without: Collection[str] = ()) -> str:

@@ -105,7 +105,7 @@ def find_scorer(
                     f"{flag}: there is no module {place}. Install it, or give path/to/file.py:{name}."
                 )
             spec, label = place, name
-    elif callable(spec) and not hasattr(spec, "config"):
+    elif callable(spec) and not hasattr(getattr(spec, "module", spec), "config"):
         return FunctionScorer(spec)
     return spec, label
 

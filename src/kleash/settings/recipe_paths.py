@@ -8,7 +8,7 @@ from typing import Any
 
 from kleash.settings.flags import metavars
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 _FILE_NAME = re.compile(r"\.(py|jsonl?|ndjson|csv|tsv|txt|xlsx?|parquet|gz)$", re.IGNORECASE)
 # What may follow a path: a sheet or split, or a label or function.
 _SEPARATORS = {"FILE": "#", "SPEC": ":", "MODEL": ""}

@@ -95,6 +95,7 @@ class RewardModels:
             Workload(has_logits=False),
             drawn if settings.members > 1 else [settings.seed],
             settings.lora_rank,
+            train_on=pairs,
         )
         (start,), (self.fingerprint,) = loaded.frozen, loaded.fingerprints
         self.lora_rank, self._trainable = loaded.lora_rank, loaded.trainable

@@ -12,6 +12,8 @@ from typing import Any
 from transformers.utils import cached_file
 
 from kleash.errors import InputError
+from kleash.models.heads import own_class, value_head
+from kleash.models.places import split_revision
 from kleash.models.spec import ModelSpec, find_model
 from kleash.models.weights import fingerprint
 from kleash.runs.folder import MODEL, digest, file_digest
@@ -63,7 +65,8 @@ class Fingerprints:
         if isinstance(found, tuple):
             source = find_model(found[0], "--judge", settings.trust_remote_code)
             column = None
-            if not source.adapters:  # An adapter may bring labels that its base's config does not know.
+            # These may bring a head whose labels the config does not know.
+            if not (source.adapters or own_class(source) or value_head(source)):
                 kinds = source.config.architectures or []
                 if kinds and not any(kind.endswith("Classification") for kind in kinds):
                     raise InputError(f"--judge {source.name} is a {kinds[0]}. Give a sequence classifier.")
@@ -92,9 +95,11 @@ class Fingerprints:
         if Path(place).is_dir():
             return self._folder(Path(place))
         # A hub's files are cached in a folder named after their revision.
-        for name in ("config.json", "adapter_config.json"):
+        name, revision = split_revision(place)
+        for file in ("config.json", "adapter_config.json"):
             with suppress(OSError):
-                return f"{place}@{Path(cached_file(place, name, local_files_only=True)).parent.name}"
+                cached = cached_file(name, file, revision=revision, local_files_only=True)
+                return f"{name}@{Path(cached).parent.name}"
         return place
 
     def _folder(self, folder: Path) -> str:

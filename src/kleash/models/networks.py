@@ -1,0 +1,100 @@
+"""A network in memory: its text part, and copies of it that share its weights."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from kleash.errors import InputError
+
+# Where torch.compile, DistributedDataParallel and TRL's value head keep the model that they wrap.
+_WRAPPED = ("_orig_mod", "module", "pretrained_model")
+
+# What accelerate and torch.compile leave on a module, beside the methods that they replace.
+_PATCHES = ("_original_forward", "_old_forward", "_hf_hook", "hf_device_map", "_orig_mod")
+
+
+def is_multimodal(config: Any) -> bool:
+    return not config.is_encoder_decoder and config.get_text_config() is not config
+
+
+def text_stack(network: Any) -> str:
+    """The name of the module that holds the token embeddings and the transformer blocks that follow them."""
+    embeddings = network.get_input_embeddings()
+    inside = next(name for name, module in network.named_modules() if module is embeddings)
+    while inside and not isinstance(network.get_submodule(inside), PreTrainedModel):
+        inside = inside.rpartition(".")[0]
+    return inside
+
+
+def other_modalities(network: Any) -> set[str]:
+    """The modules and parameters that text never passes through: vision and audio towers, and projectors."""
+    if not is_multimodal(network.config):
+        return set()
+    used = [network.get_submodule(text_stack(network)), network.get_output_embeddings()]
+    used.append(getattr(network, "score", None))
+    text = {id(part) for module in used if module for part in (*module.modules(), *module.parameters())}
+    named = (*network.named_modules(), *network.named_parameters())
+    return {name for name, part in named if id(part) not in text}
+
+
+def sharing_weights(network: Any, memo: dict[int, Any] | None = None) -> Any:
+    """A frozen copy of a model's modules over the same weights: it costs no memory."""
+    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
+    return copy.deepcopy(network, memo={**shared, **(memo or {})})
+
+
+def unwrapped(model: nn.Module, flag: str) -> Any:
+    """The model inside a trainer's wrappers."""
+    while not isinstance(model, PreTrainedModel) and (
+        inner := [child for name, child in model.named_children() if name in _WRAPPED]
+    ):
+        if type(model).__name__ == "FullyShardedDataParallel":
+            break
+        model = inner[0]
+    is_partial = any(
+        weight.is_meta or isinstance(weight, DTensor) or hasattr(weight, "ds_id") or _is_flattened(weight)
+        for weight in model.parameters()
+    )
+    if is_partial:
+        raise InputError(
+            f"{flag} is a loaded model whose weights are sharded, offloaded or not read yet. "
+            "Save it with save_pretrained, and give the folder."
+        )
+    return model
+
+
+def _is_flattened(weight: nn.Parameter) -> bool:
+    return getattr(weight, "_fsdp_flattened", False)
+
+
+def plain_copy(model: Any) -> Any:
+    """`sharing_weights` for a caller's model, without what a trainer has patched onto its modules.
+
+    A patched method is bound to the caller's module, so in a copy it would run the original.
+    """
+    patches = {name: _patches(module) for name, module in model.named_modules()}
+    memo = {id(vars(model.get_submodule(name))[key]): None for name, keys in patches.items() for key in keys}
+    memo.pop(id(model), None)
+    # A weight that was made under inference_mode cannot take part in a backward pass.
+    made_frozen = [weight for weight in model.parameters() if weight.is_inference()]
+    clones = {id(weight): nn.Parameter(weight.clone(), requires_grad=False) for weight in made_frozen}
+    network = sharing_weights(model, {**memo, **clones})
+    for name, keys in patches.items():
+        for key in keys:
+            vars(network.get_submodule(name)).pop(key, None)
+    for name, module in reversed(list(network.named_modules())):
+        if name and "_orig_mod" in module._modules:
+            network.set_submodule(name, module._orig_mod)
+    return network.to(torch.float32)
+
+
+def _patches(module: nn.Module) -> list[str]:
+    def is_patch(key: str, value: Any) -> bool:
+        is_own_method = getattr(value, "__func__", None) in vars(type(module)).values()
+        return callable(value) and callable(getattr(type(module), key, None)) and not is_own_method
+
+    return [key for key, value in vars(module).items() if key in _PATCHES or is_patch(key, value)]

@@ -1,0 +1,44 @@
+"""Hide progress bars, and those of the libraries' warnings that kleash deals with itself. Others show."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import transformers
+
+# By the name of the logger.
+_LOGGED = {
+    # `weights.read_weights` refuses a model whose report shows anything that matters.
+    "transformers.modeling_utils": "LOAD REPORT",
+    # Sampling takes only stop ids from a generation config, and an export makes it valid.
+    "transformers.generation.configuration_utils": "generation flags are not valid",
+}
+
+_WARNED = (
+    "fan_in_fan_out is set to",  # peft sets it rightly for each layer, and then says so.
+    # `adapters.merge_adapters` unties the weights that an adapter sets apart, and only those.
+    "Input and output embeddings are no longer tied",
+    "Model with `tie_word_embeddings=True`",
+    "Model has `tie_word_embeddings=True`",
+)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    with ExitStack() as stack:
+        if transformers.utils.logging.is_progress_bar_enabled():
+            transformers.utils.logging.disable_progress_bar()
+            stack.callback(transformers.utils.logging.enable_progress_bar)
+        for name, pattern in _LOGGED.items():
+
+            def shows(record: logging.LogRecord, pattern: str = pattern) -> bool:
+                return not re.search(pattern, record.getMessage())
+
+            logging.getLogger(name).addFilter(shows)
+            stack.callback(logging.getLogger(name).removeFilter, shows)
+        stack.enter_context(warnings.catch_warnings())
+        for message in _WARNED:
+            warnings.filterwarnings("ignore", re.escape(message))
+        yield
