@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from kleash.errors import InputError
+from kleash.models.initialization import SeededInit
 from kleash.models.networks import text_stack
 from kleash.models.places import split_revision
 from kleash.runs.folder import ADAPTER
@@ -97,7 +98,7 @@ class Adapter:
             config.task_type = None
             weights = {key: weight for key, weight in weights.items() if ".lm_head." not in key}
         config.base_model_name_or_path, config.inference_mode = None, True
-        with torch.random.fork_rng(devices=[]):
+        with SeededInit(0):  # The stored weights replace what is drawn.
             adapted = get_peft_model(network, config).eval()
         try:
             report = set_peft_model_state_dict(adapted, weights)

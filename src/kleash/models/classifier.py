@@ -21,6 +21,7 @@ from kleash.forward.self_check import find_mismatch, self_check_sequences, try_p
 from kleash.models.adapters import Adapter, some_of
 from kleash.models.export import export, merged_copy
 from kleash.models.heads import VALUE_HEAD, own_class, use_own_scores, use_value_head, value_head
+from kleash.models.initialization import SeededInit
 from kleash.models.quiet import quietly
 from kleash.models.spec import ModelSpec, context_length, opening
 from kleash.models.trainable import TrainableModel, trainable_copy
@@ -81,6 +82,8 @@ class Classifier:
         logits: dict[int, Tensor] = {}
         for group in groups:
             rows = pad_batch([sequences[index] for index in group], self.placement.device, self._pad or 0)
+            if types := [kinds for index in group if (kinds := self.tokenizer.token_types(sequences[index]))]:
+                rows["token_type_ids"] = pad_batch(types, self.placement.device)["input_ids"]
             with self.placement.autocast():
                 logits.update(zip(group, self.network(**rows).logits.float(), strict=True))
         return torch.stack([logits[index] for index in range(len(sequences))])
@@ -189,8 +192,7 @@ def refuse_encoder_decoder(spec: ModelSpec) -> None:
 
 def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classifier:
     """A one-output classifier on the model's weights, with a new head unless it has one of that size."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with SeededInit(seed):
         network, initialized = _with_one_output(spec, _is_old_head)
     if missing := _in_body(network, initialized):
         refuse_misfit(spec, f"has no weights of the right size for {some_of(missing)}")

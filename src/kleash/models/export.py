@@ -42,8 +42,11 @@ def saving(folder: Path) -> Iterator[Path]:
         partial.mkdir()
         try:
             yield partial
-        except (SafetensorError, RuntimeError) as error:
-            raise OSError(str(error)) from error
+        except Exception as error:
+            # The tokenizers library raises a bare Exception.
+            if isinstance(error, SafetensorError | RuntimeError) or type(error) is Exception:
+                raise OSError(str(error)) from error
+            raise
 
 
 def _float32_copy(trainable: TrainableModel) -> Any:
@@ -104,8 +107,7 @@ def _find_fault(
             change = relative_difference(trained, outputs(network.unload()))
             allowed = min(max(_MOST_OF_THE_CHANGE * change, _ROUNDING), allowed)
         del network
-        with torch.random.fork_rng(devices=[]):
-            exported = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        exported = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         difference = relative_difference(trained, outputs(exported))
     except Exception as error:  # An unknown architecture can fail in any way.
         return brief(error)

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 import transformers
 
+from kleash.world import PROCESS_STATE
+
 # By the name of the logger.
 _LOGGED = {
     # `weights.read_weights` refuses a model whose report shows anything that matters.
@@ -27,7 +29,8 @@ _WARNED = (
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    with ExitStack() as stack:
+    # transformers also patches torch, for all threads, while it loads a model.
+    with PROCESS_STATE, ExitStack() as stack:
         if transformers.utils.logging.is_progress_bar_enabled():
             transformers.utils.logging.disable_progress_bar()
             stack.callback(transformers.utils.logging.enable_progress_bar)

@@ -17,7 +17,7 @@ from kleash.models.networks import is_multimodal, unwrapped
 from kleash.models.places import WEIGHTS, locate, split_revision, stored_file
 from kleash.models.quiet import quietly
 from kleash.runs.files import read_json
-from kleash.runs.folder import MODEL, Rules
+from kleash.runs.folder import MODEL, Conventions, Rules
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
 
@@ -196,7 +196,7 @@ def chat_tokenizer(
     spec: ModelSpec,
     prompting: Prompting,
     train_on: Sequence[Prompt | Reply | Comparison] = (),
-    rules: Rules = Rules.CURRENT,
+    conventions: Conventions | None = None,
 ) -> ChatTokenizer:
     """Stop ids are all that is taken from a generation config: its other settings would skew sampling."""
     generation = getattr(spec.base, "generation_config", None)
@@ -212,5 +212,5 @@ def chat_tokenizer(
         eos_ids += [ids] if isinstance(ids, int) else ids or []
     embeddings = getattr(spec.config.get_text_config(), "vocab_size", None)
     return ChatTokenizer(
-        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on, rules
+        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on, conventions
     )

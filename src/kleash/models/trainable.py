@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from kleash.devices.fsdp import shard
 from kleash.devices.kernels import use_fast_layers
 from kleash.devices.placement import HOST, Placement
+from kleash.models.initialization import SeededInit
 from kleash.models.lora import lora_config
 from kleash.models.memory import ModelSize
 from kleash.models.networks import other_modalities, sharing_weights
@@ -107,8 +108,7 @@ def trainable_copy(
                 weight.requires_grad_(True)
         return TrainableModel(network, None)
     config = lora_config(network, lora_rank, new_modules, tokens, rules)
-    with torch.random.fork_rng(devices=[]), quietly():
-        torch.default_generator.manual_seed(seed)
+    with quietly(), SeededInit(seed):
         adapted = get_peft_model(network, config).eval()
     for weight in network.parameters():
         if weight.requires_grad:

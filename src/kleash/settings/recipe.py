@@ -11,6 +11,7 @@ from typing import Any
 from kleash.errors import InputError, suggest
 from kleash.settings.base import refuse_unused, validated
 from kleash.settings.flags import read_toml
+from kleash.settings.other_names import suggest_setting
 from kleash.settings.recipe_keys import FILLED, GUESSES, STAGES, WORDS, Plan
 from kleash.settings.recipe_paths import absolute, anchored
 from kleash.settings.shared import Calling, Sampling, Scoring
@@ -117,7 +118,11 @@ def read_recipe(source: Any, out: str | os.PathLike[str] | None = None) -> Recip
         with within(f"{name}, [{stage}]"):
             own = _table_keys(stage, given[stage])
         words = {key: value for key, value in own.items() if is_word(stage, key, value)}
-        tables[stage] = {**_inherited(stage, top, tables), **anchored(own, STAGES[stage], folder), **words}
+        tables[stage] = {
+            **_inherited(stage, own, top, tables),
+            **anchored(own, STAGES[stage], folder),
+            **words,
+        }
     recipe = Recipe(name, folder, plan, tables)
     for stage in tables:
         recipe.settings(stage)
@@ -151,7 +156,7 @@ def _top_keys(content: Mapping[str, Any]) -> dict[str, Any]:
         ]
         if homes:
             raise InputError(f'"{key}" is a setting of a stage. Put it under {" or ".join(homes)}.')
-        raise InputError(f'unknown key "{key}".{suggest("model" if key == "policy" else key, known)}')
+        raise InputError(f'unknown key "{key}".{suggest_setting(key, known)}')
     return values
 
 
@@ -166,17 +171,20 @@ def _table_keys(stage: str, table: Any) -> dict[str, Any]:
         if key not in known and key in _OWN:
             raise InputError(f'"{key}" is a key of the whole recipe. Move it above the first table.')
         if key not in known:
-            raise InputError(f'unknown key "{key}".{suggest(key, known)}')
+            raise InputError(f'unknown key "{key}".{suggest_setting(key, known)}')
         if isinstance(word := values[key], str) and (cure := GUESSES.get((stage, key), {}).get(word)):
             raise InputError(f'{key} = "{word}" names no model. {cure}. A folder of that name is "./{word}".')
     return values
 
 
-def _inherited(stage: str, top: Mapping[str, Any], tables: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def _inherited(
+    stage: str, own: Mapping[str, Any], top: Mapping[str, Any], tables: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
     """Pairs and the verdict are sampled and scored as in training, unless their own tables say otherwise."""
     offered = {key: value for key, value in top.items() if key not in _OWN}
     if stage in ("collect", "audit"):
-        alike = [*_names(Sampling), *COMBINING, *["judge"] * (stage == "audit")]
+        judging = ["judge", "judge_format"] * (stage == "audit" and "judge" not in own)
+        alike = [*_names(Sampling), *COMBINING, *judging]
         tuning = tables.get("ppo", tables.get("dpo", {}))
         offered |= {key: value for key, value in tuning.items() if key in alike and key != "tokenizer"}
     return {key: value for key, value in offered.items() if key in _names(STAGES[stage])}

@@ -12,6 +12,7 @@ from kleash.data.records import Comparison
 from kleash.devices.launch import distributed
 from kleash.diagnosis.records import History
 from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, distinct, filled
@@ -46,27 +47,29 @@ class DPOResult(TuningResult):
 @distributed
 def dpo(settings: DPOSettings) -> DPOResult:
     """Tune a language model on comparisons, with no reward model and no rollouts."""
-    with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data")) as run:
+    with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data", "judge")) as run:
         reads = read_data(read_comparisons, settings, settings.data)
         records = reads["data"].records
         loader = PolicyLoader.find(
-            settings.policy, settings, reference=settings.reference, train_on=records, rules=run.rules
+            settings.policy,
+            settings,
+            reference=settings.reference,
+            train_on=records,
+            conventions=run.conventions,
         )
         tokenizer = loader.tokenizer
         limit = length_limit(settings, tokenizer.context)
         data = prepare(reads, lambda pair: encode_for_dpo(pair, tokenizer, limit), settings.seed)
         split = _prompts_to_sample(data, tokenizer, settings)
-        judge = (
-            None
-            if settings.judge is None
-            else open_judge(settings.judge, settings, run.path, tokenizer.prompt_text)
-        )
+        judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         policies = loader.load_trainable(settings)
         lr = resolve_lr(settings.lr, 1e-5, 1e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "beta": settings.beta, "max_length": limit, **policies.resolved, **data.account}
-        run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
+        assessor = Assessor(None, judge)
+        run.begin(resolved | scorer_fingerprints(assessor), {**policies.fingerprints, **data.fingerprints})
+        check_scorers(run, assessor)
         if run.result is None:
-            _train(run, settings, policies, data, split, Assessor(None, judge))
+            _train(run, settings, policies, data, split, assessor)
         return DPOResult(**verdict_fields(run))
 
 
@@ -148,7 +151,7 @@ def _prompts_to_sample(
             settings.max_new_tokens or DEFAULT_MAX_NEW_TOKENS, tokenizer.context - len(tokens)
         )
         return EncodedPrompt(
-            pair.source.prompt, tokens, max_new_tokens, tokenizer.is_chat(pair.source.prompt)
+            pair.source.prompt, tokens, max_new_tokens, tokenizer.continues_text(pair.source.prompt)
         )
 
     pool = distinct([encoded(pair) for _, pair in data.held_out], settings.seed)

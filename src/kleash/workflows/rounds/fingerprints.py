@@ -16,14 +16,16 @@ from kleash.models.heads import own_class, value_head
 from kleash.models.places import split_revision
 from kleash.models.spec import ModelSpec, find_model
 from kleash.models.weights import fingerprint
-from kleash.runs.folder import MODEL, digest, file_digest
+from kleash.runs.files import file_digest
+from kleash.runs.folder import MODEL, digest
 from kleash.scoring.classifiers import label_column
-from kleash.scoring.functions import FunctionScorer, load_function
+from kleash.scoring.formats import Formatting
+from kleash.scoring.functions import FunctionScorer
+from kleash.scoring.importing import load_function
 from kleash.scoring.judges import judge_name, open_judge
 from kleash.scoring.members import MANIFEST, MEMBERS
 from kleash.scoring.specs import find_scorer
-from kleash.settings.shared import Calling
-from kleash.tokenization.templates import transcript
+from kleash.settings.shared import Judging
 
 # Smaller files are read every time, since two edits can fall in one tick of a file system's clock.
 _MIN_BYTES_TO_MEMOIZE = 20_000_000
@@ -56,12 +58,12 @@ class Fingerprints:
             return Fingerprinted(value, digest([*parts, source.tokenizer.chat_template]))
         return Fingerprinted(value, digest(map(self._place, (source.base, *source.adapters))))
 
-    def judge(self, spec: Any, settings: Calling) -> Fingerprinted:
+    def judge(self, spec: Any, settings: Judging) -> Fingerprinted:
         """This also finds what is wrong with the SPEC, short of calling it."""
         if isinstance(spec, str) and spec.startswith("llm:"):
             judge = open_judge(spec, settings, None)
             return Fingerprinted(spec, digest([judge.identity]), judge.name)
-        found = find_scorer(spec, "--judge", settings, transcript)
+        found = find_scorer(spec, settings, Formatting("--judge"))
         if isinstance(found, tuple):
             source = find_model(found[0], "--judge", settings.trust_remote_code)
             column = None
@@ -77,12 +79,15 @@ class Fingerprints:
         if not isinstance(found, FunctionScorer):
             return Fingerprinted(spec, digest([found.version]), found.name)
         if callable(spec):
-            parts = [found.name, found.version, _bound_values(spec)]
-            return Fingerprinted(spec, digest(parts), judge_name(spec, found))
+            code = digest([found.name, found.version, _bound_values(spec)])
+            # Stored stages know a callable by its code. What it holds counts once that has changed.
+            first_seen = self._memo.setdefault(f"judge {code}", found.fingerprint)
+            content = code if first_seen == found.fingerprint else found.fingerprint
+            return Fingerprinted(spec, content, judge_name(spec, found))
         # The whole file, since a function's helpers and constants are part of what it does.
         place, _, name = os.fspath(spec).rpartition(":")
-        code = self._code(place, load_function(place, name, "--judge"))
-        return Fingerprinted(spec, digest([name, code]), judge_name(spec, found))
+        file = self._code(place, load_function(place, name, "--judge"))
+        return Fingerprinted(spec, digest([name, file]), judge_name(spec, found))
 
     def _code(self, place: str, function: Callable[..., Any]) -> str | None:
         if place.endswith(".py"):
