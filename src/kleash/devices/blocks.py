@@ -5,12 +5,24 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from kleash.devices.kernels import mix_in
 
 
+def text_stack(network: Any) -> str:
+    """The name of the module that holds the token embeddings and the transformer blocks that follow them."""
+    embeddings = network.get_input_embeddings()
+    inside = next(name for name, module in network.named_modules() if module is embeddings)
+    while inside and not isinstance(network.get_submodule(inside), PreTrainedModel):
+        inside = inside.rpartition(".")[0]
+    return inside
+
+
 def transformer_blocks(network: nn.Module) -> list[nn.Module]:
-    lists = (module for module in network.modules() if isinstance(module, nn.ModuleList))
+    """Those of the text model, even beside a larger vision tower."""
+    modules = network.get_submodule(text_stack(network)).modules()
+    lists = (module for module in modules if isinstance(module, nn.ModuleList))
     return list(max(lists, key=lambda blocks: sum(w.numel() for w in blocks.parameters()), default=()))
 
 

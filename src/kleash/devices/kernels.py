@@ -102,9 +102,9 @@ class _TrainedRows:
 def _is_plain_rms_norm(module: Any) -> bool:
     """Architectures differ in how they apply the weight, so each module is tested on random input."""
     weight = getattr(module, "weight", None)
-    if weight is None or weight.ndim != 1 or not weight.is_cpu or not hasattr(module, "variance_epsilon"):
+    if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not weight.is_cpu:
         return False
-    if module.forward.__code__.co_argcount != 2:
+    if not hasattr(module, "variance_epsilon") or module.forward.__code__.co_argcount != 2:
         return False
     states = torch.randn(2, len(weight), generator=torch.Generator().manual_seed(0)) + 1
     expected = _RMSNorm.apply(states, weight, module.variance_epsilon)

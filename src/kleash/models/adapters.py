@@ -17,9 +17,9 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from kleash.devices.blocks import text_stack
 from kleash.errors import InputError
 from kleash.models.initialization import SeededInit
-from kleash.models.networks import text_stack
 from kleash.models.places import split_revision
 from kleash.runs.folder import ADAPTER
 from kleash.terminal import warn

@@ -44,7 +44,8 @@ class Classifier:
 
     @cached_property
     def _pad(self) -> int | None:
-        return self.network.config.get_text_config().pad_token_id
+        """None for a reward model of a class of its own, which may not look for where a padded row ends."""
+        return self.network.config.get_text_config().pad_token_id if _is_classifier(self.network) else None
 
     def with_network(self, network: Any) -> "Classifier":
         return replace(self, network=network)
@@ -114,6 +115,10 @@ class Classifier:
         return self_check_sequences(self.tokenizer.vocabulary, self.tokenizer.context)
 
 
+def _is_classifier(network: Any) -> bool:
+    return type(network).__name__.endswith("ForSequenceClassification")
+
+
 def read_classifier(spec: ModelSpec, placement: Placement) -> Classifier:
     if (auto_class := own_class(spec)) is not None:
         network, initialized = read_weights(spec, auto_class, _is_for_pretraining)
@@ -127,8 +132,7 @@ def read_classifier(spec: ModelSpec, placement: Placement) -> Classifier:
             labels = Adapter.read(spec.adapters[-1]).head_outputs if spec.adapters else None
         network, initialized = _read(spec, _is_old_head if labels else _is_for_pretraining, labels)
     is_own_code = not type(network).__module__.startswith("transformers.") and not network.can_generate()
-    is_classifier = type(network).__name__.endswith("ForSequenceClassification")
-    if initialized or not (is_classifier or is_own_code):
+    if initialized or not (_is_classifier(network) or is_own_code):
         raise InputError(
             f"{spec.flag} {spec.name} has no trained scoring head, so its scores would be random. "
             "Give a sequence classifier, or fit one with `kleash reward`."
@@ -136,7 +140,7 @@ def read_classifier(spec: ModelSpec, placement: Placement) -> Classifier:
             else f"{spec.flag} {spec.name} has no weights of the right size for {some_of(initialized)}, so its "
             "scores would be random. Check that its config.json belongs to its weights."
         )
-    if not is_classifier:
+    if not _is_classifier(network):
         use_own_scores(network, spec)
     return _ready(network, spec, spec.tokenizer, placement)
 
@@ -179,7 +183,7 @@ def _is_replaced_by_value_head(network: Any, key: str) -> object:
 
 def _with_one_output(spec: ModelSpec, is_spare: Callable[[Any, str], object]) -> tuple[Any, set[str]]:
     network, initialized = _read(spec, is_spare, 1)
-    if not type(network).__name__.endswith("ForSequenceClassification") or network.config.num_labels != 1:
+    if not _is_classifier(network) or network.config.num_labels != 1:
         network, added = _with_new_head(network)
         initialized = {*_in_body(network, initialized), *added}
     return network, initialized
@@ -224,7 +228,7 @@ def _with_labels(config: Any, labels: int) -> Any:
 @torch.no_grad()
 def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement) -> Classifier:
     placement.place_frozen(network)
-    is_decoder = hasattr(network, "score") and type(network).__name__.endswith("ForSequenceClassification")
+    is_decoder = hasattr(network, "score") and _is_classifier(network)
     # RoBERTa and its kin count positions from just after their pad id.
     embeddings = getattr(network.base_model, "embeddings", None)
     pad = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)

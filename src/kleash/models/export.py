@@ -1,29 +1,33 @@
 """Write a trained model as a folder that plain transformers opens."""
 
 import copy
+import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
+from kleash.devices.kernels import use_fast_layers
 from kleash.devices.placement import HOST, Placement
 from kleash.errors import KleashError, brief
 from kleash.forward.backbone import PaddedBackbone
 from kleash.forward.lm_head import LMHead
 from kleash.forward.self_check import relative_difference, self_check_sequences
-from kleash.models.adapters import has_adapters, include_start, merge_adapters
+from kleash.models.adapters import has_adapters, include_start, merge_adapters, some_of
 from kleash.models.language_model import LanguageModel
 from kleash.models.networks import sharing_weights
-from kleash.models.places import split_revision
+from kleash.models.places import split_revision, stored_json
 from kleash.models.quiet import quietly
 from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel
+from kleash.models.weights import draft_weights
 from kleash.runs.files import atomic
 from kleash.runs.folder import ADAPTER, MODEL
 from kleash.tokenization.sequences import Query
@@ -33,6 +37,8 @@ from kleash.world import rank0_only
 _ROUNDING, _MOST_DIFFERENCE = 2e-5, 1e-3
 # Of the difference that the adapters make, the share that an export may get wrong.
 _MOST_OF_THE_CHANGE = 0.1
+
+_INDEX, _DRAFT_FILE = "model.safetensors.index.json", "model-mtp.safetensors"
 
 
 @contextmanager
@@ -51,7 +57,7 @@ def saving(folder: Path) -> Iterator[Path]:
 
 def _float32_copy(trainable: TrainableModel) -> Any:
     """On the host, with plain attention, and with its adapters still apart."""
-    network = sharing_weights(trainable.adapted or trainable.network).to("cpu", torch.float32)
+    network = sharing_weights(trainable.adapted or trainable.network).cpu().float()
     network.set_attn_implementation("eager")
     return network
 
@@ -75,6 +81,7 @@ def export(
     with saving(out / MODEL) as folder:
         merged.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+        _keep_draft_layers(folder, draft_weights(spec, merged) if merged.can_generate() else {})
         for file in spec.processor_files:
             shutil.copyfile(file, folder / file.name)
         if fault := _find_fault(folder, type(merged), trainable, outputs):
@@ -89,6 +96,16 @@ def export(
                 trainable.adapted.save_pretrained(adapter, save_embedding_layers=False)
                 tokenizer.save_pretrained(adapter)
                 include_start(adapter, spec.base if has_adapters(spec.base) else spec.adapters, merged)
+
+
+def _keep_draft_layers(folder: Path, weights: dict[str, Tensor]) -> None:
+    """transformers neither reads nor saves them, but the config that a server reads says they are there."""
+    if not weights:
+        return
+    save_file(weights, folder / _DRAFT_FILE, metadata={"format": "pt"})
+    if (index := stored_json(str(folder), _INDEX)) is not None:
+        index["weight_map"] |= dict.fromkeys(weights, _DRAFT_FILE)
+        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 @torch.no_grad()
@@ -108,10 +125,19 @@ def _find_fault(
             allowed = min(max(_MOST_OF_THE_CHANGE * change, _ROUNDING), allowed)
         del network
         exported = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        if trainable.adapted is None and (lost := _differing(trainable.parameters, exported)):
+            return f"in {some_of(lost)}"
+        use_fast_layers(exported)  # So that both round alike.
         difference = relative_difference(trained, outputs(exported))
     except Exception as error:  # An unknown architecture can fail in any way.
         return brief(error)
     return None if difference < allowed else f"relative difference {difference:.2g}"
+
+
+def _differing(trained: Mapping[str, Tensor], exported: Any) -> list[str]:
+    """With nothing to merge, an export holds the trained weights bit for bit."""
+    stored = exported.state_dict()
+    return [name for name, weight in trained.items() if not torch.equal(weight.cpu(), stored[name])]
 
 
 def export_policy(out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel) -> None:

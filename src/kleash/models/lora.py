@@ -117,4 +117,6 @@ def untrained_tokens(network: Any, tokenizer: Any, records: Iterable[Any]) -> li
         has_twin = torch.zeros_like(is_used)
         has_twin[is_used] = (torch.cdist(own[is_used], own) < _TWIN * spread).sum(1) > 1
         found |= (off_mean < _AT_THE_MEAN * spread) | (is_used & is_faint) | has_twin
-    return sorted(ids[found].tolist())
+    # A new model's padding row is 0 by design.
+    pad = getattr(network.get_input_embeddings(), "padding_idx", None)
+    return sorted(index for index in ids[found].tolist() if index != pad or tables[0][index].any())

@@ -31,6 +31,8 @@ class ModelSize:
     intermediate_size: int
     kv_size: int
     is_stored_in_bf16: bool
+    experts: int = 0
+    """The parameters of fused experts. Under LoRA, each forward pass makes an adapted copy of them."""
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool = False) -> "ModelSize":
@@ -44,7 +46,9 @@ class ModelSize:
         head_dim = getattr(text, "head_dim", None) or hidden_size // heads
         matrices: list[Any] = [m.weight for m in body.modules() if isinstance(m, LINEAR_LAYERS)]
         adapted = sum(sum(layer.weight.shape) for layer in adaptable_layers(body).values())
-        adapted += sum(len(stack) * sum(stack.shape[1:]) for stack in fused_experts(body).values())
+        experts = fused_experts(body).values()
+        adapted += sum(len(stack) * sum(stack.shape[1:]) for stack in experts)
+        widths = getattr(text, "intermediate_size", None) or 4 * hidden_size
         return cls(
             parameters=_count(body) + own_head,
             linear=sum(matrix.numel() for matrix in matrices) + own_head,
@@ -52,9 +56,10 @@ class ModelSize:
             layers=len(blocks),
             adapter_per_rank=adapted,
             hidden_size=hidden_size,
-            intermediate_size=getattr(text, "intermediate_size", None) or 4 * hidden_size,
+            intermediate_size=widths if isinstance(widths, int) else max(widths),
             kv_size=(getattr(text, "num_key_value_heads", None) or heads) * head_dim,
             is_stored_in_bf16=getattr(config, "dtype", None) in (torch.bfloat16, "bfloat16"),
+            experts=sum(stack.numel() for stack in experts),
         )
 
 
@@ -114,6 +119,8 @@ def _working(size: ModelSize, workload: Workload, placement: Placement) -> int:
         block += 4 * 2 * size.hidden_size + itemsize * 3 * size.hidden_size
     kept = 4 * size.hidden_size if placement.recomputes else block
     training = tokens * (workload.trained * size.layers * kept + 2 * block)
+    if workload.lora_rank:
+        training += itemsize * size.experts * workload.trained // (size.layers if placement.recomputes else 1)
     sampling = workload.samples * placement.cached_tokens * size.layers * 2 * size.kv_size * itemsize
     return (
         max(training, sampling + tokens * block)

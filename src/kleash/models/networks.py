@@ -1,13 +1,14 @@
 """A network in memory: its text part, and copies of it that share its weights."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from kleash.devices.blocks import text_stack
 from kleash.errors import InputError
 
 # Where torch.compile, DistributedDataParallel and TRL's value head keep the model that they wrap.
@@ -21,24 +22,21 @@ def is_multimodal(config: Any) -> bool:
     return not config.is_encoder_decoder and config.get_text_config() is not config
 
 
-def text_stack(network: Any) -> str:
-    """The name of the module that holds the token embeddings and the transformer blocks that follow them."""
-    embeddings = network.get_input_embeddings()
-    inside = next(name for name, module in network.named_modules() if module is embeddings)
-    while inside and not isinstance(network.get_submodule(inside), PreTrainedModel):
-        inside = inside.rpartition(".")[0]
-    return inside
-
-
 def other_modalities(network: Any) -> set[str]:
     """The modules and parameters that text never passes through: vision and audio towers, and projectors."""
     if not is_multimodal(network.config):
         return set()
     used = [network.get_submodule(text_stack(network)), network.get_output_embeddings()]
     used.append(getattr(network, "score", None))
-    text = {id(part) for module in used if module for part in (*module.modules(), *module.parameters())}
+    # Llama 3.2 Vision has blocks among the others that it skips unless there is an image.
+    skipped = [module for module in network.modules() if "CrossAttentionDecoder" in type(module).__name__]
+    text = _parts(filter(None, used)) - _parts(skipped)
     named = (*network.named_modules(), *network.named_parameters())
     return {name for name, part in named if id(part) not in text}
+
+
+def _parts(modules: Iterable[nn.Module]) -> set[int]:
+    return {id(part) for module in modules for part in (*module.modules(), *module.parameters())}
 
 
 def sharing_weights(network: Any, memo: dict[int, Any] | None = None) -> Any:
@@ -89,7 +87,7 @@ def plain_copy(model: Any) -> Any:
     for name, module in reversed(list(network.named_modules())):
         if name and "_orig_mod" in module._modules:
             network.set_submodule(name, module._orig_mod)
-    return network.to(torch.float32)
+    return network.float()
 
 
 def _patches(module: nn.Module) -> list[str]:

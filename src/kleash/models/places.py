@@ -1,7 +1,9 @@
 """Where a model is stored. A place is a folder's absolute path, a hub name, or `NAME@REVISION`."""
 
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -9,7 +11,6 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from kleash.errors import InputError
-from kleash.runs.files import read_json
 from kleash.runs.folder import exported_model
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -38,6 +39,11 @@ def split_revision(place: str) -> tuple[str, str | None]:
     return name, revision or None
 
 
+def from_place(kind: Any, place: str, **options: Any) -> Any:
+    name, revision = split_revision(place)
+    return kind.from_pretrained(name, **options, **({"revision": revision} if revision else {}))
+
+
 def stored_file(place: str, file: str) -> Path | None:
     """The file, downloaded if it is on a hub, or None if the model has no such file."""
     name, revision = split_revision(place)
@@ -51,12 +57,17 @@ def stored_file(place: str, file: str) -> Path | None:
     return Path(found) if found else None
 
 
+def stored_json(place: str, file: str) -> Any | None:
+    path = stored_file(place, file)
+    return None if path is None else json.loads(path.read_bytes())
+
+
 def stored_tensors(place: str, file: str, wanted: re.Pattern[str]) -> dict[str, Tensor] | None:
     """The wanted tensors of a file of weights or of its shards, or None if there is no such file."""
     if (path := stored_file(place, file)) is None:
-        if (index := stored_file(place, f"{file}.index.json")) is None:
+        if (index := stored_json(place, f"{file}.index.json")) is None:
             return None
-        shards = {shard for key, shard in read_json(index)["weight_map"].items() if wanted.search(key)}
+        shards = {shard for key, shard in index["weight_map"].items() if wanted.search(key)}
         return {k: v for shard in shards for k, v in (stored_tensors(place, shard, wanted) or {}).items()}
     if path.suffix != ".safetensors":
         everything = torch.load(path, map_location="cpu", weights_only=True)

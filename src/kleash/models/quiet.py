@@ -10,14 +10,6 @@ import transformers
 
 from kleash.world import PROCESS_STATE
 
-# By the name of the logger.
-_LOGGED = {
-    # `weights.read_weights` refuses a model whose report shows anything that matters.
-    "transformers.modeling_utils": "LOAD REPORT",
-    # Sampling takes only stop ids from a generation config, and an export makes it valid.
-    "transformers.generation.configuration_utils": "generation flags are not valid",
-}
-
 _WARNED = (
     "fan_in_fan_out is set to",  # peft sets it rightly for each layer, and then says so.
     # `adapters.merge_adapters` unties the weights that an adapter sets apart, and only those.
@@ -28,19 +20,28 @@ _WARNED = (
 
 
 @contextmanager
+def not_logging(logger: str, text: str) -> Iterator[None]:
+    def shows(record: logging.LogRecord) -> bool:
+        return text not in record.getMessage()
+
+    logging.getLogger(logger).addFilter(shows)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger).removeFilter(shows)
+
+
+@contextmanager
 def quietly() -> Iterator[None]:
     # transformers also patches torch, for all threads, while it loads a model.
     with PROCESS_STATE, ExitStack() as stack:
         if transformers.utils.logging.is_progress_bar_enabled():
             transformers.utils.logging.disable_progress_bar()
             stack.callback(transformers.utils.logging.enable_progress_bar)
-        for name, pattern in _LOGGED.items():
-
-            def shows(record: logging.LogRecord, pattern: str = pattern) -> bool:
-                return not re.search(pattern, record.getMessage())
-
-            logging.getLogger(name).addFilter(shows)
-            stack.callback(logging.getLogger(name).removeFilter, shows)
+        # Sampling takes only stop ids from a generation config, and an export makes it valid.
+        stack.enter_context(
+            not_logging("transformers.generation.configuration_utils", "generation flags are not valid")
+        )
         stack.enter_context(warnings.catch_warnings())
         for message in _WARNED:
             warnings.filterwarnings("ignore", re.escape(message))

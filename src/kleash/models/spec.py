@@ -1,5 +1,6 @@
 """Find a model: from a hub name, a model, adapter or run folder, or an object that is already loaded."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,14 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, ProcessorMixin
 
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError, brief
-from kleash.models.networks import is_multimodal, unwrapped
-from kleash.models.places import WEIGHTS, locate, split_revision, stored_file
+from kleash.models.networks import unwrapped
+from kleash.models.places import WEIGHTS, from_place, locate, split_revision, stored_file, stored_json
 from kleash.models.quiet import quietly
-from kleash.runs.files import read_json
 from kleash.runs.folder import MODEL, Conventions, Rules
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
@@ -92,10 +92,7 @@ def find_model(
 ) -> ModelSpec:
     if isinstance(model, tuple):
         model, tokenizer = model
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer) if hasattr(tokenizer, "attributes") else tokenizer
-    if type(tokenizer).__name__ == "MistralCommonBackend":
-        with opening(flag, "with mistral-common's tokenizer"):
-            tokenizer = _tokenizer(str(Path(tokenizer._tokenizer_path).parent), trust_remote_code)
+    tokenizer = _usable(tokenizer, flag, trust_remote_code)
     if isinstance(model, nn.Module):
         return replace(_from_object(model, flag, trust_remote_code, tokenizer), rules=rules)
     if not isinstance(model, str | os.PathLike):
@@ -109,7 +106,7 @@ def find_model(
             if (base := locate(base, f"{flag} {name} is an adapter, and its base")) in chain:
                 raise InputError(f"{flag} {name}: the adapter is its own base. Fix adapter_config.json.")
             chain.insert(0, base)
-        config = _pretrained(AutoConfig, chain[0], trust_remote_code=trust_remote_code)
+        config = from_place(AutoConfig, chain[0], trust_remote_code=trust_remote_code)
         if tokenizer is None:
             own = [place for place in chain[1:] if stored_file(place, "tokenizer_config.json")]
             tokenizer = _tokenizer((own or chain[:1])[-1], trust_remote_code)
@@ -119,34 +116,39 @@ def find_model(
     )
 
 
-def _pretrained(kind: Any, place: str, **options: Any) -> Any:
-    name, revision = split_revision(place)
-    return kind.from_pretrained(name, **options, **({"revision": revision} if revision else {}))
-
-
 def _base_of_adapter(place: str) -> str | None:
     """Some trainers save the base's config beside an adapter, so only whole weights make it a model."""
     is_whole = any(Path(place, file + index).exists() for file in WEIGHTS for index in ("", ".index.json"))
-    if is_whole or (config := stored_file(place, "adapter_config.json")) is None:
+    if is_whole or (stored := stored_json(place, "adapter_config.json")) is None:
         return None
-    stored = read_json(config)
     base, revision = stored.get("base_model_name_or_path") or place, stored.get("revision")
     return f"{base}@{revision}" if revision and "@" not in base and not Path(base).is_dir() else base
 
 
 def _tokenizer(place: str, trust_remote_code: bool) -> Any:
     # mistral-common's tokenizer, which transformers prefers if it is installed, has no chat template to read.
-    tokenizer = _pretrained(AutoTokenizer, place, trust_remote_code=trust_remote_code, mistral_format=False)
+    tokenizer = from_place(AutoTokenizer, place, trust_remote_code=trust_remote_code, mistral_format=False)
     # Given no tokenizer files, transformers makes up one that has only special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{place} has no tokenizer. Save one there with tokenizer.save_pretrained.")
-    if not tokenizer.chat_template and (template := stored_file(place, _PROCESSOR_TEMPLATE)):
-        tokenizer.chat_template = read_json(template)["chat_template"]
+    if not tokenizer.chat_template and (stored := stored_json(place, _PROCESSOR_TEMPLATE)):
+        tokenizer.chat_template = stored["chat_template"]
+    return tokenizer
+
+
+def _usable(tokenizer: Any, flag: str, trust_remote_code: bool) -> Any:
+    """A caller's processor gives its tokenizer, and mistral-common's tokenizer is read again from its files."""
+    if isinstance(processor := tokenizer, ProcessorMixin):
+        tokenizer = copy.deepcopy(processor.tokenizer)
+        tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        with opening(flag, "with mistral-common's tokenizer"):
+            return _tokenizer(str(Path(tokenizer._tokenizer_path).parent), trust_remote_code)
     return tokenizer
 
 
 def _processor_files(config: Any, places: Sequence[str]) -> tuple[Path, ...]:
-    if not is_multimodal(config):
+    if not any(hasattr(config, part) for part in ("text_config", "vision_config", "audio_config")):
         return ()
     found = {
         file: path for place in places for file in _PROCESSOR_FILES if (path := stored_file(place, file))
@@ -203,7 +205,7 @@ def chat_tokenizer(
     if isinstance(spec.base, str):
         try:
             with quietly():
-                generation = _pretrained(GenerationConfig, spec.base)
+                generation = from_place(GenerationConfig, spec.base)
         except (OSError, ValueError):
             generation = None
     eos_ids: list[int] = []

@@ -3,15 +3,18 @@
 import hashlib
 import re
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kleash.errors import InputError
 from kleash.models.adapters import Adapter, has_adapters, merge_adapters, some_of
 from kleash.models.networks import plain_copy
-from kleash.models.places import split_revision
+from kleash.models.places import WEIGHTS, from_place, stored_tensors
+from kleash.models.quiet import not_logging
 from kleash.models.spec import ModelSpec, needs_own_code, opening
 from kleash.runs.folder import Rules
 from kleash.terminal import warn
@@ -37,18 +40,21 @@ def read_weights(
         if isinstance(spec.base, nn.Module):
             network = plain_copy(spec.base)
             return (merge_adapters(network) if has_adapters(network) else network), set()
-        name, revision = split_revision(spec.base)
-        network, report = model_class.from_pretrained(
-            name,
-            revision=revision,
-            dtype=torch.float32,
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # They are reported with the missing weights.
-            **options,
-        )
+        # transformers applies an adapter that lies beside whole weights, and returns that one's report alone.
+        is_checked_here = not Path(spec.base, "adapter_config.json").exists()
+        with not_logging("transformers.modeling_utils", "LOAD REPORT") if is_checked_here else nullcontext():
+            network, report = from_place(
+                model_class,
+                spec.base,
+                dtype=torch.float32,
+                trust_remote_code=spec.trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=is_checked_here or "config" in options,
+                **options,
+            )
         initialized = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        left_out = [key for key in report["unexpected_keys"] if not _is_unused(network, key)]
+        draft = _draft_keys(spec.config)
+        left_out = [k for k in report["unexpected_keys"] if not (_CONSTANTS.search(k) or draft.search(k))]
         if dropped := [key for key in left_out if not is_spare(network, key)]:
             refuse_misfit(spec, f"holds {some_of(dropped)}, for which {type(network).__name__} has no place")
         if has_adapters(network):
@@ -61,14 +67,20 @@ def read_weights(
         return network, initialized
 
 
-def _is_unused(network: Any, key: str) -> bool:
-    """Constants, and the layers for multi-token prediction, which only a server's speculation runs."""
-    config = network.config.get_text_config()
-    if (layer := re.search(r"\blayers\.(\d+)\.", key)) and getattr(config, "num_nextn_predict_layers", 0):
-        beyond = int(layer[1]) - config.num_hidden_layers
-        if 0 <= beyond < config.num_nextn_predict_layers:
-            return True
-    return bool(_CONSTANTS.search(key) or re.search(r"(^|\.)mtp(_layers)?\.", key))
+def _draft_keys(config: Any) -> re.Pattern[str]:
+    """Matches the layers for multi-token prediction, which only a server's speculative decoding runs."""
+    config = config.get_text_config()
+    extra = range(getattr(config, "num_nextn_predict_layers", 0) or 0)
+    beyond = [rf"\blayers\.{config.num_hidden_layers + index}\." for index in extra]
+    return re.compile("|".join([r"(^|\.)mtp(_layers)?\.", *beyond]))
+
+
+def draft_weights(spec: ModelSpec, network: Any) -> dict[str, Tensor]:
+    """The stored layers for multi-token prediction, if the network has not read them."""
+    wanted = _draft_keys(spec.config)
+    if not isinstance(spec.base, str) or any(map(wanted.search, network.state_dict())):
+        return {}
+    return stored_tensors(spec.base, WEIGHTS[0], wanted) or {}
 
 
 def refuse_misfit(spec: ModelSpec, problem: str) -> None:

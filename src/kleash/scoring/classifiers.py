@@ -122,7 +122,7 @@ def open_classifier(
     spec: Any, label: str | None, running: Running, formatting: Formatting
 ) -> ClassifierScorer:
     flag = formatting.flag
-    source = find_model(spec, flag, running.trust_remote_code)
+    source = find_model(spec, flag, running.trust_remote_code, rules=formatting.conventions.rules)
     name = source.title + (f":{label}" if label else "")
 
     loaded = _load(source, 1, running, lambda placement: [read_classifier(source, placement)])

@@ -48,7 +48,9 @@ def reward(settings: RewardSettings) -> RewardResult:
     """Fit a reward model or an ensemble, on a decoder or an encoder, to comparisons."""
     with open_run("reward", settings, ("base", "tokenizer", "data", "eval_data")) as run:
         reads = read_data(read_comparisons, settings, settings.data)
-        spec = find_model(settings.base, "--base", settings.trust_remote_code, settings.tokenizer, run.rules)
+        spec = find_model(
+            settings.base, "--base", settings.trust_remote_code, settings.tokenizer, run.conventions.rules
+        )
         refuse_encoder_decoder(spec)
         members = RewardModels(spec, reads["data"].records, settings, run.conventions)
         tokenizer, rank = members.tokenizer, members.lora_rank
