@@ -37,6 +37,9 @@ _LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32
 _LATENT = {"num_key_value_heads": 4}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 _LLAMA4 = {"no_rope_layers": [1, 0], "attention_chunk_size": 16}
+_BART = {
+    f"{half}coder_{size}": 2 for half in ("en", "de") for size in ("layers", "attention_heads", "ffn_dim")
+}
 _GEMMA3N = {**_WINDOW, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0]}
 
 
@@ -54,6 +57,7 @@ def _seeing(model_type, text=None, **vision):
 
 
 ARCHITECTURES = {
+    "BART": Architecture("bart", _BART),
     "Bloom": Architecture("bloom"),
     "Command R": Architecture("cohere"),
     "Command A": Architecture("cohere2", _WINDOW),
@@ -64,9 +68,9 @@ ARCHITECTURES = {
     "Falcon Mamba": Architecture("falcon_mamba"),
     "Gemma": Architecture("gemma"),
     "Gemma 2": Architecture("gemma2", _WINDOW),
-    "Gemma 3, text only": Architecture("gemma3_text", _WINDOW),
+    "Gemma 3 (text)": Architecture("gemma3_text", _WINDOW),
     "Gemma 3": _seeing("gemma3", _WINDOW),
-    "Gemma 3n, text only": Architecture("gemma3n_text", _GEMMA3N),
+    "Gemma 3n (text)": Architecture("gemma3n_text", _GEMMA3N),
     "Gemma 4": _seeing("gemma4", _WINDOW),
     "GLM-4": Architecture("glm4"),
     "GLM-4.5": Architecture("glm4_moe"),
@@ -82,7 +86,7 @@ ARCHITECTURES = {
     "Llama 3.2 Vision": _seeing(
         "mllama", {"cross_attention_layers": [1]}, intermediate_layers_indices=[0], vision_output_dim=64
     ),
-    "Llama 4, text only": Architecture("llama4_text", _LLAMA4),
+    "Llama 4 (text)": Architecture("llama4_text", _LLAMA4),
     "Llama 4": _seeing("llama4", _LLAMA4),
     "LLaVA": _seeing("llava"),
     "Mamba": Architecture("mamba"),

@@ -1,5 +1,7 @@
 """Each popular architecture is sampled, trained, exported and opened again, or is refused before any work."""
 
+from pathlib import Path
+
 import architectures
 import pytest
 import torch
@@ -12,11 +14,21 @@ from torch.testing import assert_close
 import kleash
 
 TELLING = ["Falcon-H1", "Llama 4", "Mistral 3", "Qwen3.5 MoE"]
-POLICIES = [name for name in architectures.ARCHITECTURES if name != "T5"]
+POLICIES = [name for name in architectures.ARCHITECTURES if name not in ("T5", "BART")]
 PROMPTS = ["the film", "ab cd was", "was the film good", "user", "bad film", "ab"]
 PAIRS = [{"prompt": prompt, "chosen": " was good", "rejected": " bad"} for prompt in PROMPTS]
 TEXT = torch.arange(5, 25)[None]
 pytestmark = pytest.mark.usefixtures("no_report")
+
+
+def manuals_table():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    lines = [line for line in page.partition("## Architectures")[2].splitlines() if line.startswith("| ")]
+    head, *body = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return {name: dict(zip(head, row, strict=True)) for row in body for name in row[0].split(", ")}
+
+
+TABLE = manuals_table()
 
 
 def some_by_default(names):
@@ -77,7 +89,7 @@ def test_ppo_under_lora(name, train, tmp_path):
         for kind in ("model", "adapter")
     ]
     assert replies[0] == replies[1]
-    print("FAST", name, resolved(result)["fast_path"])
+    assert TABLE[name]["Fast path"] == ("yes" if resolved(result)["fast_path"] else "no")
 
 
 @pytest.mark.long
@@ -94,6 +106,11 @@ def test_sft(name, lora_rank, dtype, tmp_path):
 @pytest.mark.parametrize("name", POLICIES)
 def test_reward_model(name, tmp_path):
     base = architectures.save(name, tmp_path / "base")
+    if TABLE[name]["Reward model"] == "refused":
+        with pytest.raises(kleash.InputError, match="transformers has no sequence classifier"):
+            kleash.reward(base, PAIRS, tmp_path / "run")
+        assert not (tmp_path / "run").exists()
+        return
     result = kleash.reward(base, PAIRS, tmp_path / "run", lora_rank=2, epochs=2, lr=1e-2)
     model, tokenizer = opened(result.model), transformers.AutoTokenizer.from_pretrained(result.model)
     with torch.no_grad():
@@ -102,3 +119,17 @@ def test_reward_model(name, tmp_path):
     for kind in ("model", "adapter"):
         scored = rows(kleash.score(result.out / kind, PAIRS, tmp_path / f"{kind}.jsonl").out)
         assert [row["chosen_score"] for row in scored] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["T5", "BART"])
+def test_an_encoder_decoder_is_refused(name, tmp_path):
+    base = architectures.save(name, tmp_path / "base")
+    for command, reason in ((kleash.sft, "decoder-only"), (kleash.reward, "encoder-decoder")):
+        with pytest.raises(kleash.InputError, match=reason):
+            command(base, PAIRS, tmp_path / "run")
+        assert not (tmp_path / "run").exists()
+
+
+def test_the_manuals_table_has_the_architectures_that_are_tried():
+    assert TABLE.keys() == architectures.ARCHITECTURES.keys()
+    assert {name for name, row in TABLE.items() if row["Policy"] == "yes"} == set(POLICIES)

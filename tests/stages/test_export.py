@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config, T5ForCon
 
 from kleash import InputError, KleashError
 from kleash.models import export
+from kleash.models.adapters import merge_adapters
 from kleash.models.trainable import trainable_copy
 
 
@@ -109,6 +110,27 @@ def test_a_merge_that_went_wrong_is_not_exported(train, tmp_path, monkeypatch):
     assert not (tmp_path / "run" / "model").exists()
     monkeypatch.undo()
     assert train(lora_rank=4, lr=1e-2, out=tmp_path / "run").model.is_dir()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("share_kept", [0, 0.5])
+def test_an_export_must_be_much_nearer_than_the_reference(train, monkeypatch, dtype, share_kept):
+    def weakened(adapted):
+        for layer in adapted.modules():
+            if hasattr(layer, "lora_B"):
+                layer.scaling["default"] *= share_kept
+        return merge_adapters(adapted)
+
+    monkeypatch.setattr(export, "merge_adapters", weakened)
+    with pytest.raises(KleashError, match="relative difference"):
+        train(lora_rank=4, lr=1e-5, steps=1, dtype=dtype)
+
+
+def test_a_fully_trained_weight_that_is_not_saved_is_noticed(train, monkeypatch):
+    pair = tiny.language_model()
+    monkeypatch.setattr(export, "merged_copy", lambda _: copy.deepcopy(pair[0]))
+    with pytest.raises(KleashError, match="differs from the trained one"):
+        train(policy=pair, lora_rank=0, lr=1e-6, steps=1)
 
 
 def test_models_that_cannot_be_policies_are_refused_before_any_work(train, tmp_path):

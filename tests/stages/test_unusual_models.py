@@ -1,16 +1,20 @@
 """Tokenizers, configs and data that are less tidy than most."""
 
+import copy
 import math
+from types import MethodType
 
 import pytest
 import tiny
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from outputs import column, metrics, rows, weights
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 import kleash
 from kleash import InputError, KleashError
+from kleash.models.spec import find_model
 
 PAIRS = [{"prompt": prompt, "chosen": " a b", "rejected": " c"} for prompt in tiny.prompts()]
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -114,3 +118,71 @@ def test_a_judge_that_fails_during_dpo_loses_no_step(new_folder, tmp_path):
         kleash.dpo(tiny.language_model(), PAIRS, out, **settings) for out in (tmp_path / "run", new_folder())
     )
     assert metrics(resumed.out) == metrics(whole.out)
+
+
+def autocast_by_accelerate(network):
+    """What `Accelerator.prepare` leaves on a model under mixed precision."""
+    network._original_forward = network.forward
+    autocast = torch.autocast("cpu", torch.bfloat16)(network.forward.__func__)
+    network.forward = MethodType(convert_outputs_to_fp32(autocast), network)
+    return network
+
+
+def compiled(network):
+    return torch.compile(network, backend="eager")
+
+
+def compiled_blocks(network):
+    network.model.layers = torch.nn.ModuleList(map(compiled, network.model.layers))
+    return network
+
+
+def made_under_inference_mode(network):
+    with torch.inference_mode():
+        return copy.deepcopy(network)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.nn.DataParallel, compiled, compiled_blocks, autocast_by_accelerate, made_under_inference_mode],
+)
+def test_a_model_that_a_trainer_has_wrapped(new_folder, tmp_path, wrap):
+    def outcome(name, wrap):
+        (network, tokenizer), (reward, its_tokenizer) = tiny.language_model(), tiny.classifier("llama")
+        trained = kleash.sft((wrap(network), tokenizer), PAIRS[:4], new_folder(), lora_rank=2)
+        scored = kleash.score((wrap(reward), its_tokenizer), PAIRS[:4], tmp_path / f"{name}.jsonl")
+        return weights(trained.out).tolist(), rows(scored.out)
+
+    assert outcome("wrapped", wrap) == outcome("plain", lambda network: network)
+
+
+def test_a_loaded_model_without_its_weights_is_refused(new_folder):
+    network, tokenizer = tiny.language_model()
+    with pytest.raises(InputError, match="sharded, offloaded or not read"):
+        kleash.sft((network.to("meta"), tokenizer), PAIRS, new_folder())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+def test_a_callers_mode_changes_nothing(train, mode):
+    expected = train(steps=1)
+    with mode():
+        found = train(steps=1)
+    assert torch.equal(weights(found.out), weights(expected.out))
+
+
+def test_a_processor_gives_its_tokenizer_and_template():
+    processor = object.__new__(ProcessorMixin)
+    processor.tokenizer, processor.chat_template = tiny.text_tokenizer(), tiny.CHAT_TEMPLATE
+    spec = find_model((tiny.language_model()[0], processor), "--policy", trust_remote_code=False)
+    assert spec.tokenizer.chat_template == tiny.CHAT_TEMPLATE
+    assert processor.tokenizer.chat_template is None
+
+
+def test_mistral_commons_tokenizer_is_not_chosen(tmp_path, monkeypatch):
+    def as_if_installed(_, mistral_format, **__):
+        return mistral_format is not False, None
+
+    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.resolve_mistral_format", as_if_installed)
+    tiny.save(tiny.language_model("mistral", tiny.text_tokenizer(tiny.CHAT_TEMPLATE)), tmp_path)
+    spec = find_model(tmp_path, "--policy", trust_remote_code=False)
+    assert spec.tokenizer.chat_template == tiny.CHAT_TEMPLATE

@@ -29,9 +29,13 @@ def _outside_callers_modes() -> Iterator[None]:
     if (torch := sys.modules.get("torch")) is None:
         yield
         return
-    with torch.inference_mode(False), torch.enable_grad():
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
 
 
 def distributed(stage: Callable[[S], R]) -> Callable[[S], R]:

@@ -18,14 +18,14 @@ from kleash.errors import InputError
 from kleash.forward.backbone import PackedBackbone, pad_batch, padded_groups
 from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import find_mismatch, self_check_sequences, try_packing
-from kleash.models.adapters import Adapter, some_of
+from kleash.models.adapters import Adapter
 from kleash.models.export import export, merged_copy
 from kleash.models.heads import VALUE_HEAD, own_class, use_own_scores, use_value_head, value_head
 from kleash.models.initialization import SeededInit
 from kleash.models.quiet import quietly
 from kleash.models.spec import ModelSpec, context_length, opening
 from kleash.models.trainable import TrainableModel, trainable_copy
-from kleash.models.weights import fingerprint, read_weights, refuse_misfit
+from kleash.models.weights import fingerprint, read_weights, refuse_missing
 from kleash.runs.folder import Rules
 from kleash.terminal import warn
 from kleash.tokenization.classifier import ClassifierTokenizer
@@ -131,14 +131,12 @@ def read_classifier(spec: ModelSpec, placement: Placement) -> Classifier:
         with opening(spec.flag, spec.name):
             labels = Adapter.read(spec.adapters[-1]).head_outputs if spec.adapters else None
         network, initialized = _read(spec, _is_old_head if labels else _is_for_pretraining, labels)
+    refuse_missing(spec, _in_body(network, initialized))
     is_own_code = not type(network).__module__.startswith("transformers.") and not network.can_generate()
     if initialized or not (_is_classifier(network) or is_own_code):
         raise InputError(
             f"{spec.flag} {spec.name} has no trained scoring head, so its scores would be random. "
             "Give a sequence classifier, or fit one with `kleash reward`."
-            if not _in_body(network, initialized)
-            else f"{spec.flag} {spec.name} has no weights of the right size for {some_of(initialized)}, so its "
-            "scores would be random. Check that its config.json belongs to its weights."
         )
     if not _is_classifier(network):
         use_own_scores(network, spec)
@@ -198,8 +196,7 @@ def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classi
     """A one-output classifier on the model's weights, with a new head unless it has one of that size."""
     with SeededInit(seed):
         network, initialized = _with_one_output(spec, _is_old_head)
-    if missing := _in_body(network, initialized):
-        refuse_misfit(spec, f"has no weights of the right size for {some_of(missing)}")
+    refuse_missing(spec, _in_body(network, initialized))
     tokenizer = copy.deepcopy(spec.tokenizer)
     config = network.config.get_text_config()
     # Plain transformers needs the config's pad id to be the one that the tokenizer pads with.
@@ -276,7 +273,7 @@ def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, model: 
     trial = model.self_check_sequences()
 
     def outputs(network: Any) -> Tensor:
-        """Scores near 0 have no size of their own to measure a difference against, so 1 is put beside them."""
+        """Scores near 0 have no size to measure a difference against, so 1 is put beside them."""
         scores = Classifier(network, model.tokenizer, on_cpu, packed=False).all_logits(trial)
         return torch.cat([scores, torch.ones_like(scores)], dim=1)
 

@@ -19,7 +19,7 @@ _VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 
 
 def value_head(spec: ModelSpec) -> dict[str, Tensor]:
-    """The `weight` and `bias` of a value head that is stored beside a language model's weights, or in them."""
+    """The `weight` and `bias` of a value head, stored beside a language model's weights, or in them."""
     if not isinstance(spec.base, str):
         return spec.value_head
     kinds = getattr(spec.config, "architectures", None) or []

@@ -186,8 +186,8 @@ def _read_network(spec: ModelSpec) -> Any:
         raise InputError(f"{spec.flag} {spec.name} has no output layer. {_CURE}")
     if initialized:
         raise InputError(
-            f"{spec.flag} {spec.name} has no weights of the right size for {some_of(initialized)}, which would "
-            f"be random. Check that its config.json belongs to its weights. {_CURE}"
+            f"{spec.flag} {spec.name} has no weights of the right size for {some_of(initialized)}, which "
+            f"would be random. Check that its config.json belongs to its weights. {_CURE}"
         )
     if value_heads:
         warn(f"{spec.flag} {spec.name} also holds a value head, which is neither used nor exported.")

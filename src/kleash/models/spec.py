@@ -137,7 +137,7 @@ def _tokenizer(place: str, trust_remote_code: bool) -> Any:
 
 
 def _usable(tokenizer: Any, flag: str, trust_remote_code: bool) -> Any:
-    """A caller's processor gives its tokenizer, and mistral-common's tokenizer is read again from its files."""
+    """A caller's processor gives its tokenizer, and mistral-common's is read again from its files."""
     if isinstance(processor := tokenizer, ProcessorMixin):
         tokenizer = copy.deepcopy(processor.tokenizer)
         tokenizer.chat_template = tokenizer.chat_template or processor.chat_template

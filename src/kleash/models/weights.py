@@ -56,7 +56,7 @@ def read_weights(
         draft = _draft_keys(spec.config)
         left_out = [k for k in report["unexpected_keys"] if not (_CONSTANTS.search(k) or draft.search(k))]
         if dropped := [key for key in left_out if not is_spare(network, key)]:
-            refuse_misfit(spec, f"holds {some_of(dropped)}, for which {type(network).__name__} has no place")
+            _refuse_misfit(spec, f"holds {some_of(dropped)}, for which {type(network).__name__} has no place")
         if has_adapters(network):
             network = merge_adapters(network)
         for place in spec.adapters:
@@ -83,7 +83,12 @@ def draft_weights(spec: ModelSpec, network: Any) -> dict[str, Tensor]:
     return stored_tensors(spec.base, WEIGHTS[0], wanted) or {}
 
 
-def refuse_misfit(spec: ModelSpec, problem: str) -> None:
+def refuse_missing(spec: ModelSpec, missing: Collection[str]) -> None:
+    if missing:
+        _refuse_misfit(spec, f"has no weights of the right size for {some_of(missing)}")
+
+
+def _refuse_misfit(spec: ModelSpec, problem: str) -> None:
     """The stored weights are not those of the model that the config describes."""
     message = f"{spec.flag} {spec.name} {problem}."
     if spec.rules == Rules.FIRST:
