@@ -1,7 +1,6 @@
 """Write a trained model as a folder that plain transformers opens."""
 
 import copy
-import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -21,13 +19,13 @@ from kleash.forward.backbone import PaddedBackbone
 from kleash.forward.lm_head import LMHead
 from kleash.forward.self_check import relative_difference, self_check_sequences
 from kleash.models.adapters import has_adapters, include_start, merge_adapters, some_of
+from kleash.models.draft_layers import copy_draft_layers
 from kleash.models.language_model import LanguageModel
 from kleash.models.networks import sharing_weights
-from kleash.models.places import split_revision, stored_json
+from kleash.models.places import split_revision
 from kleash.models.quiet import quietly
 from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel
-from kleash.models.weights import draft_weights
 from kleash.runs.files import atomic
 from kleash.runs.folder import ADAPTER, MODEL
 from kleash.tokenization.sequences import Query
@@ -37,8 +35,6 @@ from kleash.world import rank0_only
 _ROUNDING, _MOST_DIFFERENCE = 2e-5, 1e-3
 # Of the difference that the adapters make, the share that an export may get wrong.
 _MOST_OF_THE_CHANGE = 0.1
-
-_INDEX, _DRAFT_FILE = "model.safetensors.index.json", "model-mtp.safetensors"
 
 
 @contextmanager
@@ -81,7 +77,7 @@ def export(
     with saving(out / MODEL) as folder:
         merged.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        _keep_draft_layers(folder, draft_weights(spec, merged) if merged.can_generate() else {})
+        copy_draft_layers(spec, merged, folder)
         for file in spec.processor_files:
             shutil.copyfile(file, folder / file.name)
         if fault := _find_fault(folder, type(merged), trainable, outputs):
@@ -96,16 +92,6 @@ def export(
                 trainable.adapted.save_pretrained(adapter, save_embedding_layers=False)
                 tokenizer.save_pretrained(adapter)
                 include_start(adapter, spec.base if has_adapters(spec.base) else spec.adapters, merged)
-
-
-def _keep_draft_layers(folder: Path, weights: dict[str, Tensor]) -> None:
-    """transformers neither reads nor saves them, but the config that a server reads says they are there."""
-    if not weights:
-        return
-    save_file(weights, folder / _DRAFT_FILE, metadata={"format": "pt"})
-    if (index := stored_json(str(folder), _INDEX)) is not None:
-        index["weight_map"] |= dict.fromkeys(weights, _DRAFT_FILE)
-        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 @torch.no_grad()

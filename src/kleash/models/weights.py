@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kleash.errors import InputError
 from kleash.models.adapters import Adapter, has_adapters, merge_adapters, some_of
+from kleash.models.draft_layers import draft_keys
 from kleash.models.networks import plain_copy
-from kleash.models.places import WEIGHTS, from_place, stored_tensors
+from kleash.models.places import from_place
 from kleash.models.quiet import not_logging
 from kleash.models.spec import ModelSpec, needs_own_code, opening
 from kleash.runs.folder import Rules
@@ -53,7 +54,7 @@ def read_weights(
                 **options,
             )
         initialized = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        draft = _draft_keys(spec.config)
+        draft = draft_keys(spec.config)
         left_out = [k for k in report["unexpected_keys"] if not (_CONSTANTS.search(k) or draft.search(k))]
         if dropped := [key for key in left_out if not is_spare(network, key)]:
             _refuse_misfit(spec, f"holds {some_of(dropped)}, for which {type(network).__name__} has no place")
@@ -65,22 +66,6 @@ def read_weights(
             initialized = {key for key in initialized if not any(f".{m}." in f".{key}" for m in saved_whole)}
             network = merge_adapters(adapted)
         return network, initialized
-
-
-def _draft_keys(config: Any) -> re.Pattern[str]:
-    """Matches the layers for multi-token prediction, which only a server's speculative decoding runs."""
-    config = config.get_text_config()
-    extra = range(getattr(config, "num_nextn_predict_layers", 0) or 0)
-    beyond = [rf"\blayers\.{config.num_hidden_layers + index}\." for index in extra]
-    return re.compile("|".join([r"(^|\.)mtp(_layers)?\.", *beyond]))
-
-
-def draft_weights(spec: ModelSpec, network: Any) -> dict[str, Tensor]:
-    """The stored layers for multi-token prediction, if the network has not read them."""
-    wanted = _draft_keys(spec.config)
-    if not isinstance(spec.base, str) or any(map(wanted.search, network.state_dict())):
-        return {}
-    return stored_tensors(spec.base, WEIGHTS[0], wanted) or {}
 
 
 def refuse_missing(spec: ModelSpec, missing: Collection[str]) -> None:
