@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import architectures
 import enumerable
 import tiny
 import torch
@@ -52,6 +53,19 @@ def lora_with_models_for_critic_and_reward(out, **settings):
     # No room to gather the policy: each token is a sharded pass, and replies end at different times.
     with patch.object(fsdp, "free_memory", lambda device: 0):
         ppo(out, policy=policy, reward=reward, lora_rank=2, critic="separate", max_kl=50, **settings)
+
+
+def lora_on_experts_and_added_tokens_beside_a_tower(out, **settings):
+    network, tokenizer = architectures.build("Qwen3-VL MoE", tiny.word_tokenizer())
+    tokenizer.add_tokens(["<keep>"])
+    network.resize_token_embeddings(len(tokenizer))
+    ppo(
+        out,
+        policy=(network, tokenizer),
+        reward=lambda completions: list(map(len, completions)),
+        lora_rank=2,
+        **settings,
+    )
 
 
 def one_group_for_two_processes(out, **settings):
