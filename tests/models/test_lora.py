@@ -57,6 +57,23 @@ def test_ppo_with_added_tokens_starts_at_the_reference_and_can_go_back(train, is
     assert_close({name: trainable.parameters[name] for name in before}, before)
 
 
+def test_adapters_with_trained_tokens_can_be_built_on(tmp_path):
+    base = tiny.save(with_new_tokens(), tmp_path / "base")
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " a"} for row in ROWS]
+    settings, text = {"lora_rank": 2, "lr": 1e-2}, torch.tensor([[1, 7, 8, 2]])
+    start = kleash.sft(base, ROWS, tmp_path / "start", **settings).out / "adapter"
+    for command, auto_class, options in [
+        (kleash.sft, transformers.AutoModelForCausalLM, {}),
+        (kleash.reward, transformers.AutoModelForSequenceClassification, {"num_labels": 1}),
+    ]:
+        result = command(start, pairs, tmp_path / command.__name__, **settings)
+        adapted = PeftModel.from_pretrained(
+            auto_class.from_pretrained(base, **options), result.out / "adapter"
+        )
+        expected = auto_class.from_pretrained(result.model)(text).logits
+        assert_close(adapted(text).logits, expected, atol=1e-4, rtol=0)
+
+
 def test_only_tokens_that_look_untrained_are_trained():
     network, tokenizer = tiny.language_model(tokenizer=tiny.text_tokenizer(), pad_token_id=0)
     data = [Prompt("<pad> <|start|> <|end|>")]

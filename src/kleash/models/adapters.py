@@ -27,6 +27,7 @@ from kleash.terminal import warn
 _START = "start"
 _PREFIX = "base_model.model."
 _DOWN, _UP, _ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+_OUTPUT_LAYER = re.compile(r"\b(lm_head|embed_out)\b")
 
 # Where the same text model sits in a multimodal class, in its older form, and on its own.
 _TEXT_STACKS = ("model.language_model", "model.text_model", "language_model.model", "model")
@@ -54,7 +55,22 @@ class Adapter:
         whole = (w for key, w in self.weights.items() if ".lora_" not in key and not key.endswith(_ROWS))
         return min((len(weight) for weight in whole if weight.ndim == 2), default=None)
 
-    def named_for(self, network: Any) -> "Adapter":
+    def fitted_to(self, network: Any) -> "Adapter":
+        named = self._named_for(network)
+        is_under_a_head = self.config.task_type == "CAUSAL_LM" and not network.can_generate()
+        return named._without_output_layer() if is_under_a_head else named
+
+    def _without_output_layer(self) -> "Adapter":
+        """A language model's adapter, for a reward model whose head takes the output layer's place."""
+        config = copy.deepcopy(self.config)
+        config.task_type = None
+        if isinstance(tokens := _trained_tokens(self), dict):
+            kept = {name: ids for name, ids in tokens.items() if not _OUTPUT_LAYER.search(name)}
+            config.trainable_token_indices = kept or None
+        weights = {key: weight for key, weight in self.weights.items() if not _OUTPUT_LAYER.search(key)}
+        return Adapter(self.place, config, weights)
+
+    def _named_for(self, network: Any) -> "Adapter":
         """With this network's names, if it was trained on another class around the same text model."""
         stacks = (s for s in _TEXT_STACKS if any(k.startswith(f"{_PREFIX}{s}.layers.") for k in self.weights))
         if (theirs := next(stacks, None)) is None or theirs == (own := text_stack(network)):
@@ -82,21 +98,17 @@ class Adapter:
         for option in ("target_parameters", "modules_to_save"):
             if names := getattr(config, option, None):
                 setattr(config, option, list(map(renamed, names)))
-        if isinstance(tokens := getattr(config, "trainable_token_indices", None), dict):
+        if isinstance(tokens := _trained_tokens(self), dict):
             config.trainable_token_indices = {renamed(name): ids for name, ids in tokens.items()}
         weights = {_PREFIX + renamed(key.removeprefix(_PREFIX)): w for key, w in self.weights.items()}
         return Adapter(self.place, config, weights)
 
     def attach(self, network: Any) -> Any:
         """Put it on the network, in place. Each stored weight must find its layer, and each layer its own."""
-        fitted = self.named_for(network)
+        fitted = self.fitted_to(network)
         config, weights = copy.deepcopy(fitted.config), dict(fitted.weights)
         if config.is_prompt_learning:
             raise InputError(f"{self.place} is a soft prompt, which cannot be merged. Give a LoRA adapter.")
-        if config.task_type == "CAUSAL_LM" and not network.can_generate():
-            # A language model's adapter under a reward model's head, which takes the output layer's place.
-            config.task_type = None
-            weights = {key: weight for key, weight in weights.items() if ".lm_head." not in key}
         config.base_model_name_or_path, config.inference_mode = None, True
         with SeededInit(0):  # The stored weights replace what is drawn.
             adapted = get_peft_model(network, config).eval()
@@ -183,7 +195,7 @@ def include_start(folder: Path, start: Sequence[str] | nn.Module, network: Any) 
     if not start:
         return
     config = PeftConfig.from_pretrained(str(folder))
-    adapters = [Adapter.read(place).named_for(network) for place in (*start, str(folder))]
+    adapters = [Adapter.read(place).fitted_to(network) for place in (*start, str(folder))]
     if all(_joins(adapter, adapters[-1], network) for adapter in adapters):
         # Whatever is stored whole, such as a head or a token's row, replaces its earlier value.
         weights = {key: weight for adapter in adapters for key, weight in adapter.weights.items()}
