@@ -145,7 +145,11 @@ def build(name, tokenizer=None, **settings):
         auto_class = transformers.AutoModelForSeq2SeqLM
     options.pop("model_type", None)
     torch.manual_seed(0)
-    return auto_class.from_config(type(default)(**options)).eval(), tokenizer
+    network = auto_class.from_config(type(default)(**options)).eval()
+    for weight in network.parameters():
+        if not weight.any():  # A gate that starts closed would hide the layers behind it.
+            weight.data.normal_(std=0.1)
+    return network, tokenizer
 
 
 def save(name, folder, tokenizer=None, **settings):

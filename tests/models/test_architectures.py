@@ -97,7 +97,8 @@ def test_ppo_under_lora(name, train, tmp_path):
 @pytest.mark.parametrize(("lora_rank", "dtype"), [(0, "float32"), (2, "bfloat16")])
 def test_sft(name, lora_rank, dtype, tmp_path):
     base = architectures.save(name, tmp_path / "base")
-    opened(base).to(getattr(torch, dtype)).save_pretrained(base)
+    if dtype == "bfloat16":
+        opened(base).bfloat16().save_pretrained(base)
     settings = {"lora_rank": lora_rank, "dtype": dtype, "gradient_checkpointing": True, "lr": 1e-2}
     assert_stands_in_for(base, kleash.sft(base, PAIRS, tmp_path / "run", epochs=2, **settings))
 

@@ -1,7 +1,9 @@
 """Tokenizers, configs and data that are less tidy than most."""
 
 import copy
+import json
 import math
+from pathlib import Path
 from types import MethodType
 
 import pytest
@@ -10,11 +12,12 @@ import torch
 from accelerate.utils import convert_outputs_to_fp32
 from outputs import column, metrics, rows, weights
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, ProcessorMixin
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, ProcessorMixin
 
 import kleash
 from kleash import InputError, KleashError
 from kleash.models.spec import find_model
+from kleash.runs.folder import Rules
 
 PAIRS = [{"prompt": prompt, "chosen": " a b", "rejected": " c"} for prompt in tiny.prompts()]
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -178,11 +181,24 @@ def test_a_processor_gives_its_tokenizer_and_template():
     assert processor.tokenizer.chat_template is None
 
 
-def test_mistral_commons_tokenizer_is_not_chosen(tmp_path, monkeypatch):
-    def as_if_installed(_, mistral_format, **__):
-        return mistral_format is not False, None
+def test_a_template_that_only_the_processor_has(tmp_path):
+    tiny.save(tiny.language_model(tokenizer=tiny.text_tokenizer()), tmp_path)
+    stored = json.dumps({"chat_template": tiny.CHAT_TEMPLATE})
+    (tmp_path / "chat_template.json").write_text(stored, encoding="utf-8")
+    for rules, template in ((Rules.CURRENT, tiny.CHAT_TEMPLATE), (Rules.FIRST, None)):
+        assert find_model(tmp_path, "--policy", False, rules=rules).tokenizer.chat_template == template
 
-    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.resolve_mistral_format", as_if_installed)
-    tiny.save(tiny.language_model("mistral", tiny.text_tokenizer(tiny.CHAT_TEMPLATE)), tmp_path)
-    spec = find_model(tmp_path, "--policy", trust_remote_code=False)
-    assert spec.tokenizer.chat_template == tiny.CHAT_TEMPLATE
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_mistrals_own_tokenizer_format(tmp_path, is_loaded):
+    data = Path(pytest.importorskip("mistral_common").__file__).parent / "data"
+    tekken = json.loads((data / "tekken_240911.json").read_bytes())
+    tekken["config"]["default_vocab_size"], tekken["vocab"] = 1400, tekken["vocab"][:400]
+    network, _ = tiny.language_model("mistral", vocab_size=1400, eos_token_id=2)
+    base = tmp_path / "base"
+    network.save_pretrained(base)
+    (base / "tekken.json").write_text(json.dumps(tekken), encoding="utf-8")
+    theirs, chat = AutoTokenizer.from_pretrained(base), [{"role": "user", "content": "Hello"}]
+    result = kleash.sft((network, theirs) if is_loaded else base, PAIRS[:4], tmp_path / "run")
+    exported = AutoTokenizer.from_pretrained(result.model)
+    assert exported.apply_chat_template(chat)["input_ids"] == theirs.apply_chat_template(chat)["input_ids"]

@@ -4,13 +4,14 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, ProcessorMixin
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError, brief
@@ -94,7 +95,7 @@ def find_model(
         model, tokenizer = model
     tokenizer = _usable(tokenizer, flag, trust_remote_code)
     if isinstance(model, nn.Module):
-        return replace(_from_object(model, flag, trust_remote_code, tokenizer), rules=rules)
+        return _from_object(model, flag, trust_remote_code, tokenizer, rules)
     if not isinstance(model, str | os.PathLike):
         raise InputError(
             f"{flag} is of type {type(model).__name__}. Give a name, a folder or a loaded model."
@@ -109,7 +110,7 @@ def find_model(
         config = from_place(AutoConfig, chain[0], trust_remote_code=trust_remote_code)
         if tokenizer is None:
             own = [place for place in chain[1:] if stored_file(place, "tokenizer_config.json")]
-            tokenizer = _tokenizer((own or chain[:1])[-1], trust_remote_code)
+            tokenizer = _tokenizer((own or chain[:1])[-1], trust_remote_code, rules)
         files = _processor_files(config, chain)
     return ModelSpec(
         name, flag, config, tokenizer, chain[0], tuple(chain[1:]), trust_remote_code, rules, files
@@ -125,14 +126,22 @@ def _base_of_adapter(place: str) -> str | None:
     return f"{base}@{revision}" if revision and "@" not in base and not Path(base).is_dir() else base
 
 
-def _tokenizer(place: str, trust_remote_code: bool) -> Any:
+def _tokenizer(place: str, trust_remote_code: bool, rules: Rules = Rules.CURRENT) -> Any:
     # mistral-common's tokenizer, which transformers prefers if it is installed, has no chat template to read.
     tokenizer = from_place(AutoTokenizer, place, trust_remote_code=trust_remote_code, mistral_format=False)
     # Given no tokenizer files, transformers makes up one that has only special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{place} has no tokenizer. Save one there with tokenizer.save_pretrained.")
-    if not tokenizer.chat_template and (stored := stored_json(place, _PROCESSOR_TEMPLATE)):
+    if tokenizer.chat_template or rules == Rules.FIRST:
+        return tokenizer
+    if stored := stored_json(place, _PROCESSOR_TEMPLATE):
         tokenizer.chat_template = stored["chat_template"]
+    elif tekken := stored_file(place, "tekken.json"):
+        # Mistral's own format implies a template and special tokens, which only the conversion fills in.
+        converted = convert_tekken_tokenizer(str(tekken))
+        if not stored_file(place, "tokenizer_config.json"):
+            return converted
+        tokenizer.chat_template = converted.chat_template
     return tokenizer
 
 
@@ -156,7 +165,7 @@ def _processor_files(config: Any, places: Sequence[str]) -> tuple[Path, ...]:
     return tuple(found.values())
 
 
-def _from_object(wrapped: Any, flag: str, trust_remote_code: bool, tokenizer: Any) -> ModelSpec:
+def _from_object(wrapped: Any, flag: str, trust_remote_code: bool, tokenizer: Any, rules: Rules) -> ModelSpec:
     model = unwrapped(wrapped, flag)
     if not hasattr(model, "config"):
         raise InputError(f"{flag} is a {type(model).__name__}, not a transformers model.")
@@ -166,22 +175,12 @@ def _from_object(wrapped: Any, flag: str, trust_remote_code: bool, tokenizer: An
         if not origin:
             raise InputError(f"{flag} is a loaded model with no tokenizer. Give it as (model, tokenizer).")
         with opening(flag, name):
-            tokenizer = _tokenizer(origin, trust_remote_code)
+            tokenizer = _tokenizer(origin, trust_remote_code, rules)
     files: tuple[Path, ...] = ()
     with suppress(OSError, ValueError):  # The folder that it was loaded from may be gone.
         files = _processor_files(model.config, [origin] if origin else [])
     head = {k.rpartition(".")[2]: w for k, w in wrapped.named_parameters() if "v_head.summary." in k}
-    return ModelSpec(
-        name,
-        flag,
-        model.config,
-        tokenizer,
-        model,
-        (),
-        trust_remote_code,
-        processor_files=files,
-        value_head=head,
-    )
+    return ModelSpec(name, flag, model.config, tokenizer, model, (), trust_remote_code, rules, files, head)
 
 
 def context_length(config: Any) -> int:
