@@ -1,5 +1,6 @@
 """Files as people save them, damaged files, limits, and sources that are not files."""
 
+import csv
 import gzip
 import itertools
 import json
@@ -8,13 +9,17 @@ import zipfile
 
 import openpyxl
 import pyarrow
+import pyarrow.parquet
 import pytest
 
+from kleash.data import limits
+from kleash.data.layouts import nested
 from kleash.data.reader import read_comparisons, read_prompts, read_replies
-from kleash.data.sources import binary, json_files, text
+from kleash.data.sources import binary, delimited, json_files, tables, text
 from kleash.data.stream import open_rows
 from kleash.errors import InputError
 from kleash.settings.base import validated
+from kleash.settings.flags import read_toml
 from kleash.settings.reading import Comparisons, Reading
 
 PLAIN = Reading()
@@ -102,23 +107,45 @@ def test_chats_in_cells_as_json_or_as_pandas_writes_them(save):
     ("words", "encoding"),
     [
         ("Привет, как дела", "cp1251"),
-        ("こんにちは世界", "shift_jis"),
+        ("こんにちは世界", "cp932"),
         ("zażółć gęślą", "cp1250"),
-        ("it’s café", "mac_roman"),
+        ("Proč je nebe modré?", "cp1250"),
+        ("Grüße, it’s déjà 5 €", "cp1252"),
+        ("Perché il cielo è blu?", "cp1252"),
+        ("Gökyüzü neden mavi? Açıklar mısın?", "cp1254"),
     ],
 )
-def test_an_old_encoding_is_asked_for_and_not_guessed(save, words, encoding):
-    path = save("p.txt", f"plain\n{words}\n".encode(encoding))
-    with pytest.raises(InputError, match=r"line 2: .*--encoding"):
-        texts(path)
-    assert texts(path, encoding=encoding) == ["plain", words]
-    assert texts(save("unicode.txt", words), encoding=encoding) == [words]
+def test_a_legacy_encoding_is_detected_and_named(save, words, encoding):
+    read = read_prompts(save("p.txt", f"plain\n{words}\n".encode(encoding)), PLAIN)
+    assert [prompt.text for prompt in read.records] == ["plain", words]
+    assert f'read as {encoding}, as in "{words[:3]}' in read.summary()
 
 
-def test_western_text_is_read_with_a_note(save):
-    read = read_prompts(save("p.txt", "Grüße, it’s déjà 5 €".encode("cp1252")), PLAIN)
-    assert read.records[0].content == "Grüße, it’s déjà 5 €"
-    assert "read as cp1252" in read.summary()
+def test_a_named_encoding_applies_only_to_files_that_are_not_unicode(save):
+    for saved_as in ("mac_roman", "utf-8", "utf-16"):
+        assert texts(save("p.txt", "it’s café".encode(saved_as)), encoding="mac_roman") == ["it’s café"]
+
+
+@pytest.mark.parametrize(
+    ("words", "count", "encoding"),
+    [
+        ("Is this naïve?", 1, "cp1252"),
+        ("a café", 1, "cp1252"),
+        ("10 µm × 3", 1, "cp1252"),
+        ("a café", 1, "utf-8"),
+        ("Proč je nebe modré?", 1, "cp1250"),
+        ("Почему небо голубое?", 50, "cp1251"),
+    ],
+)
+@pytest.mark.parametrize("name", ["p.txt", "p.json"])
+def test_accents_far_into_a_large_file_are_read(save, words, count, encoding, name):
+    rows = ["Tell me what the weather will be like in the morning." * 20] * 1200 + [words] * count
+    saved = "\n".join(rows) if name == "p.txt" else json.dumps(rows, ensure_ascii=False)
+    assert texts(save(name, saved.encode(encoding)))[-count - 1 :] == rows[-count - 1 :]
+
+
+def test_control_characters_do_not_make_text_binary(save):
+    assert texts(save("p.txt", "a \x1b[1mb\x1b[0m\n")) == ["a \x1b[1mb\x1b[0m"]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +213,37 @@ def test_a_row_past_the_size_limit_is_refused(save, monkeypatch, name, shape):
     assert texts(save(name, shape % ("a" * 400_000))) == ["a" * 400_000]
     with pytest.raises(InputError, match="at most 500,000 characters"):
         texts(save(name, shape % ("a" * 600_000)))
+
+
+@pytest.mark.parametrize("name", ["p.csv", "p.tsv", "p.jsonl", "p.json", "p.xlsx", "p.parquet", "in memory"])
+@pytest.mark.parametrize(
+    ("limit", "row", "message"),
+    [
+        ("MAX_COLUMNS", {f"c{number}": "a" for number in range(60)}, "more than 50 (columns|cells)"),
+        ("MAX_ROW_CHARACTERS", {"x": "a\n" * 15, "y": "b\n" * 15}, "at most 50 characters"),
+    ],
+    ids=["columns", "characters"],
+)
+def test_a_limit_holds_in_every_format(tmp_path, monkeypatch, name, limit, row, message):
+    for module in (limits, delimited, tables, nested):
+        monkeypatch.setattr(module, limit, 50, raising=False)
+    row, path = {"prompt": "p", **row}, tmp_path / name
+    if path.suffix in (".csv", ".tsv"):
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file, delimiter="," if name == "p.csv" else "\t").writerows([row, row.values()])
+    elif name == "p.xlsx":
+        workbook(path, data=[list(row), list(row.values())])
+    elif name == "p.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
+    else:
+        path.write_text(json.dumps(row if name == "p.jsonl" else [row]), encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        texts([row] if name == "in memory" else path)
+
+
+def test_the_header_search_stops_at_the_limit_on_columns(save):
+    file = text.open_text(save("p.csv", "a," * 100_000), None)
+    assert len(delimited.header_under(file, ",", {}).cells) == limits.MAX_COLUMNS + 1
 
 
 def test_a_list_past_its_limit_is_refused():
@@ -270,3 +328,68 @@ def test_hugging_face_datasets(tmp_path, monkeypatch):
         texts("someone/prompts#dev")
     with pytest.raises(InputError, match=r"is not a file\. If it is a dataset on the hub"):
         texts("someone/else")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A dataset with two configurations and two revisions. Each row says where it came from."""
+    datasets = pytest.importorskip("datasets")
+
+    def load_dataset(name, config=None, revision="main"):
+        if name != "someone/sums" or config not in ("easy", "hard") or revision not in ("main", "refs/pr/2"):
+            raise ValueError("Config name is missing.\nPlease pick one among: ['easy', 'hard']")
+        rows = {split: {"prompt": [f"{revision} {config} {split}"]} for split in ("train", "test")}
+        return datasets.DatasetDict({split: datasets.Dataset.from_dict(rows[split]) for split in rows})
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+
+
+def test_a_hub_dataset_takes_a_revision_a_configuration_and_a_split(hub):
+    assert texts("someone/sums#hard") == ["main hard train"]
+    assert texts("someone/sums#easy#test") == ["main easy test"]
+    for name in ("someone/sums@refs/pr/2#easy", "someone/sums#easy@refs/pr/2"):
+        assert texts(name) == ["refs/pr/2 easy train"]
+    with pytest.raises(InputError, match=r"'easy', 'hard'.*#CONFIG"):
+        texts("someone/sums")
+
+
+def test_a_copy_of_a_hub_dataset_has_its_configurations(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "sums").mkdir()
+    card = "---\nconfigs:\n"
+    for name in ("easy", "hard"):
+        (folder / f"{name}.jsonl").write_text(json.dumps({"prompt": name}), encoding="utf-8")
+        card += f"- config_name: {name}\n  data_files: {name}.jsonl\n"
+    (folder / "README.md").write_text(card + "---\n", encoding="utf-8")
+    assert texts(f"{folder}#hard") == ["hard"]
+
+
+@pytest.mark.parametrize("high", ["1,250.5", "1.250,5", "1 250,5", "1\u202f250", "1'250.5"])
+def test_scores_with_their_thousands_marked(save, high):
+    path = save("s.csv", f"prompt;response;score\np;y;1249\np;x;{high}\np;z;1251\n")
+    assert [pair.chosen + pair.rejected for pair in read_comparisons(path, PLAIN).records] == [
+        "zx",
+        "zy",
+        "xy",
+    ]
+
+
+def test_a_score_that_is_missing_is_told_from_one_that_is_no_number(save):
+    path = save("s.csv", "prompt,response,score\np,x,2\np,y,n/a\np,z,#DIV/0!\n")
+    with pytest.raises(InputError, match=r"1 \(no score\), 1 \(the score is not a number\)"):
+        read_comparisons(path, PLAIN)
+
+
+def test_a_label_file_survives_pandas_and_an_editor():
+    labels = [{"by": "Ann", "kind": "Person", "answer": "B "}]
+    row = {"format": 1.0, "pair_id": "p1", "prompt": "p", "reply_a": "x", "reply_b": "y", "labels": labels}
+    assert [pair.chosen for pair in read_comparisons([row], PLAIN).records] == ["y"]
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"), [("lr =\xa01", r"\\xa0"), ("out = “a”", r"\\u201c"), ("a = [", r"\[")]
+)
+def test_a_bad_line_of_toml_is_shown_with_what_is_hard_to_see(save, line, shown):
+    with pytest.raises(InputError, match=f"Fix the line '.*{shown}"):
+        read_toml(save("c.toml", f"seed = 1\n{line}\n"), "--config")

@@ -169,6 +169,18 @@ def test_a_prompt_under_an_unknown_name_is_not_lost():
     )
 
 
+def test_pairs_with_no_prompt_are_counted():
+    assert (
+        "1 of the pairs have no prompt"
+        in read_comparisons([{"chosen": "x", "rejected": "y"}], PLAIN).summary()
+    )
+
+
+def test_an_unreadable_conversation_is_not_called_a_prompt():
+    with pytest.raises(InputError, match=r'row 1: .*the role "helper"'):
+        read_replies([[user("p"), {"role": "helper", "content": "x"}]], PLAIN)
+
+
 def test_unfit_pairs_are_counted_and_can_still_be_scored():
     rows = [{"prompt": "p", "chosen": a, "rejected": b} for a, b in [("x", "y"), ("x", "x"), ("x", " ")]]
     rows.append(
@@ -348,12 +360,12 @@ def test_columns_outrank_known_names():
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({}, r'columns "q", "good", "bad", which fit no known layout.*--columns'),
+        ({}, r'columns "q", "fine", "poor", which fit no known layout.*--columns'),
         ({"promt": "q"}, "Did you mean prompt"),
         ({"prompt": "question"}, 'no column "question"'),
-        ({"prompt": "q", "chosen": "good"}, "with these --columns fit no known layout"),
+        ({"prompt": "q", "chosen": "fine"}, "with these --columns fit no known layout"),
     ],
 )
 def test_columns_that_do_not_fit_are_explained(columns, message):
     with pytest.raises(InputError, match=message):
-        pairs({"q": "p", "good": "x", "bad": "y"}, columns=columns)
+        pairs({"q": "p", "fine": "x", "poor": "y"}, columns=columns)

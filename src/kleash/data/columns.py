@@ -9,6 +9,17 @@ from typing import Any
 from kleash.errors import InputError, suggest
 from kleash.terminal import excerpt
 
+# The columns of a table with one message in each row, and the names that each goes by.
+MESSAGE_ROLES = {
+    "role": ("role", "from", "speaker", "sender", "author"),
+    "content": ("content", "text", "value", "message", "utterance"),
+    "conversation_id": (
+        *("conversationid", "convid", "dialogueid", "dialogid", "chatid", "threadid", "sessionid"),
+        *("conversation", "thread", "session"),
+    ),
+    "message_id": ("messageid", "id"),
+    "parent_id": ("parentid", "parentmessageid", "parent"),
+}
 # The names that each role goes by, the most telling first, as `plain` spells them.
 _NAMES = {
     "prompt": "prompt instruction question query problem input prompttext userprompt usermessage userinput "
@@ -19,11 +30,14 @@ _NAMES = {
     "tools": "tools functions",
     "messages": "messages conversations conversation chat dialog dialogue",
     "completion": "completion response output reply answer assistant generation solution target",
+    "reasoning": "reasoningcontent thinking",
     "liked": "ktotag liked thumbsup thumbs label",
     "chosen": "chosen preferredoutput responsej chosenresponse responsechosen textchosen chosentext "
-    "chosenreply chosenanswer preferredresponse accepted preferred",
+    "chosenreply chosenanswer preferredresponse accepted preferred "
+    "chosenmessages chosenconversation chosencompletion chosenoutput",
     "rejected": "rejected nonpreferredoutput responsek rejectedresponse responserejected textrejected "
-    "rejectedtext rejectedreply rejectedanswer nonpreferredresponse nonpreferred dispreferred",
+    "rejectedtext rejectedreply rejectedanswer nonpreferredresponse nonpreferred dispreferred "
+    "rejectedmessages rejectedconversation rejectedcompletion rejectedoutput",
     "reply_a": "left first",
     "reply_b": "right second",
     "winner": "winner preference preferred betterresponseid better best choice vote selected verdict "
@@ -37,6 +51,7 @@ _NAMES = {
     "scores": "scores ratings rewards score rating reward",
     "ranks": "ranks rank",
     "order": "order",
+    **dict.fromkeys(MESSAGE_ROLES, ""),
 }
 ROLES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 
@@ -64,6 +79,12 @@ def plain(name: Any) -> str:
     return re.sub(r"[\W_]+", "", folded) or folded.strip()
 
 
+@functools.lru_cache(maxsize=256)
+def split_path(path: str) -> tuple[str, ...]:
+    """The steps of a nested column path: `summaries.0.text`, or `summaries[0].text`."""
+    return tuple(filter(None, re.split(r"[.\[\]]", path)))
+
+
 def series(names: Iterable[str], kind: str) -> dict[str, str]:
     """Columns that differ only in a letter or number, such as reply_a and reply_b, by that letter."""
     groups: dict[str, dict[str, str]] = {}
@@ -80,7 +101,9 @@ def series(names: Iterable[str], kind: str) -> dict[str, str]:
 def count_known(cells: Iterable[Any], mapping: Mapping[str, Any]) -> int:
     """How many of a row's cells are names of columns that mean something, if they could be a header."""
     names = {plain(cell) for cell in cells if isinstance(cell, str) and 0 < len(cell) < 200}
-    mapped = names & {plain(name) for name in mapping.values()}
+    mapped = names & {plain(name) for path in mapping.values() for name in (path, *split_path(str(path))[:1])}
+    if all(names.intersection(MESSAGE_ROLES[role]) for role in ("role", "content")):
+        mapped |= names.intersection((*MESSAGE_ROLES["role"], *MESSAGE_ROLES["content"]))
     sides = set(series(names, "reply").values())
     # "A" and "B" are values more often than they are names.
     leads = (
@@ -97,16 +120,16 @@ def listed(names: Iterable[Any]) -> str:
 
 
 class Columns:
-    """The columns of one file, with the user's word on what they hold."""
+    """The columns of one file, and the roles that `--columns` maps to them."""
 
     def __init__(self, source: str, rows: Iterable[Mapping[Any, Any]], mapping: Mapping[str, Any]) -> None:
         self.source = source
         self.spelling: dict[str, str] = {}
-        self._doubled: set[str] = set()
+        self._repeated: set[str] = set()
         for keys in dict.fromkeys(tuple(row) for row in rows):
             seen: set[str] = set()
             for key in keys:
-                (self._doubled if plain(key) in seen else seen).add(plain(key))
+                (self._repeated if plain(key) in seen else seen).add(plain(key))
                 self.spelling.setdefault(plain(key), str(key))
         # An empty name says that no column has the role.
         self.mapped = {role: plain(name) if name not in ("", None) else "" for role, name in mapping.items()}
@@ -119,7 +142,8 @@ class Columns:
             if name and name not in self.spelling:
                 raise InputError(
                     f'{source} has no column "{mapping[role]}", which --columns names. '
-                    f"Its columns are {listed(self.spelling.values())}."
+                    f"Its columns are {listed(self.spelling.values())}. For a value inside one, write a path "
+                    "such as info.post or answers.0.text."
                 )
 
     def find(self, role: str, taken: Iterable[str | None] = ()) -> str | None:
@@ -130,7 +154,7 @@ class Columns:
         return next((name for name in ROLES[role] if name in self.spelling and name not in others), None)
 
     def check_single(self, names: Iterable[str]) -> None:
-        for name in self._doubled.intersection(names):
+        for name in self._repeated.intersection(names):
             raise InputError(
                 f'{self.source} has more than one column named "{self.spelling[name]}". Rename all but one.'
             )

@@ -6,10 +6,20 @@ from typing import Any, get_args
 
 from kleash.data.columns import plain
 from kleash.data.labels import Answer, Kind, Label, Pair
-from kleash.data.layouts.cells import Cells, Layout, Parsed, as_list, as_text, decoded, is_blank, shown
+from kleash.data.layouts.cells import (
+    Cells,
+    Layout,
+    Parsed,
+    as_list,
+    as_number,
+    as_text,
+    decoded,
+    is_blank,
+    shown,
+)
 from kleash.data.layouts.chats import as_chat, as_completion, as_tools
 from kleash.data.layouts.pairs import UNLABELLED, unfit
-from kleash.data.layouts.sample import Sample
+from kleash.data.layouts.preview import Preview
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Comparison, Prompt
 from kleash.errors import InputError
@@ -27,7 +37,8 @@ _TAKEN = set(map(plain, _OWN))
 
 
 def is_pair_row(row: Any) -> bool:
-    return isinstance(row, Mapping) and all(key in row for key in _MARKS) and type(row["format"]) is int
+    # pandas may write the format as 1.0, and a table holds it as text.
+    return isinstance(row, Mapping) and all(key in row for key in _MARKS) and bool(as_number(row["format"]))
 
 
 def label_rows(labels: tuple[Label, ...]) -> list[dict[str, Any]]:
@@ -57,11 +68,14 @@ def pair_row(pair: Pair) -> dict[str, Any]:
 
 def _content(value: Any, column: str) -> str | Chat:
     # A reply that spells out a list of messages is still text.
-    return as_text(value, column) if isinstance(value, str) else as_chat(value, column)
+    return as_text(value, column) if isinstance(value, str | None) else as_chat(value, column)
 
 
 def _label(value: Any) -> Label:
     found = dict(value) if isinstance(value, Mapping) else {}
+    found |= {
+        key: found[key].strip().lower() for key in ("kind", "answer") if isinstance(found.get(key), str)
+    }
     by, kind, answer, probability = map(found.get, ("by", "kind", "answer", "probability"))
     is_soft = isinstance(probability, int | float) and 0 <= probability <= 1
     if (
@@ -86,7 +100,7 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 def read_pair(row: Any, place: str) -> Pair:
     if not is_pair_row(row):
         raise BadRow("missing column", 'it lacks the "format", "pair_id" and "labels" of a label file')
-    if row["format"] > FORMAT:
+    if (as_number(row["format"]) or 0) > FORMAT:
         raise InputError(
             f"{place} has format {row['format']}; this kleash reads up to {FORMAT}. Upgrade kleash."
         )
@@ -117,17 +131,17 @@ def _parse(cells: Cells) -> Parsed:
     return Parsed((Comparison(pair.prompt, pair.reply_a, pair.reply_b, 0.5),), reason)
 
 
-def prompts_of_label_file(sample: Sample) -> Layout | None:
+def prompts_of_label_file(preview: Preview) -> Layout | None:
     """Ids, replies and labels are the file's own. As columns they would follow a prompt into other files."""
 
     def parse(cells: Cells) -> Parsed:
         return Parsed((read_pair(cells.row, cells.place).prompt,))
 
-    layout = label_file(sample)
-    return layout and replace(layout, kind="prompts", words="the prompts of a label file", parse=parse)
+    layout = label_file(preview)
+    return layout and replace(layout, kind="prompts", description="the prompts of a label file", parse=parse)
 
 
-def label_file(sample: Sample) -> Layout | None:
-    if not any(map(is_pair_row, sample.rows)):
+def label_file(preview: Preview) -> Layout | None:
+    if not any(map(is_pair_row, preview.rows)):
         return None
     return Layout("pairs", LAYOUT, {name: name for name in (*_TEXTS, "labels")}, _parse)

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from kleash.data.limits import HEADER_ROWS, MAX_COLUMNS, MAX_ROW_CHARACTERS
-from kleash.data.sources.source import Source
-from kleash.data.sources.tables import Header, find_header, table_rows
+from kleash.data.sources.row_source import RowSource
+from kleash.data.sources.tables import Header, check_columns, find_header, table_rows
 from kleash.data.sources.text import TextFile
 from kleash.errors import InputError
 
@@ -16,13 +16,12 @@ _FORMATS = {",": "CSV", "\t": "TSV", ";": "CSV with semicolons", "|": "CSV with 
 _NO_SEPARATOR = "\x1f"
 
 
-def open_delimited(file: TextFile, mapping: Mapping[str, Any]) -> Source:
+def open_delimited(file: TextFile, mapping: Mapping[str, Any]) -> RowSource:
     """The separator is the one that gives the best header."""
     headers = {separator: header_under(file, separator, mapping) for separator in _FORMATS}
     separator = max(headers, key=lambda one: _fit(headers[one]))
     header, format = headers[separator], _FORMATS[separator]
-    if len(header.cells) > MAX_COLUMNS:
-        raise InputError(f"{file.path} has more than {MAX_COLUMNS:,} columns. Keep those that you need.")
+    check_columns(file.path, len(header.cells))
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
     if spaced:
@@ -32,7 +31,7 @@ def open_delimited(file: TextFile, mapping: Mapping[str, Any]) -> Source:
         options["delimiter"] = _NO_SEPARATOR
     elif separator == "\t" and _quotes_are_text(file, header):
         options["quoting"] = csv.QUOTE_NONE
-    return Source(format, lambda: table_rows(_grid(file, header, options), header), notes=header.notes)
+    return RowSource(format, lambda: table_rows(_grid(file, header, options), header), notes=header.notes)
 
 
 def _fit(header: Header) -> tuple[int, int, int]:
@@ -58,7 +57,9 @@ def _top(file: TextFile, **options: Any) -> list[list[str]]:
     # A wrong separator may fail at any row. The right one's failure is reported when the rows are read.
     with suppress(csv.Error):
         for cells in islice(_reader(file, **options), HEADER_ROWS):
-            top.append(cells)
+            top.append(cells[: MAX_COLUMNS + 1])
+            if len(cells) > MAX_COLUMNS:  # The cells that are kept show that it is over the limit.
+                break
     return top
 
 
@@ -83,6 +84,11 @@ def _grid(file: TextFile, header: Header, options: dict[str, Any]) -> Iterator[l
         except StopIteration:
             return
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(
+                    f"{file.path}, row {number}: one row may hold at most {MAX_ROW_CHARACTERS:,} characters. "
+                    "Check that its quotes are closed."
+                ) from None
             if number > header.index:
                 raise InputError(
                     f"{file.path}, row {number}: a quoted cell is not closed properly ({error}). Put the "

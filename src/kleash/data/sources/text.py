@@ -6,27 +6,27 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
+import chardet
+
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.limits import MAX_ROW_CHARACTERS
 from kleash.errors import InputError, brief
+from kleash.terminal import printable
 
-_CHUNK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What Western European text does not hold: other characters, runs of accents, a capital inside a word.
-_NOT_WESTERN = re.compile(
-    "[^\x00-\x7fÀ-ÏÑ-ÖØ-Üß-ïñ-öø-üÿœŒ€£¥¢‘’“”„–—…•«»¡¿°ºª§©®™·×÷±µ²½¼´\xa0\xad]"
-    "|[À-ÖØ-öø-ÿ]{3}|[a-z][À-ÖØ-Þ]|[À-ÖØ-öø-ÿ][¡¿°§©®·×÷±µ²½¼¢£¥]|[¡¿°§©®·×÷±µ²½¼¢£¥][À-ÖØ-öø-ÿ]{2}"
-    "|[A-Za-z][„•¿¡±][A-Za-z]"
-)
+_CHUNK_BYTES = 1 << 16
+_START_BYTES = 1024
+_EVIDENCE_BYTES = 1 << 18
+_LONG_ASCII_RUN = re.compile(rb"([\0-\x7f]{24})[\0-\x7f]+([\0-\x7f]{24})")
+# A few accents fit many code pages, and to chardet the Italian "è" is the commonest word of Russian. So the
+# common Latin code pages get more weight. Text in another script outscores them many times over.
+_PRIORS = {"cp1252": 6, "cp1250": 4, "cp1254": 4}
+# Below this, as for one word or a few symbols, no language fits, and the commonest code page is taken.
+_LEAST_SCORE = 0.05
 
 
 @contextmanager
@@ -58,11 +58,22 @@ class TextFile:
         with open_bytes(self.path) as file, io.TextIOWrapper(file, encoding=encoding) as text:
             try:
                 yield text
-            except UnicodeError as error:
+            except UnicodeError:
                 raise InputError(
-                    f"{self.path} is not {self.encoding} text throughout ({brief(error)}). "
-                    "Save it as UTF-8, or name its encoding with --encoding."
+                    f"{self._undecodable_place()}: a byte is not {self.encoding}. The file is cut short, "
+                    "mixes encodings or has another one. Retype that line, save the file as UTF-8, or name "
+                    "its encoding with --encoding."
                 ) from None
+
+    def _undecodable_place(self) -> str:
+        with open_bytes(self.path) as file, suppress(UnicodeError):
+            text, line = io.TextIOWrapper(file, self.encoding, errors="surrogateescape"), 1
+            while chunk := text.read(_CHUNK_BYTES):
+                if escaped := re.search("[\udc80-\udcff]", chunk):
+                    line += chunk.count("\n", 0, escaped.start())
+                    return f"{self.path}, line {line}"
+                line += chunk.count("\n")
+        return str(self.path)
 
     def lines(self) -> Iterator[str]:
         with self.open() as text:
@@ -81,64 +92,64 @@ def too_long(path: Path, line: int) -> InputError:
 
 
 def open_text(path: Path, encoding: str | None) -> TextFile:
-    """Find the encoding. Unicode shows itself, so `encoding` is only for files that are not Unicode."""
-    with open_bytes(path) as file:
-        start = file.read(4096)
-    for mark, marked in _MARKS.items():
-        if start.startswith(mark):
-            return TextFile(path, marked)
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if even + odd > len(start) / 16:
-        if encoding is None and min(even, odd) > max(even, odd) / 8:
+    """Detect the encoding. `encoding` applies only to files that are not Unicode."""
+    start, evidence = _evidence(path)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or start.count(0) > len(start) / 16:
+        name = _detect(start)
+        if name.startswith(("utf-16", "utf-32")):
+            return TextFile(path, name, (f"read as {name}",))
+        if encoding is None:
             raise InputError(f"{path} is not text. Give JSONL, JSON, CSV, TSV, txt, xlsx or Parquet.")
-        return TextFile(path, encoding or ("utf-16-be" if even > odd else "utf-16-le"))
-    stray = _first_stray_byte(path)
-    if stray is None:
+        return TextFile(path, encoding)
+    # Damaged UTF-8 would pass for a legacy encoding. Read as UTF-8, it stops at the damaged line.
+    valid, invalid = _count_utf8(evidence)
+    if not invalid or (valid >= invalid and encoding is None):
         return TextFile(path, "utf-8")
-    return TextFile(path, encoding) if encoding else _legacy(path, *stray)
+    if encoding is not None:
+        return TextFile(path, encoding)
+    name = "cp1252" if first_rules_apply() else _detect(evidence)
+    example = re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", evidence.decode(name, "replace"))
+    shown = f', as in "{printable(example[0])}"' if example else ""
+    return TextFile(path, name, (f"not UTF-8, so read as {name}{shown} (--encoding names another)",))
 
 
-def _first_stray_byte(path: Path) -> tuple[int, bytes, bool] | None:
-    """Its line, the bytes around it, and whether UTF-8 beyond ASCII came first. None if all is UTF-8."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    line, beyond_ascii = 1, False
-    with open_bytes(path) as file:
-        since_line_end = 0
-        while True:
-            chunk = file.read(_CHUNK)
-            try:
-                decoder.decode(chunk, final=not chunk)
-            except UnicodeDecodeError as error:
-                before = error.object[: error.start]
-                return line + before.count(b"\n"), error.object, beyond_ascii
-            since_line_end = 0 if b"\n" in chunk else since_line_end + len(chunk)
-            # A file with no line ends may be endless: whoever reads it meets any stray byte, or a limit.
-            if not chunk or since_line_end > MAX_ROW_CHARACTERS:
-                return None
-            line += chunk.count(b"\n")
-            beyond_ascii = beyond_ascii or not chunk.isascii()
-
-
-def _legacy(path: Path, line: int, sample: bytes, after_utf8: bool) -> TextFile:
-    """Old encodings cannot be told apart with certainty, so only plainly Western text is taken unasked."""
-    beyond_ascii = re.findall("[^\x00-\x7f]", sample.decode("utf-8", "replace"))
-    if after_utf8 or beyond_ascii.count("\ufffd") <= len(beyond_ascii) / 2 or _ends_mid_character(sample):
-        raise InputError(
-            f"{path}, line {line}: a byte is not UTF-8, though the rest seems to be. The file is cut short "
-            "or mixes encodings. Retype that line, or name the file's encoding with --encoding."
-        )
-    if not _NOT_WESTERN.search(sample.decode("cp1252", "replace")):
-        return TextFile(path, "cp1252", ("not UTF-8, so read as cp1252 (--encoding names another)",))
-    import charset_normalizer
-
-    guess = charset_normalizer.from_bytes(sample).best()
-    hint = f" It may be {guess.encoding}." if guess else ""
-    raise InputError(
-        f"{path}, line {line}: the text is not UTF-8.{hint} "
-        'Save it as UTF-8 ("CSV UTF-8" in Excel), or name its encoding with --encoding.'
+def _detect(evidence: bytes) -> str:
+    ranked = chardet.detect_all(
+        evidence,
+        ignore_threshold=True,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=_EVIDENCE_BYTES,
+        prefer_superset=True,
     )
+    scores = [(codecs.lookup(one["encoding"] or "cp1252").name, one["confidence"]) for one in ranked]
+    best, name = max((confidence * _PRIORS.get(name, 1), name) for name, confidence in scores)
+    return "cp1252" if best < _LEAST_SCORE and "cp1252" in dict(scores) else name
 
 
-def _ends_mid_character(sample: bytes) -> bool:
-    # Only the end of the file is left over when the decoder is told that nothing more will come.
-    return 1 < len(sample) < 4 and sample[0] >= 0xE0 and all(0x80 <= byte < 0xC0 for byte in sample[1:])
+def _evidence(path: Path) -> tuple[bytes, bytes]:
+    """The start of the file, and the words around its bytes that are not ASCII, wherever they are.
+
+    chardet scores only the start of what it is given, and a large file should not be held in memory.
+    """
+    start, evidence, line_length = b"", b"", 0
+    with open_bytes(path) as file:
+        # A file with no line ends may be endless. Whoever reads it meets the limit on a row.
+        while len(evidence) <= _EVIDENCE_BYTES and line_length <= MAX_ROW_CHARACTERS:
+            if not (chunk := file.read(_CHUNK_BYTES)):
+                break
+            start = start or chunk[:_START_BYTES]
+            line_length = 0 if b"\n" in chunk else line_length + len(chunk)
+            if not chunk.isascii():
+                # Quotes part the cells of a line, whose neighbours may be in another language.
+                cells = chunk.replace(b'"', b"\n").splitlines(keepends=True)
+                accented = b"".join(cell for cell in cells if not cell.isascii())
+                evidence += _LONG_ASCII_RUN.sub(rb"\1 \2", accented)
+    return start, evidence
+
+
+def _count_utf8(evidence: bytes) -> tuple[int, int]:
+    """How many characters beyond ASCII are valid UTF-8, and how many sequences of bytes are not."""
+    is_whole = len(evidence) <= _EVIDENCE_BYTES
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(evidence, final=is_whole)
+    invalid = text.count("\ufffd") - evidence.count("\ufffd".encode())
+    return len(text) - len(text.encode("ascii", "ignore")) - invalid, invalid
