@@ -25,7 +25,7 @@ HEADER = "# The released surface. `make surface` adds lines; none is ever change
 # What is under these keys is named by the user's data, or depends on which finding it is.
 OPEN_ENDED = {
     *("evidence", "example", "columns", "skipped", "first_skipped", "cut", "odd_text", "unusable"),
-    *("answers", "people.labellers", "settings", "resolved", "inputs", "made_with", "checksums"),
+    *("answers", "people.labellers", "settings", "resolved", "inputs", "made_with", "checksums", "rendered"),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kleash.data.labels import Label, Pair
 from kleash.errors import InputError
-from kleash.labelling.blind import BlindPair, Choice, Turns
+from kleash.labelling.blind import BlindPair, Choice
 from kleash.labelling.claims import Claims
 from kleash.labelling.store import LabelFile
 from kleash.labelling.tally import tally
@@ -96,7 +96,10 @@ class Session:
         return {
             **view,
             "token": blind.token,
-            **{part: _with_html(turns) for part, turns in blind.shown().items()},
+            **blind.shown(),
+            "rendered": {
+                part: [_rendered(one["text"]) for one in turns] for part, turns in blind.shown().items()
+            },
             "is_second_opinion": bool(chosen.opinions("person")),
         }
 
@@ -121,10 +124,7 @@ class Session:
         return min((pair for pair in pairs if not self._own(pair)), key=priority, default=None)
 
 
-def _with_html(turns: Turns) -> list[dict[str, str | None]]:
-    def rendered(text: str) -> dict[str, str | None]:
-        shown = render(marked(text))
-        source = f'<p class="aligned">{shown.raw}</p>' if shown.has_markdown else None
-        return {"html": shown.formatted or source, "lang": shown.lang}
-
-    return [{**turn, **rendered(turn["text"])} for turn in turns]
+def _rendered(text: str) -> dict[str, str | None]:
+    shown = render(marked(text))
+    source = f'<p class="aligned">{shown.raw}</p>' if shown.has_markdown else None
+    return {"html": shown.formatted or source, "lang": shown.lang}

@@ -46,8 +46,9 @@ function conversation(turns) {
 }
 
 function showPair() {
-  $("prompt").replaceChildren(...conversation(view.prompt));
-  for (const part of ["left", "right"]) $(part).replaceChildren(...view[part].map(turn));
+  const turns = (part) => view[part].map((one, index) => ({ ...one, ...view.rendered[part][index] }));
+  $("prompt").replaceChildren(...conversation(turns("prompt")));
+  for (const part of ["left", "right"]) $(part).replaceChildren(...turns(part).map(turn));
   $("pair").animate({ opacity: [0.2, 1] }, PAUSE);
   $("remark").textContent = [
     JSON.stringify(view.left) === JSON.stringify(view.right) && "The two are the same.",
