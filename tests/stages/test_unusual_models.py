@@ -1,16 +1,23 @@
 """Tokenizers, configs and data that are less tidy than most."""
 
+import copy
+import json
 import math
+from pathlib import Path
+from types import MethodType
 
 import pytest
 import tiny
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from outputs import column, metrics, rows, weights
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, ProcessorMixin
 
 import kleash
 from kleash import InputError, KleashError
+from kleash.models.spec import find_model
+from kleash.runs.folder import Rules
 
 PAIRS = [{"prompt": prompt, "chosen": " a b", "rejected": " c"} for prompt in tiny.prompts()]
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -114,3 +121,84 @@ def test_a_judge_that_fails_during_dpo_loses_no_step(new_folder, tmp_path):
         kleash.dpo(tiny.language_model(), PAIRS, out, **settings) for out in (tmp_path / "run", new_folder())
     )
     assert metrics(resumed.out) == metrics(whole.out)
+
+
+def autocast_by_accelerate(network):
+    """What `Accelerator.prepare` leaves on a model under mixed precision."""
+    network._original_forward = network.forward
+    autocast = torch.autocast("cpu", torch.bfloat16)(network.forward.__func__)
+    network.forward = MethodType(convert_outputs_to_fp32(autocast), network)
+    return network
+
+
+def compiled(network):
+    return torch.compile(network, backend="eager")
+
+
+def compiled_blocks(network):
+    network.model.layers = torch.nn.ModuleList(map(compiled, network.model.layers))
+    return network
+
+
+def made_under_inference_mode(network):
+    with torch.inference_mode():
+        return copy.deepcopy(network)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.nn.DataParallel, compiled, compiled_blocks, autocast_by_accelerate, made_under_inference_mode],
+)
+def test_a_model_that_a_trainer_has_wrapped(new_folder, tmp_path, wrap):
+    def outcome(name, wrap):
+        (network, tokenizer), (reward, its_tokenizer) = tiny.language_model(), tiny.classifier("llama")
+        trained = kleash.sft((wrap(network), tokenizer), PAIRS[:4], new_folder(), lora_rank=2)
+        scored = kleash.score((wrap(reward), its_tokenizer), PAIRS[:4], tmp_path / f"{name}.jsonl")
+        return weights(trained.out).tolist(), rows(scored.out)
+
+    assert outcome("wrapped", wrap) == outcome("plain", lambda network: network)
+
+
+def test_a_loaded_model_without_its_weights_is_refused(new_folder):
+    network, tokenizer = tiny.language_model()
+    with pytest.raises(InputError, match="sharded, offloaded or not read"):
+        kleash.sft((network.to("meta"), tokenizer), PAIRS, new_folder())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+def test_a_callers_mode_changes_nothing(train, mode):
+    expected = train(steps=1)
+    with mode():
+        found = train(steps=1)
+    assert torch.equal(weights(found.out), weights(expected.out))
+
+
+def test_a_processor_gives_its_tokenizer_and_template():
+    processor = object.__new__(ProcessorMixin)
+    processor.tokenizer, processor.chat_template = tiny.text_tokenizer(), tiny.CHAT_TEMPLATE
+    spec = find_model((tiny.language_model()[0], processor), "--policy", trust_remote_code=False)
+    assert spec.tokenizer.chat_template == tiny.CHAT_TEMPLATE
+    assert processor.tokenizer.chat_template is None
+
+
+def test_a_template_that_only_the_processor_has(tmp_path):
+    tiny.save(tiny.language_model(tokenizer=tiny.text_tokenizer()), tmp_path)
+    stored = json.dumps({"chat_template": tiny.CHAT_TEMPLATE})
+    (tmp_path / "chat_template.json").write_text(stored, encoding="utf-8")
+    for rules, template in ((Rules.CURRENT, tiny.CHAT_TEMPLATE), (Rules.FIRST, None)):
+        assert find_model(tmp_path, "--policy", False, rules=rules).tokenizer.chat_template == template
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_mistrals_own_tokenizer_format(tmp_path, is_loaded):
+    data = Path(pytest.importorskip("mistral_common").__file__).parent / "data"
+    tekken = json.loads((data / "tekken_240911.json").read_bytes())
+    tekken["config"]["default_vocab_size"], tekken["vocab"] = 1400, tekken["vocab"][:400]
+    network, _ = tiny.language_model("mistral", vocab_size=1400, eos_token_id=2)
+    base = tmp_path / "base"
+    network.save_pretrained(base)
+    (base / "tekken.json").write_text(json.dumps(tekken), encoding="utf-8")
+    theirs, chat = AutoTokenizer.from_pretrained(base), [{"role": "user", "content": "Hello"}]
+    result = kleash.sft((network, theirs) if is_loaded else base, PAIRS[:4], tmp_path / "run")
+    exported = AutoTokenizer.from_pretrained(result.model)
+    assert exported.apply_chat_template(chat)["input_ids"] == theirs.apply_chat_template(chat)["input_ids"]
