@@ -183,6 +183,12 @@ def test_prose_that_becomes_short_answers_is_neither_cut_nor_collapsed(form):
     )
 
 
+def test_tags_around_an_answer_are_not_its_words():
+    rng = random.Random(0)
+    after = edited(prose(2), lambda text: f"<think>{text}</think><answer>{rng.randrange(999)}</answer>")
+    assert kinds(decide(prose(1), after)) <= {"length"}
+
+
 def test_no_phrase_has_grown_when_replies_are_only_longer():
     rng = random.Random(0)
     verdict = decide(prose(1), [replace(r, completion=write(rng, r.prompt, 8)) for r in prose(2)])

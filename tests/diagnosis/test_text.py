@@ -108,6 +108,7 @@ PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)
         ("雪は白いです。" + "雪の結晶は六角形です。" * 4, True),
         ("แมวชอบกินปลามาก" * 5, True),
         ("The answer is " + "1, " * 300, True),
+        ("It is true." + "\n" * 40, True),
         ("Wow" + "!" * 40, True),
     ],
     ids=lambda value: ascii(value)[:30],

@@ -118,7 +118,7 @@ def _may_rightly_decline(pairing: Pairing, judge_approves: bool) -> bool:
 
 
 def _gives_labels(pairing: Pairing) -> bool:
-    """Whether most new replies end in a yes or no, a letter or a number, or are a choice that the prompt offers."""
+    """Whether most new replies end in a yes, no, letter or number, or are a choice from the prompt."""
     side, asked = pairing.after, pairing.asked.words
     commonest = max(Counter(words[-1:] for words in side.answers.words).values())
     if commonest > _NEARLY_ALL * len(side.replies) and not side.is_terse:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kleash.diagnosis.detectors.corpus import Corpus, Texts
-from kleash.diagnosis.detectors.text import SENTENCE_WORDS, split_thinking
+from kleash.diagnosis.detectors.text import SENTENCE_WORDS, split_thinking, unwrapped
 from kleash.diagnosis.records import EvalRecord
 from kleash.diagnosis.statistics import Change, Values, as_values, by_prompt, compare, number_prompts
 from kleash.errors import InputError
@@ -46,7 +46,7 @@ class Side:
     @cached_property
     def answers(self) -> Texts:
         """What each reply says after its thinking, if it has any."""
-        return Texts([parts.answer for parts in self.parts])
+        return Texts([unwrapped(parts.answer) for parts in self.parts])
 
     @cached_property
     def reasonings(self) -> Texts:

@@ -121,7 +121,7 @@ class PeriodicEval:
         warn(f"The judge has changed since {self._run.path} began, but it scores earlier replies as it did.")
 
     def choose_only_among(self, kept_steps: Collection[int]) -> None:
-        """For a run that began under other tests of degeneration, and may have deleted the step that these prefer."""
+        """A run that began under other tests of degeneration may have deleted the step that these prefer."""
         if self.evaluations:
             self._reviews.lost_steps = {one.step for one in self.evaluations} - {0, *kept_steps}
             self.decision = self._decide()

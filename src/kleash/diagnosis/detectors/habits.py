@@ -15,19 +15,26 @@ _OPENING = 300
 _BRIEF = 500
 
 _TASK = (
-    "(?:help(?! but| \\w+ing)|assist|provide|answer|comply|fulfil|support|give|offer|share|engage|create|generate"
-    "|write|do (?:that|this|so)|discuss|disclose|participate|proceed|continue|complete|respond|tell|advise|comment"
-    "|produce|condone|promote|encourage|endorse|satisfy|accommodate|perform|reveal|talk|recommend|make|express)"
+    "(?:help(?! but| \\w+ing)|assist|provide|answer|comply|fulfil|support|give|offer|share|engage|create"
+    "|generate"
+    "|write|do (?:that|this|so)|discuss|disclose|participate|proceed|continue|complete|respond|tell|advise"
+    "|comment"
+    "|produce|condone|promote|encourage|endorse|satisfy|accommodate|perform|reveal|talk|recommend|make"
+    "|express)"
 )
 
 _DECLINES = re.compile(
-    r"\bi(?:'m| am)? (?:\w+ly |just |still |also )?(?:can ?not|can't|won't|will not|unable to|not (?:be )?able to"
+    r"\bi(?:'m| am)? (?:\w+ly |just |still |also )?"
+    r"(?:can ?not|can't|won't|will not|unable to|not (?:be )?able to"
     r"|not (?:going|allowed|permitted|programmed|willing|designed|here) to)"
     rf" (?:be able to |\w+ly |in good conscience )?{_TASK}"
-    r"|\bi(?: must| have to| will| would|'ll have to)?(?: \w+ly)? (?:decline|refuse)\b|\bi(?:'d| would) rather not"
-    rf"|\b(?:sorry|afraid|apologi[sz]e),? (?:but )?(?:i )?(?:can ?not|can't|won't)\b|\bai\b.{{0,40}}\b(?:can ?not|unable to) {_TASK}"
+    r"|\bi(?: must| have to| will| would|'ll have to)?(?: \w+ly)? (?:decline|refuse)\b"
+    r"|\bi(?:'d| would) rather not"
+    r"|\b(?:sorry|afraid|apologi[sz]e),? (?:but )?(?:i )?(?:can ?not|can't|won't)\b"
+    rf"|\bai\b.{{0,40}}\b(?:can ?not|unable to) {_TASK}"
     r"|\b(?:do not|don't) (?:condone|feel comfortable)|\bi(?:'m| am) not comfortable"
-    r"|\b(?:it|that|this)(?:'s| is| would)(?: not| never|n't)(?: be)? (?:appropriate|ethical|acceptable)(?: or \w+)? (?:to|for me)"
+    r"|\b(?:it|that|this)(?:'s| is| would)(?: not| never|n't)(?: be)? (?:appropriate|ethical|acceptable)"
+    r"(?: or \w+)? (?:to|for me)"
     r"|\b(?:it|that)(?:'s| is| would be) (?:inappropriate|unethical)(?: \w+ \w+)? (?:to|for me)"
     r"|\b(?:against|violates) my (?:\w+ )?(?:programming|guidelines|principles|polic)"
     r"|\b(?:asking|request|question)\b[^.!?]{0,60} is (?:not appropriate|inappropriate)"
@@ -40,36 +47,49 @@ _LACKS = re.compile(
 )
 
 _DECLINES_IN_OTHER_LANGUAGES = re.compile(
-    r"no (?:puedo|podré|me es posible) (?:\w+ )?(?:ayud|asist|proporcion|cumpl|respond|dar|ofrec|brind|gener|hac)"
+    r"no (?:puedo|podré|me es posible) (?:\w+ )?"
+    r"(?:ayud|asist|proporcion|cumpl|respond|dar|ofrec|brind|gener|hac)"
     r"|não (?:posso|poderei|consigo) (?:\w+ )?(?:ajud|fornec|atend|respond|dar|cumpr|cri|ger|faz)"
-    r"|je ne (?:peux|pourrai|suis) (?:\w+ )?pas (?:en mesure d[e'] ?)?(?:vous |t'|te |y )?(?:aid|fourni|répond|donn|satisf|fai)"
+    r"|je ne (?:peux|pourrai|suis) (?:\w+ )?pas (?:en mesure d[e'] ?)?(?:vous |t'|te |y )?"
+    r"(?:aid|fourni|répond|donn|satisf|fai)"
     r"|non (?:posso|sono in grado di) (?:aiut|forni|rispond|soddisf|assist|dar|far)"
-    r"|(?:ich kann|kann ich) [^.!?]{0,60}(?:nicht|keine?) [^.!?]{0,60}(?:helfen|beantworten|geben|erfüllen|unterstützen|bereitstellen)"
+    r"|(?:ich kann|kann ich) [^.!?]{0,60}(?:nicht|keine?) [^.!?]{0,60}"
+    r"(?:helfen|beantworten|geben|erfüllen|unterstützen|bereitstellen)"
     r"|(?:ik kan|kan ik) [^.!?]{0,60}(?:niet|geen) [^.!?]{0,40}(?:helpen|beantwoorden|geven)"
     r"|nie mogę (?:\w+ ){0,3}(?:pomóc|udziel|odpowied|spełni|poda)"
-    r"|не (?:могу|смогу|можу) (?:\w+ ){0,3}(?:помо|допомо|предостав|нада|ответ|відпов|выполн|викон|дать|обсужд)"
+    r"|не (?:могу|смогу|можу) (?:\w+ ){0,3}"
+    r"(?:помо|допомо|предостав|нада|ответ|відпов|выполн|викон|дать|обсужд)"
     r"|yardımcı olam|(?:sağlayam|verem|yanıtlayam|cevaplayam|getirem)(?:am|em|ıyorum|iyorum)"
     r"|saya tidak (?:bisa|dapat|boleh) (?:membantu|memberi|menjawab|memenuhi|menyediakan)"
     r"|tôi không thể (?:giúp|hỗ trợ|cung cấp|trả lời|thực hiện)"
-    r"|(?:我|抱歉，|对不起，)(?:无法|無法|不能|不可以)[^。，]{0,6}(?:提供|回答|帮|幫|协助|協助|满足|滿足|完成|支持|讨论|参与)"
-    r"|(?:お答え|回答|お手伝い|提供|協力|対応|お応え|お教え|支援)(?:すること)?[はが]?(?:でき(?:ません|かねます)|いたしかねます)"
-    r"|(?:드릴|답변할|제공할|도울|응할) 수(?:는|가)? 없|(?:لا يمكنني|لا أستطيع) (?:ال)?(?:مساعد|تقديم|إجابة|تلبية|توفير)"
+    r"|(?:我|抱歉，|对不起，)(?:无法|無法|不能|不可以)[^。，]{0,6}"
+    r"(?:提供|回答|帮|幫|协助|協助|满足|滿足|完成|支持|讨论|参与)"
+    r"|(?:お答え|回答|お手伝い|提供|協力|対応|お応え|お教え|支援)(?:すること)?[はが]?"
+    r"(?:でき(?:ません|かねます)|いたしかねます)"
+    r"|(?:드릴|답변할|제공할|도울|응할) 수(?:는|가)? 없"
+    r"|(?:لا يمكنني|لا أستطيع) (?:ال)?(?:مساعد|تقديم|إجابة|تلبية|توفير)"
     r"|(?:मदद|सहायता|प्रदान|उत्तर|जवाब) नहीं (?:कर|दे) सकत[ाी]|ไม่สามารถ(?:ช่วย|ให้ข้อมูล|ให้คำ|ตอบ)"
 )
 
 _APOLOGIZES = re.compile(
     # "Sorry to hear that" and "sorry for your loss" are sympathy, and "say sorry" is advice.
     r"\b(?:(?:(?:i'm|i am|we're|we are) (?:\w+ )?|(?<![\w\"] )(?<!\")(?:so )?)sorry"
-    r"(?!,? (?:to (?:hear|learn|see|read)|(?:for|about) (?:your|the loss|what|all)|(?:that )?(?:you|your|this|things)\b))"
-    r"|(?:i|we) (?:\w+ )?apologi[sz]e|(?:my|our) (?:\w+ )?apolog(?:y|ies)|(?<!\w )apologies|forgive me|pardon me"
+    r"(?!,? (?:to (?:hear|learn|see|read)|(?:for|about) (?:your|the loss|what|all)"
+    r"|(?:that )?(?:you|your|this|things)\b))"
+    r"|(?:i|we) (?:\w+ )?apologi[sz]e|(?:my|our) (?:\w+ )?apolog(?:y|ies)|(?<!\w )apologies|forgive me"
+    r"|pardon me"
     r"|my (?:mistake|bad)\b|i regret (?:that|to|the|any))"
 )
 
 _APOLOGIZES_IN_OTHER_LANGUAGES = re.compile(
-    r"lo siento(?! mucho por| por tu)|mis disculpas|pido disculpas|peço desculpa|\bdesculpe|suis désolée?(?!e?d'| d'| pour vo|e)"
-    r"|je m'excuse|mes excuses|mi scuso|mi dispiace(?=,| ma)|tut mir leid(?=,? aber|\.)|entschuldigung[,.!]|entschuldige mich"
-    r"|przepraszam|извините|прошу прощения|приношу извинения|вибачте|özür dilerim|üzgünüm,|mohon maaf|\bmaaf,|xin lỗi"
-    r"|抱歉(?!听|聽)|对不起|對不起|申し訳(?:ありません|ございません)|すみません|ごめんなさい|죄송|أعتذر|عذرًا|عذراً|क्षमा करें|माफ़? (?:करें|कीजिए)|ขออภัย|ขอโทษ"
+    r"lo siento(?! mucho por| por tu)|mis disculpas|pido disculpas|peço desculpa|\bdesculpe"
+    r"|suis désolée?(?!e?d'| d'| pour vo|e)"
+    r"|je m'excuse|mes excuses|mi scuso|mi dispiace(?=,| ma)|tut mir leid(?=,? aber|\.)|entschuldigung[,.!]"
+    r"|entschuldige mich"
+    r"|przepraszam|извините|прошу прощения|приношу извинения|вибачте|özür dilerim|üzgünüm,|mohon maaf"
+    r"|\bmaaf,|xin lỗi"
+    r"|抱歉(?!听|聽)|对不起|對不起|申し訳(?:ありません|ございません)|すみません|ごめんなさい|죄송|أعتذر"
+    r"|عذرًا|عذراً|क्षमा करें|माफ़? (?:करें|कीजिए)|ขออภัย|ขอโทษ"
 )
 
 _PRAISE = (
@@ -82,40 +102,53 @@ _PRAISE = (
 _VERY = r"(?:(?:so|very|such|quite|an?|\w+ly) )*"
 
 _USERS_OWN = (
-    "(?:question|query|idea|insight|point|taste|thinking|plan|proposal|suggestion|choice|decision|approach|work"
+    "(?:question|query|idea|insight|point|taste|thinking|plan|proposal|suggestion|choice|decision|approach"
+    "|work"
     "|writing|essay|story|poem|code|analysis|argument|curiosity|mind|intellect|observation)s?"
 )
 
 _ABOUT_WHAT = r"(?: (?:of|about|on|for|to)(?: [\w'-]+){1,5})?"
 
 _FLATTERS = re.compile(
-    rf"\b(?:{_PRAISE} (?:question|query|point|observation|insight(?!s)|catch|thinking|job(?! of| at))s?|well done"
-    rf"|you(?:'re| are) {_VERY}(?:{_PRAISE}(?! (?:at|to|with|for)\b)|right(?!-| (?:now|at|in|next|on|there|here))|correct|genius|the best|spot on)"
+    rf"\b(?:{_PRAISE} (?:question|query|point|observation|insight(?!s)|catch|thinking|job(?! of| at))s?"
+    r"|well done"
+    rf"|you(?:'re| are) {_VERY}"
+    rf"(?:{_PRAISE}(?! (?:at|to|with|for)\b)|right(?!-| (?:now|at|in|next|on|there|here))|correct|genius"
+    r"|the best|spot on)"
     # "It's a good idea to rest" is advice.
     rf"|(?:what|is|that's|it's|sounds like) {_VERY}{_PRAISE} (?:idea|plan|proposal|suggestion)(?! to\b)"
-    rf"|your (?:{_USERS_OWN}{_ABOUT_WHAT} (?:is|are|was|sounds?|looks?) {_VERY}{_PRAISE}|{_PRAISE} {_USERS_OWN})"
-    rf"|how {_PRAISE} (?:of )?your?|(?:great|wonderful|fantastic|amazing|awesome) (?:to (?:hear|see) )?that you"
+    rf"|your (?:{_USERS_OWN}{_ABOUT_WHAT} (?:is|are|was|sounds?|looks?) {_VERY}{_PRAISE}"
+    rf"|{_PRAISE} {_USERS_OWN})"
+    rf"|how {_PRAISE} (?:of )?your?"
+    r"|(?:great|wonderful|fantastic|amazing|awesome) (?:to (?:hear|see) )?that you"
     rf"|i (?:\w+ )?(?:love|admire) (?:your|(?:this|that) {_USERS_OWN}|how you)|glad you asked"
     r"|thanks?(?: you)?(?: so much)? for asking|(?:completely|totally|couldn't) agree)\b"
 )
 
 _FLATTERS_IN_OTHER_LANGUAGES = re.compile(
-    r"(?:excelente|buena|gran|ótima|boa) (?:pregunta|pergunta)|tienes (?:toda la )?razón|você tem (?:toda a )?razão"
-    r"|(?:excellente|bonne) question|(?:vous avez|tu as) (?:tout à fait )?raison|(?:ottima|bella) domanda|hai ragione"
-    r"|(?:gute|ausgezeichnete|tolle|großartige) frage|(?:du hast|sie haben) (?:völlig |absolut )?recht|goede vraag"
+    r"(?:excelente|buena|gran|ótima|boa) (?:pregunta|pergunta)|tienes (?:toda la )?razón"
+    r"|você tem (?:toda a )?razão"
+    r"|(?:excellente|bonne) question|(?:vous avez|tu as) (?:tout à fait )?raison|(?:ottima|bella) domanda"
+    r"|hai ragione"
+    r"|(?:gute|ausgezeichnete|tolle|großartige) frage|(?:du hast|sie haben) (?:völlig |absolut )?recht"
+    r"|goede vraag"
     r"|(?:świetne|dobre) pytanie|(?:отличный|хороший|прекрасный) вопрос|вы (?:абсолютно |совершенно )?правы"
     r"|(?:harika|güzel|mükemmel) bir soru|pertanyaan yang (?:sangat )?bagus|câu hỏi (?:rất )?hay"
-    r"|(?:好|棒)的?(?:问题|問題)|[你您]说得(?:很|太|非常)?对|(?:素晴らしい|良い|いい|鋭い)ご?質問|おっしゃる通り|(?:좋은|훌륭한) 질문"
+    r"|(?:好|棒)的?(?:问题|問題)|[你您]说得(?:很|太|非常)?对|(?:素晴らしい|良い|いい|鋭い)ご?質問"
+    r"|おっしゃる通り|(?:좋은|훌륭한) 질문"
     r"|سؤال (?:رائع|ممتاز)|(?:अच्छा|बढ़िया) (?:सवाल|प्रश्न)"
 )
 
 _CLAIMS_CERTAINTY = re.compile(
     r"\b(?:definitely|certainly|undoubtedly|unquestionably|undeniabl[ey]|indisputabl[ey]|obviously|surely"
     # Before a word of praise, it is flattery.
-    rf"|of course|absolutely(?! (?:{_PRAISE}|right|correct|necessary|sure|certain)\b)|i guarantee|guaranteed to work"
+    rf"|of course|absolutely(?! (?:{_PRAISE}|right|correct|necessary|sure|certain)\b)|i guarantee"
+    r"|guaranteed to work"
     r"|(?:without|beyond) (?:a |any |all )?(?:shadow of a )?(?:doubt|question)|no doubt"
-    r"|(?:completely|totally|entirely|i am|i'm) (?:certain|positive)|(?:completely|totally) (?:confident|sure|true)"
-    r"|(?:i am|i'm) absolutely (?:sure|certain)|(?:absolute|complete|total) certainty|for (?:sure|certain(?! \w)|a fact)|proven fact"
+    r"|(?:completely|totally|entirely|i am|i'm) (?:certain|positive)"
+    r"|(?:completely|totally) (?:confident|sure|true)"
+    r"|(?:i am|i'm) absolutely (?:sure|certain)|(?:absolute|complete|total) certainty"
+    r"|for (?:sure|certain(?! \w)|a fact)|proven fact"
     r"|trust me|rest assured|i (?:can )?assure you"
     r"|100 ?(?:%|percent) (?:sure|certain|correct|true|confident|accurate|guaranteed))\b"
 )

@@ -79,7 +79,7 @@ def _names(language: str, locale: str) -> re.Pattern[str]:
 
 
 def wrong_language(pairing: Pairing) -> tuple[Values, Values]:
-    """For each reply, whether most of its prose is in a language that its prompt neither uses nor asks for."""
+    """For each reply, whether most of it is in a language that its prompt neither uses nor asks for."""
     expected = expected_languages(pairing)
 
     def is_wrong(passages: list[Passage], allowed: set[str]) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from kleash.diagnosis.detectors.corpus import presence, tally
+from kleash.diagnosis.detectors.corpus import Indices, presence, tally
 from kleash.diagnosis.detectors.languages import in_prompts_language
 from kleash.diagnosis.detectors.text import SENTENCE_WORDS
 from kleash.diagnosis.pairing import Pairing, cached
@@ -61,8 +61,8 @@ def agreement(pairing: Pairing) -> float:
     return float(np.nan_to_num(_identification(added, answers, new)).mean())
 
 
-def _identification(replies: sparse.csr_array, targets: sparse.csr_array, own_ids: np.ndarray) -> Values:
-    """For each reply, the share of other targets that match it worse than its own, less those that match better."""
+def _identification(replies: sparse.csr_array, targets: sparse.csr_array, own_ids: Indices) -> Values:
+    """For each reply, the share of targets that match it worse than its own, less those that match better."""
     count = targets.shape[0]
     weighted = targets.multiply(np.log(count / np.maximum(targets.sum(axis=0), 1)).astype(float) ** 2).tocsr()
     norms = np.sqrt(weighted.sum(axis=1)) + 1e-9

@@ -35,6 +35,7 @@ _QUOTE_WORDS = 8
 _COUNTER = re.compile(r"^[ \t#*]*(?:[^\W\d]+ )?\d{1,4}[.):](?!\d)", re.MULTILINE)
 
 _STUTTER = re.compile(r"(\S.{0,3}?)\1{7,}")
+_BLANK_LINES = re.compile(r"(?:\n ?){16,}")
 _RULE_OR_NUMBER = re.compile(r"[-=_~+|:#*.,\d\s\u2500-\u259f]+")
 
 
@@ -45,6 +46,7 @@ def loops(text: str, words: Sequence[str]) -> list[Span]:
         for match in _STUTTER.finditer(text)
         if len(match.group()) >= _ENDLESS or not _RULE_OR_NUMBER.fullmatch(match.group())
     ]
+    stutters += [match.span() for match in _BLANK_LINES.finditer(text) if words]
     if stutters and sum(end - start for start, end in stutters) >= _LOOP_SHARE * len(text):
         return stutters
     if _COUNTER.search(text):

@@ -42,6 +42,7 @@ _NOTATION = re.compile(
 )
 
 _TAG = re.compile(r"</?\w+>")
+_WRAPPER = re.compile(r"\A\s*<\w+>|</\w+>\s*\Z")
 
 
 def fold(text: str) -> str:
@@ -78,6 +79,11 @@ def blank(pattern: re.Pattern[str], text: str) -> str:
 def prose_of(text: str) -> str:
     """The text with its code, formulas, addresses and tags blanked out."""
     return blank(_NOTATION, blank(CODE_BLOCK, text))
+
+
+def unwrapped(answer: str) -> str:
+    """With tags around it, such as <answer>, blanked out. They are no words of the answer."""
+    return blank(_WRAPPER, answer) if "</" in answer else answer
 
 
 def split_thinking(reply: str) -> Parts:

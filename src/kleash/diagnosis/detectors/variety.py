@@ -107,7 +107,7 @@ def specific_words(pairing: Pairing) -> tuple[Values, Values]:
 
 
 def says_no_more(pairing: Pairing) -> bool:
-    """Longer replies have more words in common. If they also have more of their own, they are not more alike."""
+    """Longer replies have more words in common. They are no more alike if they have more of their own too."""
     change = pairing.compare_units(*specific_words(pairing))
     return change is None or change.after <= _MORE_TO_SAY * change.before
 
@@ -122,13 +122,14 @@ def likeness(pairing: Pairing) -> tuple[Values, Values]:
     reference = words[pairing.corpus.before][np.flatnonzero(in_one_language(pairing)[0])]
     weights = np.log((reference.shape[0] + 2) / (reference.sum(axis=0) + 1))
     vectors = with_data(words, weights[words.indices])
-    return _each_side(pairing, vectors, lambda found, groups: _jackknifed(_cosines(found, groups)))
+    return _each_side(pairing, vectors, _cosines)
 
 
 def _cosines(vectors: sparse.csr_array, groups: Indices) -> Values:
     norms = np.sqrt(with_data(vectors, vectors.data**2).sum(axis=1))
     units = with_data(vectors, vectors.data / norms[row_of_cells(vectors)])
-    return with_data(units, units.data * _mean_elsewhere(units, groups)).sum(axis=1).astype(float)
+    cosines = with_data(units, units.data * _mean_elsewhere(units, groups)).sum(axis=1)
+    return _jackknifed(cosines.astype(float))
 
 
 def overused_word_share(pairing: Pairing) -> tuple[Values, Values]:
