@@ -439,7 +439,7 @@ def pick_examples(
     is_slight = [len(old[partner].completion) < _PROPER_ANSWER for partner in pairing.partners]
     sizes = [max(len(reply.completion), _PROPER_ANSWER) for reply in new]
     examples: dict[str, FindingExample] = {}
-    for index in np.lexsort((sizes, is_slight, -np.round(strength, 6))).tolist():
+    for index in np.lexsort(np.array([sizes, is_slight, -np.round(strength, 6)])).tolist():
         if len(examples) == _EXAMPLES or not strength[index] > 0:
             break
         after, before = new[index], old[pairing.partners[index]]
