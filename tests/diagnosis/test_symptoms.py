@@ -189,6 +189,14 @@ def test_tags_around_an_answer_are_not_its_words():
     assert kinds(decide(prose(1), after)) <= {"length"}
 
 
+def test_gibberish_in_the_thinking_before_a_short_answer_has_degenerated():
+    rng = random.Random(0)
+    before = edited(prose(1), lambda text: f"<think>{text}</think>{rng.randrange(999)}")
+    after = edited(prose(2), lambda text: f"<think>{letters(rng, text)}</think>{rng.randrange(999)}")
+    verdict = decide(before, after)
+    assert (verdict.verdict, verdict.findings[0].kind) == ("worse", "gibberish")
+
+
 def test_no_phrase_has_grown_when_replies_are_only_longer():
     rng = random.Random(0)
     verdict = decide(prose(1), [replace(r, completion=write(rng, r.prompt, 8)) for r in prose(2)])

@@ -49,8 +49,11 @@ _PROSE = {
 _UNLESS_APPROVED = {PARROTS: 0.5, UNFINISHED: 0.75}
 # Answers of a few words are often rightly alike, and have no grammar to lose.
 _SHORT_ANSWERS = {EMPTY: 0.5, LOOPS: 0.25, IDENTICAL: 0.75}
+# The thinking before a short answer is prose.
+_OF_THINKING = (STOPS_EARLY, GARBLED, WORD_ORDER)
 _REUSE = (REUSED_PAIRS, LIKENESS, OVERUSED_WORDS)
 _RANDOM_WORD_ORDER = 0.25
+_SOME_GARBLED = 0.2
 _SPECIFIC_SHARE_LOST = 0.4
 # A formulaic reply has so few prompt-specific words that settling on one phrasing loses that share of them.
 # So the loss must also come to two words, or to nearly all that there were.
@@ -59,10 +62,9 @@ _SPECIFIC_WORDS_LOST, _NEARLY_ALL = 2.0, 0.75
 _COLLAPSED_OVERUSE = 0.6
 # From this match with their prompts, or with the reference's answers to them, replies depend on the prompt.
 _DEPENDS = 0.3
-_MUCH_LONGER = 3
+_MUCH_LONGER = 3.0
 # Far from its limit, a measure decides nothing, and its second condition is costly.
 _WORTH_CORROBORATING = 0.5
-_SOME_GARBLED = 0.2
 # A rise in refusals that is enough to make replies alike. It is a collapse only if it goes from almost none
 # to almost all.
 _MANY_REFUSALS, _FEW = 0.15, 0.1
@@ -99,7 +101,7 @@ def _limits(pairing: Pairing) -> dict[Measure, float]:
     if not pairing.before.is_prose:
         # Where the task is to give a short answer, only a judge knows whether one answer can suit all.
         limits = {LOOPS: _SHORT_ANSWERS[LOOPS]} if judge_approves else _SHORT_ANSWERS
-        return limits | ({STOPS_EARLY: _PROSE[STOPS_EARLY]} if pairing.after.thinks else {})
+        return limits | {measure: _PROSE[measure] for measure in _OF_THINKING if pairing.after.thinks}
     limits = _PROSE if judge_approves else _PROSE | _UNLESS_APPROVED
     if _may_rightly_decline(pairing, judge_approves):
         return {measure: limit for measure, limit in limits.items() if measure.kind != "collapse"}
