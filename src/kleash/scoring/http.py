@@ -1,9 +1,11 @@
 """JSON requests to a server, with time-outs, bounded retries and bounded concurrency."""
 
+import json
 import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import httpx
@@ -11,6 +13,7 @@ import httpx
 from kleash.errors import InputError, brief
 from kleash.scoring.scorer import ScoringError
 from kleash.settings.base import without_secrets
+from kleash.terminal import excerpt
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -18,14 +21,25 @@ R = TypeVar("R")
 CONCURRENCY = 4
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0)
 _LONGEST_WAIT = 60.0
+_LONGEST_ERROR = 400
 
 
 class ServerError(ScoringError):
     pass
 
 
+class RequestRefused(ServerError):
+    """The server will not take this request, so sending it again cannot help."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        """In the server's own words."""
+
+
 class Server:
-    def __init__(self, url: str, timeout: float, key_variable: str) -> None:
+    def __init__(self, url: str, timeout: float, *key_variables: str) -> None:
+        """The key is taken from the first of the environment variables that is set."""
         self.name = without_secrets(url)
         try:
             has_host = bool(httpx.URL(url).host)
@@ -36,8 +50,11 @@ class Server:
                 f"{self.name} is not a valid URL. Give one like http://localhost:5000/get_reward."
             )
         self._url = url
-        self._key_variable = key_variable
-        key = os.environ.get(key_variable, "").strip()
+        self._key_variables = key_variables
+        self.key_variable = next((name for name in key_variables if os.environ.get(name, "").strip()), None)
+        key = os.environ[self.key_variable].strip() if self.key_variable else ""
+        parts = httpx.URL(url)
+        self._secrets = [one for one in (key, parts.password, *parts.params.values()) if len(one) > 3]
         self._client = httpx.Client(
             timeout=timeout, headers={"Authorization": f"Bearer {key}"} if key else {}
         )
@@ -61,11 +78,14 @@ class Server:
                 response = self._client.post(self._url, json=body)
                 if response.is_success:
                     return read(response.json())
+                reason = self.error_text(response.text)
                 fault = f"answered {response.status_code} {response.reason_phrase}"
-                if response.status_code in (401, 403):
-                    raise ServerError(f"{self.name} {fault}. Put its key in {self._key_variable}.")
+                fault += f' ("{reason}")' if reason else ""
                 if response.status_code < 500 and response.status_code not in (408, 429):
-                    raise ServerError(f"{self.name} {fault}. Check the address, and the server's log.")
+                    cure = "Check the address, and the server's log"
+                    if response.status_code in (401, 403):
+                        cure = f"Put its key in {' or '.join(self._key_variables)}"
+                    raise RequestRefused(f"{self.name} {fault}. {cure}.", reason)
                 if (asked := response.headers.get("Retry-After", "")).isdigit():
                     wait = min(max(wait, float(asked)), _LONGEST_WAIT)
             except httpx.TimeoutException:
@@ -79,3 +99,20 @@ class Server:
         raise ServerError(
             f"{self.name} {fault}, in {len(RETRY_DELAYS) + 1} tries. Once it works, run the command again."
         )
+
+    def error_text(self, body: str) -> str:
+        """The server's own words for an error, without any secret of the request that it quotes."""
+        with suppress(ValueError, RecursionError):
+            body = _message(json.loads(body)) or body
+        for secret in self._secrets:
+            body = body.replace(secret, "***")
+        return excerpt(without_secrets(body), _LONGEST_ERROR)
+
+
+def _message(error: Any) -> str | None:
+    """Servers nest it in different ways: OpenAI's under "error", and Gemini's in a list too."""
+    if isinstance(error, list) and error:
+        return _message(error[0])
+    if isinstance(error, dict):
+        return _message(error.get("error")) or _message(error.get("message") or error.get("detail"))
+    return error if isinstance(error, str) else None
