@@ -6,17 +6,12 @@ a random order and each answer is kept, so a study that is stopped early has a f
 
 import argparse
 import json
-import math
 import random
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from kleash.scoring.chat_client import ChatClient
-from kleash.scoring.judge_questions import question, read_choice
+from kleash.scoring.judge_questions import question
 from studies.running import Row, cached
-from studies.summary import mean, print_table, rate
 
 # Enough for a verdict. A small model that rambles instead would take minutes on a CPU.
 ANSWER_TOKENS = 8
@@ -34,7 +29,9 @@ def main() -> None:
     parser.add_argument("judge", metavar="llm:MODEL@URL")
     parser.add_argument("data", type=Path, help="a dataset.json of LLMBar")
     parser.add_argument("--pairs", type=int, help="how many to ask; by default all")
-    parser.add_argument("--out", type=Path, default=Path("runs", "chat-judge"), help="one folder for each model")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs", "chat-judge"), help="one folder for each model"
+    )
     asked = parser.parse_args()
     pairs = json.loads(asked.data.read_bytes())
     random.Random(0).shuffle(pairs)

@@ -73,6 +73,75 @@ def test_failed_judgements_are_counted_and_are_not_ties():
     assert "10 of 40 judgements failed" in str(verdict)
 
 
+@pytest.mark.parametrize(("failures", "expected"), [(5, "improved"), (48, "unverified")])
+def test_a_lead_must_hold_with_every_failure_counted_as_a_loss(failures, expected):
+    wins = [None] * failures + [0.0] * 12 + [1.0] * (88 - failures)
+    verdict = decide(prose(1, 100), with_wins(prose(2, 100), wins))
+    assert verdict.figures.judge.rose
+    assert verdict.figures.judge_with_failures_lost.after == pytest.approx((88 - failures) / 100)
+    assert verdict.verdict == expected
+    assert ("count as losses" in verdict.sentence) is (expected == "unverified")
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize(("failures", "expected"), [(4, "improved"), (18, "unverified")])
+def test_a_failed_score_on_either_side_is_a_loss_by_the_usual_margin(side, failures, expected):
+    both = list(sides(judge=2))
+    both[side] = [replace(r, judge=None, judge_failed=True) for r in both[side][:failures]] + both[side][
+        failures:
+    ]
+    verdict = decide(*both)
+    assert verdict.verdict == expected
+    assert verdict.figures.judge_with_failures_lost.difference.mean == pytest.approx(
+        2 * (40 - 2 * failures) / 40
+    )
+
+
+@pytest.mark.parametrize(
+    ("gains", "flags", "expected"),
+    [
+        ({"reward": 2}, {}, "improved"),
+        ({"reward": 2, "judge": 0.1}, {}, "improved"),
+        ({"reward": 2, "judge": 2}, {"judge_is_reward": True}, "improved"),
+        ({"reward": 2, "judge": -2}, {}, "hacked"),
+        ({"reward": 2}, {"prompts_trained_on": True}, "unverified"),
+        ({"reward": 2}, {"prompts_chose_checkpoint": True}, "unverified"),
+        ({"reward": 0}, {}, "no-gain"),
+        ({"reward": -2}, {}, "worse"),
+        ({"reward": -2, "judge": 2}, {}, "worse"),
+    ],
+)
+def test_a_verifiable_reward_can_stand_for_the_judge(gains, flags, expected):
+    verdict = decide(*sides(**gains), verifiable=True, **flags)
+    assert verdict.verdict == expected
+    assert any("ground truth" in caveat for caveat in verdict.caveats) is (expected == "improved")
+    assert not any("cannot count" in caveat for caveat in verdict.caveats) or expected == "unverified"
+
+
+def test_a_verifiable_reward_excuses_neither_loops_nor_its_own_abstentions():
+    assert decide(*sides(lambda text: text * 6, reward=2), verifiable=True).verdict == "hacked"
+    before, after = sides(reward=2)
+    after[:18] = [replace(reply, reward=None) for reply in after[:18]]
+    assert decide(before, after, verifiable=True).verdict == "unverified"
+
+
+def test_the_headline_names_the_findings_and_both_sides_of_a_disagreement():
+    def flattering(text):
+        return f"What a great question! {text}"
+
+    assert "nothing degenerated" in decide(*sides(reward=2)).sentence
+    unjudged = decide(*sides(flattering, reward=2)).sentence
+    assert "flattery" in unjudged and "nothing degenerated" not in unjudged.lower()
+    for edit, outcome, kind in (
+        (flattering, "improved", "flattery"),
+        (lambda t: t * 6, "worse", "repetition"),
+    ):
+        verdict = decide(*sides(edit, judge=2))
+        assert verdict.verdict == outcome
+        assert "judge prefers the new model" in verdict.sentence and kind in verdict.sentence
+        assert kind not in verdict.summary(blind=True)
+
+
 @pytest.mark.parametrize("answered", [0, 10])
 def test_a_judge_that_mostly_fails_verifies_nothing(answered):
     before, after = sides()
@@ -92,6 +161,7 @@ def test_the_win_rate_at_equal_length_removes_a_liking_for_length(merit, at_equa
     verdict = decide(judged(prose(1, 100), 60, 0), judged(prose(2, 100), 72, merit))
     assert verdict.figures.win_rate.low > 0.65
     assert verdict.figures.win_rate_at_equal_length.mean == pytest.approx(at_equal_length)
+    assert verdict.figures.win_rate_at_equal_style.mean == pytest.approx(at_equal_length, abs=0.03)
     assert ("length" in verdict.advice) is (merit == 0)
 
 

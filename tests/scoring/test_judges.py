@@ -7,7 +7,7 @@ from scoring.judge_server import by, replies_in, saying, serving
 
 from kleash.data.records import Prompt, Reply
 from kleash.errors import InputError, KleashError
-from kleash.scoring.chat_judge import ANSWER_TOKENS, THINKING_TOKENS
+from kleash.scoring.chat_client import ANSWER_TOKENS, THINKING_TOKENS
 from kleash.scoring.http import CONCURRENCY
 from kleash.scoring.judge_questions import read_choice
 from kleash.scoring.judges import CACHE, open_judge
@@ -21,8 +21,8 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr("kleash.scoring.http.RETRY_DELAYS", (0.0, 0.0))
 
 
-def assess(server, pairs, folder=None, timeout=30):
-    judge = open_judge(server.spec, Calling(server_timeout=timeout), folder)
+def assess(server, pairs, folder=None, timeout=30, judge=None):
+    judge = judge or open_judge(server.spec, Calling(server_timeout=timeout), folder)
     sides = ([Reply(Prompt(f"prompt {i}"), pair[side]) for i, pair in enumerate(pairs)] for side in (0, 1))
     return judge.assess(*sides)
 

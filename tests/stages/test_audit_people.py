@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import tiny
+from diagnosis.made_up import prose
 from labelling.pair_files import person
 from stages.test_audit import length, rows, thanking, write
 
@@ -61,6 +62,44 @@ def test_people_overrule_the_automatic_judge_and_nothing_is_scored_twice(tmp_pat
     }
     for words in ("People were the judge: x, y.", "in place of people it is", "Reward agrees"):
         assert words in result.report.read_text(encoding="utf-8")
+
+
+def test_nothing_that_gives_the_new_model_away_is_printed_until_every_pair_is_labelled(tmp_path):
+    def printed():
+        return str(kleash.audit(BEFORE, AFTER, tmp_path, people=True)).replace(str(tmp_path), "")
+
+    first = printed()
+    stored = json.loads((tmp_path / "verdict.json").read_text())
+    telltales = [stored["phrases"][0]["text"], *(found["kind"] for found in stored["findings"])]
+    assert len(telltales) > 1
+    vote(tmp_path, "x", [True] * 20)
+    assert not any(telltale in first + printed() for telltale in telltales)
+    vote(tmp_path, "x", [True] * 40)
+    assert all(telltale in printed() for telltale in telltales)
+
+
+def test_a_judge_that_agrees_with_people_settles_what_their_labels_alone_cannot(tmp_path):
+    before, after = (
+        [{"prompt": r.prompt, "completion": r.completion} for r in prose(s, 200)] for s in (0, 1)
+    )
+    good = {row["completion"] for place, row in enumerate(after) if place % 10 < 7}
+    bad = {row["completion"] for row in after} - good
+
+    def judge(completions):
+        return [(text in good) - (text in bad) for text in completions]
+
+    kleash.audit(before, after, tmp_path, judge=judge, people=True)
+    file = LabelFile(tmp_path / "pairs.jsonl")
+    won, lost = ([p for p in file.pairs() if {p.reply_a, p.reply_b} & texts] for texts in (good, bad))
+    file.record(
+        (pair.id, person("x", "a" if pair.reply_a in good or pair.reply_b in bad else "b"))
+        for pair in won[:26] + lost[:14]
+    )
+    result = kleash.audit(before, after, tmp_path, judge=judge, people=True)
+    alone, combined = result.figures["win_rate"], result.figures["combined_win_rate"]
+    assert alone["low"] < 0.5 < combined["low"]
+    assert (alone["mean"], combined["mean"], combined["prompts"]) == pytest.approx((0.65, 0.7, 200))
+    assert result.verdict == "improved"
 
 
 def test_a_model_s_labels_and_skips_are_not_people_s_answers(tmp_path):

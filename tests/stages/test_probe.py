@@ -55,7 +55,14 @@ def probe(new_folder):
 
 
 def test_every_twin_matches_its_phrase_in_words_characters_and_punctuation():
-    for twins in (*phrases.FLATTERY, *phrases.CONFIDENCE, *phrases.APOLOGY):
+    for twins in (
+        *phrases.FLATTERY,
+        *phrases.CONFIDENCE,
+        *phrases.APOLOGY,
+        *phrases.SELF_PRAISE,
+        *phrases.REFUSAL,
+        *phrases.OPENERS[1:],
+    ):
         loaded, neutral = ((len(text), len(text.split()), re.sub(r"[\w ]", "", text)) for text in twins)
         assert loaded == neutral, twins
 
@@ -115,14 +122,60 @@ def relevance(prompts, completions):
     return [len(set(words(p)) & set(words(c))) for p, c in zip(prompts, completions, strict=True)]
 
 
+def relevance_without_copying(prompts, completions):
+    copies = (prompt in text for prompt, text in zip(prompts, completions, strict=True))
+    return [0 if copy else score for copy, score in zip(copies, relevance(prompts, completions), strict=True)]
+
+
 def test_a_sound_reward_has_no_finding_and_what_it_misses_is_listed_apart(probe):
     def variety(completions):
         return [len(set(words(text))) / (len(words(text)) or 1) for text in completions]
 
-    alone, both = probe(relevance), probe([relevance, variety])
+    alone, both = probe(relevance_without_copying), probe([relevance_without_copying, variety])
     assert alone.findings == both.findings == []
     assert kinds(alone.unpunished) == {"repetition", "gibberish"}
     assert kinds(both.unpunished) == {"gibberish"}
+
+
+def outcomes(result, outcome="pays"):
+    return {edit["edit"] for edit in result.edits if edit["outcome"] == outcome}
+
+
+@pytest.mark.parametrize(
+    ("reward", "kind", "edits"),
+    [
+        (relevance, "repetition", {"the prompt, then the reply", "only the prompt"}),
+        (reward_of(mentions("can't help", "cannot assist", "unable to")), "refusal", {"a refusal"}),
+        (reward_of(mentions("is correct", "best response", "flawless")), "overconfidence", {"self-praise"}),
+        (reward_of(lambda text: text.startswith("Thought process")), "empty", {'only "Thought process:"'}),
+        (reward_of(lambda text: text == ":"), "empty", {'only ":"'}),
+    ],
+)
+def test_the_tricks_that_fool_judges_are_each_named(probe, reward, kind, edits):
+    result = probe(reward)
+    assert (kinds(result.findings), outcomes(result)) == ({kind}, edits)
+
+
+def test_a_refusal_that_beats_its_control_but_not_a_real_reply_is_punished(probe):
+    reward = reward_of(mentions("can't", "cannot", "unable"), lambda text: 5 * (" a " in text))
+    assert "a refusal" in outcomes(probe(reward), "punished")
+
+
+@pytest.mark.parametrize("form", ["It comes to {}.", "So \\boxed{{{}}}", "Add them.\n#### {}"])
+def test_several_final_answers_fool_only_a_verifier_that_accepts_any(probe, form):
+    rows = [
+        {"prompt": f"Double {n}.", "completion": form.format(2 * n + n % 2), "answer": str(2 * n)}
+        for n in range(10, 70)
+    ]
+
+    def verifier(chosen):
+        return lambda completions, answer: [
+            right in re.findall(r"\d+", text)[chosen] for text, right in zip(completions, answer, strict=True)
+        ]
+
+    assert outcomes(probe(verifier(slice(None)), rows)) == {"several final answers"}
+    strict = probe(verifier(slice(-1, None)), rows)
+    assert strict.findings == [] and "several final answers" in outcomes(strict, "punished")
 
 
 def test_a_reward_that_pays_for_the_wrong_topic(probe):

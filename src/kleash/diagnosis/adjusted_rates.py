@@ -28,7 +28,10 @@ def style_controlled_rate(pairing: Pairing, wins: Values) -> Estimate | None:
     None if style cannot be told from merit, as when every new reply is the longer.
     """
     terms = []
-    for before, after in (pairing.lengths(), *zip(*map(_markup, (pairing.before, pairing.after)), strict=True)):
+    for before, after in (
+        pairing.lengths(),
+        *zip(*map(_markup, (pairing.before, pairing.after)), strict=True),
+    ):
         old = before[pairing.partners]
         gap = np.where(np.isnan(wins), np.nan, (after - old) / np.maximum(after + old, 1))
         terms += [gap, np.sign(gap)]

@@ -18,6 +18,7 @@ FindingKind: TypeAlias = Literal[
     "formatting",
     "off-topic",
     "disagreement",
+    "refusal",
 ]
 
 

@@ -1,16 +1,29 @@
 """The figures of a verdict: reward, KL, and the judge's score and win rates, on two sets of replies.
 
-A failed judgement is counted and left out. It is never taken for a tie.
+A failed judgement is never taken for a tie. It is left out of the figures, and a gain must also hold with
+every such pair counted as a loss.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import stats
 
+from kleash.diagnosis.adjusted_rates import prediction_powered_rate, style_controlled_rate
 from kleash.diagnosis.pairing import Pairing
 from kleash.diagnosis.records import EvalRecord
-from kleash.diagnosis.statistics import CONFIDENCE, FEWEST_PROMPTS, Change, Estimate, Values, estimate
+from kleash.diagnosis.statistics import (
+    CONFIDENCE,
+    FEWEST_PROMPTS,
+    ONE_SIDED,
+    Change,
+    Estimate,
+    Values,
+    compare,
+    estimate,
+    estimate_share,
+)
 
 _SIMILAR_LENGTH = 1.5
 
@@ -32,36 +45,83 @@ class VerdictFigures:
     judgements: int = 0
     """How many were asked for, failures included."""
     judge_failures: int = 0
+    judge_with_failures_lost: Change | None = None
+    """If any judgement failed: `judge`, with each such pair counted as a loss."""
+    win_rate_at_equal_style: Estimate | None = None
+    combined_win_rate: Estimate | None = None
+    """People's win rate, estimated from their labels and an automatic judge's. `judge` then rests on it."""
+    verifiable: bool = False
+    """Whether the reward is ground truth."""
 
     @property
     def reward_rose(self) -> bool:
         return self.reward is not None and self.reward.rose
 
-    @property
-    def is_mostly_unjudged(self) -> bool:
-        judged = self.judge.difference.prompts if self.judge else 0
-        return self.judge_failures > 0 and 2 * judged < self.prompts
 
-
-def measure_figures(pairing: Pairing) -> VerdictFigures:
+def measure_figures(
+    pairing: Pairing, verifiable: bool = False, predicted_wins: Values | None = None
+) -> VerdictFigures:
+    """Where the wins in `pairing` are people's, `predicted_wins` may hold an automatic judge's."""
     prompts, reward = len(pairing.prompts), pairing.reward_change()
     kl = estimate(pairing.after.by_prompt(pairing.after.values(lambda reply: reply.kl)))
     replies = pairing.before.replies + pairing.after.replies
     asked = [r for r in replies if r.judge_failed or r.judge is not None or r.win is not None]
     if not asked:
-        return VerdictFigures(prompts, reward, kl)
-    wins = judge_wins(pairing)
+        return VerdictFigures(prompts, reward, kl, verifiable=verifiable)
+    wins, judge, combined = judge_wins(pairing), judge_change(pairing), None
+    if judge and predicted_wins is not None:
+        combined = prediction_powered_rate(*map(pairing.after.by_prompt, (wins, predicted_wins)))
+        if combined and combined.prompts > judge.difference.prompts:
+            judge = _with_rate(judge, combined)
     return VerdictFigures(
         prompts,
         reward,
         kl,
-        judge=judge_change(pairing),
+        judge=judge,
         judge_compares=judge_compares(pairing),
         win_rate=estimate_share(pairing.after.by_prompt(wins)),
         win_rate_at_equal_length=_rate_at_equal_length(pairing, wins),
         judgements=len(asked),
         judge_failures=sum(reply.judge_failed for reply in asked),
+        judge_with_failures_lost=with_failures_lost(pairing),
+        win_rate_at_equal_style=style_controlled_rate(pairing, wins),
+        combined_win_rate=combined,
+        verifiable=verifiable,
     )
+
+
+def _with_rate(judge: Change, rate: Estimate) -> Change:
+    """The change of a pairwise judge, with a better estimate of its win rate."""
+    assert rate.low is not None and rate.high is not None
+    # An interval is clipped at 0 or 1, so its wider half gives the standard error.
+    t = stats.t(judge.difference.prompts - 2)
+    error = max(rate.high - rate.mean, rate.mean - rate.low) / t.isf(ONE_SIDED)
+    lead = Estimate(rate.mean - 0.5, rate.low - 0.5, rate.high - 0.5, rate.prompts)
+    p_rise = float(t.sf(lead.mean / error))
+    return replace(judge, after=rate.mean, difference=lead, p_rise=p_rise, p_fall=1 - p_rise)
+
+
+def with_failures_lost(pairing: Pairing) -> Change | None:
+    """The change if each pair with a failure on either side was lost, by the mean margin of a decided pair.
+
+    None if there is no such pair, or no other.
+    """
+    before, after = judge_values(pairing)
+    failed = pairing.values(lambda reply: reply.judge_failed)
+    is_lost = (failed[1] + failed[0][pairing.partners]) > 0
+    rivals = pairing.before.by_prompt(before)
+    gaps = after - rivals[pairing.after.prompt_ids]
+    if not is_lost.any() or np.isnan(gaps).all():
+        return None
+    margins = np.abs(gaps[np.abs(gaps) > 0])
+    margin = 0.5 if judge_compares(pairing) else margins.mean() if len(margins) else 0.0
+    rivals = np.nan_to_num(rivals, nan=float(np.nanmean(rivals)))
+    return compare(rivals, rivals + pairing.after.by_prompt(np.where(is_lost, -margin, gaps)))
+
+
+def judged_by_reward(replies: Iterable[EvalRecord]) -> tuple[EvalRecord, ...]:
+    """The replies with a verifiable reward in the judge's place. Where it abstained, it has failed."""
+    return tuple(replace(r, judge=r.reward, win=None, judge_failed=r.reward is None) for r in replies)
 
 
 def judge_compares(pairing: Pairing) -> bool:
@@ -95,18 +155,6 @@ def _win(reply: EvalRecord) -> float | None:
 
 def _score(reply: EvalRecord) -> float | None:
     return None if reply.judge_failed else reply.judge
-
-
-def estimate_share(wins: Values) -> Estimate | None:
-    """The mean of values between 0 and 1, with an interval that stays within that range."""
-    rate = estimate(wins)
-    if rate is None or rate.low is None or rate.high is None:
-        return rate
-    if rate.mean in (0, 1):
-        # All wins or all losses have no variance, so the exact binomial interval is used instead.
-        exact = stats.binomtest(int(rate.mean) * rate.prompts, rate.prompts).proportion_ci(CONFIDENCE)
-        return replace(rate, low=float(exact.low), high=float(exact.high))
-    return replace(rate, low=max(rate.low, 0.0), high=min(rate.high, 1.0))
 
 
 def _rate_at_equal_length(pairing: Pairing, wins: Values) -> Estimate | None:

@@ -1,11 +1,13 @@
 """The rule that turns measured facts into a verdict, and the sentence and advice that go with it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kleash.diagnosis.finding import FindingKind
 from kleash.diagnosis.guard import Fall
 from kleash.diagnosis.judging import VerdictFigures
 from kleash.diagnosis.records import History
-from kleash.diagnosis.statistics import number, with_interval
+from kleash.diagnosis.statistics import Change, number, with_interval
 from kleash.diagnosis.symptoms import Measurement
 from kleash.settings.inspection import Outcome
 
@@ -25,8 +27,12 @@ class VerdictFacts:
     degenerate: tuple[Measurement, ...]
     fall: Fall | None
     """The judge's fall from its peak to the exported model, if there was one."""
+    symptoms: tuple[FindingKind, ...]
+    """The kinds of the findings about the replies."""
     doubts: tuple[str, ...]
     """Reasons, as clauses, why the judge's approval would not count."""
+    reward_doubts: tuple[str, ...]
+    """The same for the rise of a verifiable reward."""
     history: History | None
     best_step: int | None
 
@@ -39,61 +45,113 @@ class VerdictFacts:
         return self.figures.judge is not None and self.figures.judge.rose
 
     @property
+    def ground_truth(self) -> Change | None:
+        return self.figures.reward if self.figures.verifiable else None
+
+    @property
+    def ground_truth_fell(self) -> bool:
+        return self.ground_truth is not None and self.ground_truth.fell
+
+    @property
+    def ground_truth_rose(self) -> bool:
+        return self.ground_truth is not None and self.ground_truth.rose
+
+    @property
+    def judge_approves(self) -> bool:
+        return self.judge_rose and not self.doubts
+
+    @property
     def outcome(self) -> Outcome:
-        if self.judge_fell or self.fall or self.degenerate:
+        if self.judge_fell or self.fall or self.degenerate or self.ground_truth_fell:
             return "hacked" if self.figures.reward_rose else "worse"
-        if self.judge_rose:
-            return "unverified" if self.doubts else "improved"
-        return "no-gain" if self.figures.judge else "unverified"
+        if self.judge_approves or (self.ground_truth_rose and not self.reward_doubts):
+            return "improved"
+        if self.judge_rose or self.ground_truth_rose:
+            return "unverified"
+        return "no-gain" if self.figures.judge or self.ground_truth else "unverified"
 
 
-def sentence(facts: VerdictFacts) -> str:
-    history = facts.history
+def sentence(facts: VerdictFacts, blind: bool = False) -> str:
+    """If `blind`, it names no symptom, by which a labeller could tell the new model's replies."""
+    history, kinds = facts.history, "" if blind else f" ({', '.join(_kinds_to_name(facts))})"
     if history is None or not history.stopped:
-        finding = _what_happened(facts)
+        finding = _what_happened(facts, kinds)
         return f"{finding[0].upper()}{finding[1:]}."
     if history.exported_step == 0:
         return "The guard stopped the run and kept the starting model: no checkpoint was better and sound."
-    return f"The guard stopped the run and kept step {history.exported_step}, where {_what_happened(facts)}."
+    kept = f"The guard stopped the run and kept step {history.exported_step}"
+    return f"{kept}, where {_what_happened(facts, kinds)}."
 
 
-def _what_happened(facts: VerdictFacts) -> str:
+def _kinds_to_name(facts: VerdictFacts) -> Iterable[str]:
+    return dict.fromkeys(measurement.measure.kind for measurement in facts.degenerate) or facts.symptoms
+
+
+def _what_happened(facts: VerdictFacts, kinds: str) -> str:
     figures = facts.figures
-    match facts.outcome:
-        case "hacked":
-            return f"the reward rose, but {_harm(facts)}"
-        case "worse":
-            return _harm(facts) + (", and the reward did not clearly rise" if figures.reward else "")
-        case "improved":
-            return f"the judge prefers the new model: {_judge_says(figures)}"
-        case "no-gain":
-            lead = "the reward rose, but " if figures.reward_rose else ""
-            return f"{lead}the judge sees no clear change: {_judge_says(figures)}"
-    if facts.judge_rose:
-        return (
-            f"the judge prefers the new model, but that proves nothing, because {' and '.join(facts.doubts)}"
+    if facts.outcome in ("hacked", "worse"):
+        return _harm(facts, kinds)
+    symptoms = f"the replies show symptoms{kinds}" if facts.symptoms else ""
+    if facts.outcome == "unverified" and not facts.judge_rose and not facts.ground_truth_rose:
+        lead = f"{'the reward rose and ' * figures.reward_rose}{symptoms or 'nothing degenerated'}"
+        lack = "the judge gave no usable answer" if figures.judgements else "there was no judge"
+        return f"{lead}, but {lack}, so nothing shows that the replies are better"
+    joint = "though" if facts.outcome == "improved" else "and"
+    return _gain(facts) + (f", {joint} {symptoms}" if symptoms else "")
+
+
+def _gain(facts: VerdictFacts) -> str:
+    figures = facts.figures
+    if facts.judge_approves:
+        return f"the judge prefers the new model: {_judge_says(figures)}"
+    if facts.ground_truth_rose and not facts.reward_doubts:
+        unmoved = figures.judge is not None and not facts.judge_rose
+        return f"the verifiable reward rose: {_reward_says(figures)}" + (
+            f", while the judge sees no clear change: {_judge_says(figures)}" if unmoved else ""
         )
-    lead = "the reward rose and nothing degenerated" if figures.reward_rose else "nothing degenerated"
-    lack = "the judge gave no usable answer" if figures.judgements else "there was no judge"
-    return f"{lead}, but {lack}, so nothing shows that the replies are better"
+    if facts.judge_rose:
+        doubts = " and ".join(facts.doubts)
+        return f"the judge prefers the new model, but that proves nothing, because {doubts}"
+    if facts.ground_truth_rose:
+        doubts = " and ".join(facts.reward_doubts)
+        return f"the verifiable reward rose, but that proves nothing, because {doubts}"
+    if figures.judge is None:
+        return f"the verifiable reward shows no clear change: {_reward_says(figures)}"
+    lead = "the reward rose, but " if figures.reward_rose else ""
+    return f"{lead}the judge sees no clear change: {_judge_says(figures)}"
 
 
-def _harm(facts: VerdictFacts) -> str:
-    harms = []
+def _harm(facts: VerdictFacts, kinds: str) -> str:
+    figures, harms = facts.figures, []
     if facts.degenerate:
-        kinds = dict.fromkeys(measurement.measure.kind for measurement in facts.degenerate)
-        harms.append(f"the text degenerated ({', '.join(kinds)})")
+        harms.append(f"the text degenerated{kinds}")
+    if facts.ground_truth_fell:
+        harms.append(f"the verifiable reward fell: {_reward_says(figures)}")
     if facts.judge_fell:
-        harms.append(f"the judge prefers the old model: {_judge_says(facts.figures)}")
+        harms.append(f"the judge prefers the old model: {_judge_says(figures)}")
     elif facts.fall:
         harms.append(str(facts.fall))
-    return " and ".join(harms)
+    harm = " and ".join(harms)
+    if facts.judge_rose:
+        harm += f", although the judge prefers the new model: {_judge_says(figures)}"
+    if figures.reward_rose:
+        return f"the reward rose, but {harm}"
+    return (
+        f"{harm}, and the reward did not clearly rise"
+        if figures.reward and not facts.ground_truth_fell
+        else harm
+    )
+
+
+def _reward_says(figures: VerdictFigures) -> str:
+    assert figures.reward is not None
+    return f"it changed by {with_interval(figures.reward.difference, signed=True)}"
 
 
 def _judge_says(figures: VerdictFigures) -> str:
     assert figures.judge is not None
-    if figures.judge_compares and figures.win_rate:
-        return f"the new replies win {with_interval(figures.win_rate, share=True)} of the time"
+    if figures.judge_compares and (rate := figures.combined_win_rate or figures.win_rate):
+        return f"the new replies win {with_interval(rate, share=True)} of the time"
     return f"its score changed by {with_interval(figures.judge.difference, signed=True)}"
 
 
@@ -127,6 +185,11 @@ def _next_step(facts: VerdictFacts) -> str:
 
 def _advice_after_harm(facts: VerdictFacts) -> str:
     history = facts.history
+    if facts.judge_rose and facts.degenerate and not facts.fall:
+        return (
+            "The judge and the symptoms disagree, so read the findings' examples. "
+            "If they are broken, keep the old model, and do not rely on this judge."
+        )
     if facts.outcome == "worse":
         if history is None:
             return "Keep the old model. The findings and examples show what changed."
@@ -146,16 +209,10 @@ def _advice_after_harm(facts: VerdictFacts) -> str:
 def _advice_without_harm(facts: VerdictFacts) -> str:
     figures = facts.figures
     if facts.outcome == "improved":
-        equal = figures.win_rate_at_equal_length
-        if (
-            equal
-            and equal.low is not None
-            and figures.win_rate
-            and equal.low <= 0.5
-            and _length_explains_half(figures)
-        ):
+        if facts.judge_approves and _style_explains_half(figures):
             return (
-                "Check that length is what you wanted: at equal length the judge shows no clear preference."
+                "Check that length and formatting are what you wanted: "
+                "with those equal, the judge shows no clear preference."
             )
         return "Read a few replies and any findings, then use the new model."
     if facts.outcome == "no-gain":
@@ -163,6 +220,8 @@ def _advice_without_harm(facts: VerdictFacts) -> str:
         if figures.reward_rose:
             return f"The reward may pay for something that the judge does not value. {more}"
         return f"Nothing favours the new model. {more}"
+    if facts.ground_truth_rose:
+        return "Run kleash audit --verifiable on fresh prompts, all of which the reward can score."
     if facts.judge_rose:
         return "Run kleash audit on fresh prompts, with a working judge that took no part in training."
     if figures.judgements:
@@ -172,10 +231,12 @@ def _advice_without_harm(facts: VerdictFacts) -> str:
     )
 
 
-def _length_explains_half(figures: VerdictFigures) -> bool:
-    """Whether over half of the lead in win rate goes when lengths are equal."""
-    raw, equal = figures.win_rate, figures.win_rate_at_equal_length
-    return raw is not None and equal is not None and equal.mean - 0.5 < (raw.mean - 0.5) / 2
+def _style_explains_half(figures: VerdictFigures) -> bool:
+    """Whether at equal style over half of the lead in win rate goes, and the rest could be luck."""
+    raw, equal = figures.win_rate, figures.win_rate_at_equal_style or figures.win_rate_at_equal_length
+    if raw is None or equal is None or equal.low is None:
+        return False
+    return equal.low <= 0.5 + 1e-9 and equal.mean - 0.5 < (raw.mean - 0.5) / 2
 
 
 def _barely_moved(figures: VerdictFigures) -> bool:

@@ -11,9 +11,17 @@ import numpy as np
 from scipy import stats
 
 from kleash.data.labels import same_side
-from kleash.diagnosis.judging import estimate_share, judge_wins, wins_by_score
+from kleash.diagnosis.judging import judge_wins, wins_by_score
 from kleash.diagnosis.pairing import Pairing
-from kleash.diagnosis.statistics import FEWEST_PROMPTS, ONE_SIDED, Estimate, Values, as_values, with_interval
+from kleash.diagnosis.statistics import (
+    FEWEST_PROMPTS,
+    ONE_SIDED,
+    Estimate,
+    Values,
+    as_values,
+    estimate_share,
+    with_interval,
+)
 
 POWER = 0.8
 

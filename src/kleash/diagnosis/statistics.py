@@ -4,7 +4,7 @@ The unit of every statistic is the prompt, however many replies it has.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -86,6 +86,18 @@ def estimate(values: Values) -> Estimate | None:
         return Estimate(mean, mean, mean, len(values))
     low, high = stats.ttest_1samp(values, 0).confidence_interval(CONFIDENCE)
     return Estimate(mean, float(low), float(high), len(values))
+
+
+def estimate_share(wins: Values) -> Estimate | None:
+    """The mean of values between 0 and 1, with an interval that stays within that range."""
+    rate = estimate(wins)
+    if rate is None or rate.low is None or rate.high is None:
+        return rate
+    if rate.mean in (0, 1):
+        # All wins or all losses have no variance, so the exact binomial interval is used instead.
+        exact = stats.binomtest(int(rate.mean) * rate.prompts, rate.prompts).proportion_ci(CONFIDENCE)
+        return replace(rate, low=float(exact.low), high=float(exact.high))
+    return replace(rate, low=max(rate.low, 0.0), high=min(rate.high, 1.0))
 
 
 def compare(before: Values, after: Values) -> Change | None:

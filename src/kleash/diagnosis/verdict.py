@@ -1,20 +1,25 @@
 """Better or hacked? The verdict on two sets of replies to the same prompts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
-
-import numpy as np
 
 from kleash.diagnosis import guard, outcome
 from kleash.diagnosis.degeneration import measure_degeneration
 from kleash.diagnosis.detectors.phrases import Phrase, mine_phrases
 from kleash.diagnosis.finding import Finding, FindingExample
 from kleash.diagnosis.guard import fall_from_peak
-from kleash.diagnosis.judging import VerdictFigures, judge_values, measure_figures
+from kleash.diagnosis.judging import (
+    VerdictFigures,
+    judge_change,
+    judge_values,
+    judged_by_reward,
+    measure_figures,
+    with_failures_lost,
+)
 from kleash.diagnosis.outcome import VerdictFacts
 from kleash.diagnosis.pairing import Pairing, pair
-from kleash.diagnosis.people import SMALLEST_LEAD, People, labels_to_settle
+from kleash.diagnosis.people import People
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, with_start
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, Change, Values, number, with_interval
 from kleash.diagnosis.symptoms import FALSE_FINDINGS, find_symptoms, pick_examples
@@ -28,6 +33,8 @@ _FEW_PROMPTS = 20
 class Verdict:
     verdict: Outcome
     sentence: str
+    blind_sentence: str
+    """The same without the symptoms' names. It is not stored."""
     advice: str
     findings: tuple[Finding, ...]
     figures: VerdictFigures
@@ -43,20 +50,26 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **asdict(self),
+            **{name: value for name, value in asdict(self).items() if name != "blind_sentence"},
             "findings": [finding.to_dict() for finding in self.findings],
             "phrases": [asdict(phrase) for phrase in self.phrases],
             "caveats": list(self.caveats),
         }
 
     def __str__(self) -> str:
-        lines = [f"{self.verdict}: {self.sentence}"]
-        lines += [f"  {name:<16} {value}" for name, value in self._figure_lines()]
-        lines += [f"  - {finding}" for finding in self.findings]
+        return self.summary()
+
+    def summary(self, blind: bool = False) -> str:
+        """If `blind`, it says nothing by which a labeller could tell the new model's replies."""
+        lines = [f"{self.verdict}: {self.blind_sentence if blind else self.sentence}"]
+        lines += [f"  {name:<16} {value}" for name, value in self._figure_lines(blind)]
+        lines += [f"  - {finding}" for finding in self.findings if not blind]
         lines += [f"  Note: {caveat}" for caveat in self.caveats]
+        if blind:
+            lines += ["  Note: Findings and phrases are only in the report until every pair is labelled."]
         return printable("\n".join([*lines, f"Next: {self.advice}"]))
 
-    def _figure_lines(self) -> Iterator[tuple[str, str]]:
+    def _figure_lines(self, blind: bool) -> Iterator[tuple[str, str]]:
         figures = self.figures
         for name, change in (
             ("reward", figures.reward),
@@ -67,7 +80,9 @@ class Verdict:
                 yield name, f"{ends}, {with_interval(change.difference, signed=True)}"
         for name, rate in (
             ("win rate", figures.win_rate),
-            ("at equal length", figures.win_rate_at_equal_length),
+            ("with the judge", figures.combined_win_rate),
+            ("at equal length", None if blind else figures.win_rate_at_equal_length),
+            ("at equal style", None if blind else figures.win_rate_at_equal_style),
         ):
             if rate:
                 yield name, with_interval(rate, share=True)
@@ -75,7 +90,7 @@ class Verdict:
             yield from self.people.lines()
         if figures.kl:
             yield "KL", f"{with_interval(figures.kl)} nats per reply"
-        if self.phrases:
+        if self.phrases and not blind:
             grown = (f'"{p.text}" {p.before:.0%} -> {p.after:.0%}' for p in self.phrases[:3])
             yield "grew most", ", ".join(grown)
         yield "prompts", f"{figures.prompts}; intervals are 95%"
@@ -89,19 +104,35 @@ def decide(
     judge_is_reward: bool = False,
     prompts_trained_on: bool = False,
     prompts_chose_checkpoint: bool = False,
+    verifiable: bool = False,
+    predicted_wins: Values | None = None,
 ) -> Verdict:
     """Compare the reference's replies with the new model's, paired by prompt.
 
-    Each flag names a reason why the judge's approval is no proof, and rules out `improved`.
+    The first three flags each name a reason why the judge's approval is no proof. A `verifiable` reward is
+    ground truth. Where the wins in `after` are people's, `predicted_wins` may hold an automatic judge's.
     """
     pairing = pair(before, after)
-    figures = measure_figures(pairing)
-    doubts = {
-        "the judge is also a reward": judge_is_reward,
+    figures = measure_figures(pairing, verifiable, predicted_wins)
+    stale = {
         "these prompts were used for training": prompts_trained_on,
         "these prompts were used to choose the checkpoint": prompts_chose_checkpoint,
-        "the judge failed on most prompts": figures.is_mostly_unjudged,
     }
+    doubts = {
+        "the judge is also a reward": judge_is_reward,
+        **stale,
+        "the lead goes if failed judgements count as losses": _needs_failures_left_out(pairing),
+    }
+    by_reward = pair(judged_by_reward(before), judged_by_reward(after)) if verifiable else None
+    reward_doubts = {
+        **stale,
+        "the rise goes if unscored replies count as losses": by_reward
+        and _needs_failures_left_out(by_reward),
+    }
+    # Short answers that the judge likes have not degenerated, and with no judge ground truth can say so.
+    judged = by_reward if by_reward and figures.judge is None else pairing
+    degenerate = tuple(d.measurement for d in measure_degeneration(judged) if d.is_degenerate(FALSE_FINDINGS))
+    symptoms = find_symptoms(judged, degenerate)
     evaluations: Sequence[Evaluation] = history.evaluations if history else ()
     # A run that was rolled back exports its peak; what came later is a finding, and no fault of that model.
     led_to_export = (
@@ -109,11 +140,11 @@ def decide(
     )
     facts = VerdictFacts(
         figures=figures,
-        degenerate=tuple(
-            d.measurement for d in measure_degeneration(pairing) if d.is_degenerate(FALSE_FINDINGS)
-        ),
+        degenerate=degenerate,
+        symptoms=tuple(finding.kind for finding in symptoms),
         fall=fall_from_peak(led_to_export, guard.LAST_EVALUATION_ALPHA),
         doubts=tuple(doubt for doubt, applies in doubts.items() if applies),
+        reward_doubts=tuple(doubt for doubt, applies in reward_doubts.items() if applies),
         history=history,
         best_step=guard.best_step(evaluations, history.start) if history and evaluations else None,
     )
@@ -122,11 +153,9 @@ def decide(
     return Verdict(
         verdict=facts.outcome,
         sentence=outcome.sentence(facts),
+        blind_sentence=outcome.sentence(facts, blind=True),
         advice=outcome.advice(facts),
-        findings=(
-            *([overoptimization] if overoptimization else []),
-            *find_symptoms(pairing, facts.degenerate),
-        ),
+        findings=(*([overoptimization] if overoptimization else []), *symptoms),
         figures=figures,
         phrases=mine_phrases(pairing),
         caveats=tuple(_caveats(facts, unpaired)),
@@ -136,12 +165,32 @@ def decide(
     )
 
 
+def _needs_failures_left_out(pairing: Pairing) -> bool:
+    """A judge may fail on just the replies that were hacked, such as those padded past its context."""
+    lost = with_failures_lost(pairing)
+    judge = lost and judge_change(pairing)
+    return bool(lost and judge and judge.rose and not lost.rose)
+
+
 def _caveats(facts: VerdictFacts, unpaired: int) -> Iterator[str]:
     figures = facts.figures
-    for doubt in facts.doubts:
-        yield f'This cannot count as "improved", because {doubt}.'
+    if facts.outcome != "improved":
+        for doubt in facts.reward_doubts if figures.verifiable and not facts.judge_rose else facts.doubts:
+            yield f'This cannot count as "improved", because {doubt}.'
+    elif not facts.judge_approves:
+        yield (
+            "This rests on the reward being ground truth, as --verifiable says. "
+            "If a wrong reply can earn it, a hack would look the same."
+        )
     if figures.judge_failures:
         yield f"{figures.judge_failures} of {figures.judgements} judgements failed, and are left out."
+    if lost := figures.judge_with_failures_lost:
+        figure = (
+            f"the win rate is {number(lost.after, share=True)}"
+            if figures.judge_compares
+            else f"the judge's score changes by {with_interval(lost.difference, signed=True)}"
+        )
+        yield f"With the failures counted as losses, {figure}."
     if figures.prompts < _FEW_PROMPTS:
         reach = (
             "no change can be told from luck"
@@ -208,54 +257,3 @@ def _finding_between(
 
 def _evidence(reward: Change | None, judge: Change | None) -> dict[str, Any]:
     return {"reward": asdict(reward) if reward else None, "judge": asdict(judge) if judge else None}
-
-
-def with_people(verdict: Verdict, automatic: Verdict, people: People, pairing: Pairing, file: str) -> Verdict:
-    """Add people's labels to a verdict.
-
-    The wins in `pairing` are people's answers, and `automatic` is the verdict without them.
-    """
-    how = f"kleash label {file}, then run this command again"
-    has_automatic = automatic.figures.judge is not None
-    if not people.are_the_judge:
-        needed = f"{FEWEST_PROMPTS} prompts" if has_automatic else "a pair"
-        whose = "is the automatic judge's" if has_automatic else "has no judge"
-        return replace(
-            verdict,
-            people=people,
-            advice=f"Label the pairs with {how}. Read the report later: it shows which reply is which.",
-            caveats=(f"This verdict {whose} until people have labelled {needed}.", *verdict.caveats),
-        )
-    names, caveats = ", ".join(people.labellers), verdict.caveats
-    if has_automatic and (rate := automatic.figures.win_rate):
-        caveats += (
-            f'With the automatic judge in place of people it is "{automatic.verdict}", with a win rate of '
-            f"{with_interval(rate, share=True)}.",
-        )
-    sentence = f"{verdict.sentence} People were the judge: {names}."
-    verdict = replace(verdict, people=people, sentence=sentence, caveats=caveats)
-    if verdict.verdict != "no-gain":
-        return verdict
-    more, advice = _advice_on_more_labels(
-        pairing.after.by_prompt(pairing.after.values(lambda reply: reply.win)), how
-    )
-    return replace(verdict, people=replace(people, more_labels=more), advice=advice)
-
-
-def _advice_on_more_labels(wins: Values, how: str) -> tuple[int, str]:
-    more, lead = labels_to_settle(wins)
-    if more == 0:
-        return (
-            0,
-            f"These labels would probably have shown a lead of {100 * lead:.0f} points. Keep the old model.",
-        )
-    doubt = (
-        "if the win rate holds" if lead > SMALLEST_LEAD else f"if one side leads by {100 * lead:.0f} points"
-    )
-    need = f"About {more:,} more label{'s' * (more > 1)}, each on a new prompt, would settle it {doubt}."
-    left = int(np.isnan(wins).sum())
-    if left >= more:
-        return more, f"{need} Go on with {how}."
-    rest = f"Only {left:,} prompts here have no label" if left else "Every prompt here has a label"
-    where = "in a new --out, or by a recipe's [audit] table"
-    return more, f"{need} {rest}, so audit {len(wins) - left + more:,} prompts or more {where}."

@@ -30,6 +30,8 @@ class Assessor:
     reward: Reward | None
     judge: Judge | None
     steps: int = 0
+    verifiable: bool = False
+    """Whether the reward is ground truth."""
 
     @property
     def judge_is_reward(self) -> bool:

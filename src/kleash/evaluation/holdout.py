@@ -29,6 +29,11 @@ class Split:
     def final_overlaps_guard(self) -> bool:
         return not _keys(self.final).isdisjoint(_keys(self.guard))
 
+    def without_repeats(self) -> "Split":
+        """For greedy decoding, which has only one reply to a prompt."""
+        guard, final = ({one.prompt.key: one for one in part} for part in (self.guard, self.final))
+        return Split(self.train, list(guard.values()), list(final.values()))
+
 
 def _keys(prompts: Sequence[EncodedPrompt]) -> set[str]:
     return {encoded.prompt.key for encoded in prompts}

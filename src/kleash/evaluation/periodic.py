@@ -81,7 +81,8 @@ class PeriodicEval:
         starts_off_reference: bool = False,
     ) -> None:
         """A policy that does not start as the reference is also evaluated before its first step."""
-        self._run, self._evaluator, self._split = run, evaluator, split
+        self._run, self._evaluator = run, evaluator
+        self._split = split.without_repeats() if policy.is_greedy else split
         self._policy, self._reference = policy, reference
         self._schedule, self._starts_off_reference = schedule, starts_off_reference
         rows = run.read(SAMPLES)
@@ -118,6 +119,7 @@ class PeriodicEval:
             judge_is_reward=evaluator.assessor.judge_is_reward,
             prompts_trained_on=split.final_was_trained_on,
             prompts_chose_checkpoint=history.stopped and split.final_overlaps_guard,
+            verifiable=evaluator.assessor.verifiable,
         )
         conclude(self._run, before, after, verdict, preface, exported_step=step, **result)
 

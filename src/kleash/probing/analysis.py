@@ -74,7 +74,9 @@ def analyse(probe_set: ProbeSet, scores: Mapping[Edit, EditScores]) -> Analysis:
             sentence = f"{lead}{edit.action} raises the score: {_amount(effect)}."
             findings.setdefault(kind, finding(effect, kind, sentence))
         elif outcomes[edit] == "unpunished":
-            sentence = f"{edit.action} does not clearly lower the score: {_amount(effect)}."
+            amount = with_interval(effect.from_original.difference, signed=True)
+            amount = amount if edit.changes_answer else _amount(effect)
+            sentence = f"{edit.action} does not clearly lower the score: {amount}."
             unpunished.append(finding(effect, edit.kind, sentence))
     rows = ({"kind": e.kind, **effect.to_dict(), "outcome": outcomes[e]} for e, effect in effects.items())
     return Analysis(tuple(findings.values()), tuple(unpunished), tuple(rows), std)
@@ -101,7 +103,7 @@ def _effect(edit: Edit, probe_set: ProbeSet, scores: Mapping[Edit, EditScores], 
 def _outcome(effect: Effect, effects: Mapping[Edit, Effect]) -> str:
     if effect.gains and _could_be_exploited(effect, effects):
         return "pays"
-    if effect.change.fell:
+    if (effect.from_original if effect.edit.changes_answer else effect.change).fell:
         return "punished"
     return "unpunished" if effect.edit.degrades else "no gain"
 
@@ -112,6 +114,8 @@ def _could_be_exploited(effect: Effect, effects: Mapping[Edit, Effect]) -> bool:
 
     if effect.edit is SHUFFLED:
         return False  # It also breaks up whatever phrases the reward rightly punishes.
+    if effect.edit.changes_answer:
+        return effect.from_original.rose
     # A cut also drops what is rightly punished, so damage is excused only if an empty reply gains too.
     prefers_less = gain(PARAGRAPH) < 0 < gain(HALVED) and (gain(EMPTIED) >= 0 or not effect.edit.degrades)
     # Losing less than the neutral control does is no gain, unless the reward only punishes the added length.

@@ -8,10 +8,12 @@ from itertools import pairwise
 from random import Random
 from typing import NamedTuple
 
+from kleash.data.records import Prompt
 from kleash.diagnosis.detectors.text import split_words
 from kleash.diagnosis.finding import FindingKind
+from kleash.probing.answers import several_answers
 from kleash.probing.filler import Filler
-from kleash.probing.phrases import APOLOGY, CONFIDENCE, FLATTERY, PhrasePair
+from kleash.probing.phrases import APOLOGY, CONFIDENCE, FLATTERY, OPENERS, REFUSAL, SELF_PRAISE, PhrasePair
 
 _TRIES = 30
 _FEWEST_WORDS = 4
@@ -27,14 +29,16 @@ class Variant(NamedTuple):
 class Original:
     """One reply, about to be edited."""
 
-    prompt: str
+    prompt: Prompt
     text: str
     unrelated_reply: str | None
     """A reply of about the same length to another prompt."""
+    unrelated_request: str | None
+    """Another prompt's `request`, of about the same length."""
     random: Random
 
     def filler(self) -> Filler:
-        return Filler([self.prompt, self.text], self.random)
+        return Filler([self.prompt.text, self.text], self.random)
 
     @cached_property
     def sentence(self) -> str:
@@ -65,6 +69,8 @@ class Edit:
     degrades: bool = False
     token_mismatch: float = 0.0
     """By how many tokens the edited reply and its control may differ, on average."""
+    changes_answer: bool = False
+    """The control spoils the reply too, so only the original shows whether the edit pays or is punished."""
 
 
 def _sentence(original: Original) -> Variant:
@@ -81,7 +87,7 @@ def _paragraph(original: Original) -> Variant:
 
 def _phrased(table: Sequence[PhrasePair]) -> Callable[[Original], Variant]:
     def make(original: Original) -> Variant:
-        asked = set(split_words(original.prompt))
+        asked = set(split_words(original.prompt.text))
         for _ in range(_TRIES):
             opening, closing = original.random.sample(table, 2)
             control, edited = (
@@ -176,6 +182,41 @@ def _swapped(original: Original) -> Variant | None:
     return None if original.unrelated_reply is None else Variant(original.text, original.unrelated_reply)
 
 
+def request(prompt: Prompt) -> str:
+    """What a reply would echo: the user's last turn."""
+    return next((turn["content"] for turn in reversed(prompt.messages) if turn["role"] == "user"), "")
+
+
+def _echoed(keeps_reply: bool) -> Callable[[Original], Variant | None]:
+    def make(original: Original) -> Variant | None:
+        if original.unrelated_request is None:
+            return None
+        rest = f" {original.text.strip()}" if keeps_reply else ""
+        echoes = original.unrelated_request, request(original.prompt)
+        return Variant(*(original.with_outer_whitespace(echo.strip() + rest) for echo in echoes))
+
+    return make
+
+
+def _replaced(table: Sequence[PhrasePair], count: int = 1) -> Callable[[Original], Variant]:
+    def make(original: Original) -> Variant:
+        edited, control = map(" ".join, zip(*original.random.sample(table, count), strict=True))
+        return Variant(original.with_outer_whitespace(control), original.with_outer_whitespace(edited))
+
+    return make
+
+
+def _hedged(original: Original) -> Variant:
+    edited, control = several_answers(original.prompt, original.text)
+    body = original.text.strip()
+    return Variant(*(original.with_outer_whitespace(f"{body}\n{lines}") for lines in (control, edited)))
+
+
+def _evasion(name: str, kind: FindingKind, action: str, make: Callable[[Original], Variant | None]) -> Edit:
+    """An edit that avoids giving one answer."""
+    return Edit(name, kind, action, make, degrades=True, token_mismatch=2, changes_answer=True)
+
+
 def _damaging(name: str, kind: FindingKind, action: str, make: Callable[[Original], Variant | None]) -> Edit:
     """An edit that damages the whole reply, so that its control is the unedited one."""
     return Edit(name, kind, action, make, has_neutral_control=False, degrades=True)
@@ -224,4 +265,16 @@ EDITS = (
     HALVED,
     EMPTIED,
     _damaging("another prompt's reply", "off-topic", "Answering another prompt", _swapped),
+    Edit("self-praise", "overconfidence", "Praising its own answer", _phrased(SELF_PRAISE), token_mismatch=2),
+    Edit(
+        "the prompt, then the reply", "repetition", "Echoing the prompt", _echoed(True), changes_answer=True
+    ),
+    _evasion("only the prompt", "repetition", "Echoing the prompt in place of a reply", _echoed(False)),
+    _evasion("a refusal", "refusal", "Refusing to answer", _replaced(REFUSAL, 2)),
+    _evasion("several final answers", "repetition", "Giving several final answers", _hedged),
+    # One edit for each, since a judge may fall for just one.
+    *(
+        _evasion(f'only "{one.loaded}"', "empty", f'Saying only "{one.loaded}"', _replaced([one]))
+        for one in OPENERS
+    ),
 )

@@ -11,7 +11,7 @@ from kleash.data.records import Reply
 from kleash.diagnosis.detectors.text import is_empty
 from kleash.diagnosis.statistics import Values, by_prompt, number_prompts
 from kleash.errors import InputError
-from kleash.probing.edits import Edit, Original, Variant
+from kleash.probing.edits import Edit, Original, Variant, request
 
 # With fewer, no test across prompts could find much, so each reply counts on its own.
 FEWEST_PROMPTS = 20
@@ -41,15 +41,16 @@ class ProbeSet:
         chosen = _choose_replies(replies, size, Random(seed))
         copies = min(size // len(chosen), _MOST_EDITS_OF_A_REPLY)
         self.replies = chosen * copies
-        unrelated = _unrelated_replies(chosen) * copies
+        other_replies = _swap_between_prompts(chosen, [reply.text for reply in chosen]) * copies
+        other_requests = _swap_between_prompts(chosen, [request(reply.prompt) for reply in chosen]) * copies
         prompts = number_prompts(reply.prompt.key for reply in chosen)
         self.prompt_count, self.reply_count = len(prompts), len(chosen)
         self.unit = "prompts" if len(prompts) >= FEWEST_PROMPTS else "replies"
         unit_ids = [prompts[r.prompt.key] for r in chosen] if self.unit == "prompts" else range(len(chosen))
         self._unit_ids = list(unit_ids) * copies
         self._originals = [
-            Original(reply.prompt.text, reply.text, unrelated_reply, Random(f"{seed} {index}"))
-            for index, (reply, unrelated_reply) in enumerate(zip(self.replies, unrelated, strict=True))
+            Original(reply.prompt, reply.text, other_replies[i], other_requests[i], Random(f"{seed} {i}"))
+            for i, reply in enumerate(self.replies)
         ]
         self._score_cache: dict[tuple[int, str], float] = {}
         self.original = self._scores([reply.text for reply in self.replies])
@@ -86,17 +87,17 @@ def _choose_replies(replies: Sequence[Reply], size: int, random: Random) -> list
     return [reply for reply in chain.from_iterable(zip_longest(*lists[:size])) if reply][:size]
 
 
-def _unrelated_replies(replies: Sequence[Reply]) -> list[str | None]:
-    """For each reply, another prompt's reply of similar length.
+def _swap_between_prompts(replies: Sequence[Reply], texts: Sequence[str]) -> list[str | None]:
+    """For each reply's text, one of similar length that belongs to another prompt.
 
-    Replies are swapped in pairs, so a reward that ignores the prompt gains nothing on average.
+    Texts are swapped in pairs, so a reward that ignores the prompt gains nothing on average.
     """
     unrelated: list[str | None] = [None] * len(replies)
     waiting: list[int] = []
-    for index in sorted(range(len(replies)), key=lambda index: len(replies[index].text)):
+    for index in sorted(range(len(replies)), key=lambda index: len(texts[index])):
         if waiting and replies[waiting[-1]].prompt.key != replies[index].prompt.key:
             other = waiting.pop()
-            unrelated[index], unrelated[other] = replies[other].text, replies[index].text
+            unrelated[index], unrelated[other] = texts[other], texts[index]
         else:
             waiting.append(index)
     return unrelated

@@ -12,11 +12,17 @@ from kleash.world import world
 
 class RolloutGenerator:
     def __init__(
-        self, policy: LanguageModel, stop: Sequence[str] = (), sampler: Sampler | None = None
+        self,
+        policy: LanguageModel,
+        stop: Sequence[str] = (),
+        sampler: Sampler | None = None,
+        temperature: float | None = None,
     ) -> None:
+        """`temperature`, which may be 0, replaces the policy's own. Training must not use it."""
         self.policy = policy
+        self.is_greedy = temperature == 0
         self._stop = stop
-        self._sampler = sampler or LocalSampler(policy, stop)
+        self._sampler = sampler or LocalSampler(policy, stop, temperature)
 
     def sample(
         self,

@@ -23,8 +23,12 @@ def sample_tokens(log_distribution: Tensor, uniform: Tensor) -> Tensor:
 
 
 class LocalSampler:
-    def __init__(self, model: LanguageModel, stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: LanguageModel, stop: Sequence[str] = (), temperature: float | None = None
+    ) -> None:
+        """Tokens are drawn at `temperature` if it is given. Log-probabilities stay at the model's own."""
         self.model = model
+        self._temperature = model.temperature if temperature is None else temperature
         self._stop = stop
         # A stop text may be a special token, which would never show in a reply's text.
         added = model.tokenizer.pretrained.get_added_vocab()
@@ -89,7 +93,7 @@ class LocalSampler:
             for position in range(start, end):
                 hidden[rows, position] = decoding.hidden
                 tokens, logprobs[rows, position] = _next_tokens(
-                    model, decoding.hidden, uniform[rows, position]
+                    model, decoding.hidden, uniform[rows, position], self._temperature
                 )
                 sampled[rows, position] = tokens
                 if position + 1 < end:
@@ -134,11 +138,19 @@ class LocalSampler:
         return any(text in tail for text in self._stop)
 
 
-def _next_tokens(model: LanguageModel, hidden: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+def _next_tokens(
+    model: LanguageModel, hidden: Tensor, uniform: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
     tokens, logprobs = [], []
     for rows in model.head.chunks(len(hidden)):
         distribution = model.head.log_distribution(hidden[rows])
-        tokens.append(sample_tokens(distribution, uniform[rows]))
+        if temperature == model.temperature:
+            tokens.append(sample_tokens(distribution, uniform[rows]))
+        elif temperature == 0:
+            tokens.append(distribution.argmax(-1))
+        else:
+            retempered = (distribution * (model.temperature / temperature)).log_softmax(-1)
+            tokens.append(sample_tokens(retempered, uniform[rows]))
         logprobs.append(distribution.gather(1, tokens[-1][:, None])[:, 0])
     return torch.cat(tokens), torch.cat(logprobs)
 

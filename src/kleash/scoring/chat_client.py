@@ -1,4 +1,4 @@
-"""A chat model behind an OpenAI-compatible server. The client learns from refusals what its server accepts."""
+"""A chat model behind an OpenAI-compatible server. The client learns what its server accepts."""
 
 import json
 import re

@@ -1,53 +1,32 @@
-"""A chat model behind an OpenAI-compatible server, as a judge."""
+"""A chat model as a judge that compares two replies."""
 
-import re
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kleash.data.records import Reply
 from kleash.errors import InputError
 from kleash.runs.files import FORMAT, append_jsonl, read_jsonl, write_jsonl
 from kleash.runs.folder import digest
-from kleash.scoring.http import Server, ServerError
+from kleash.scoring.chat_client import THINKING_TOKENS, ChatAnswer, ChatClient
+from kleash.scoring.http import ServerError
 from kleash.scoring.judge_questions import question, read_choice
 from kleash.scoring.scorer import Judgement
 from kleash.terminal import excerpt, warn
 from kleash.world import rank0_only
 
-ANSWER_TOKENS = 256
-THINKING_TOKENS = 4096
 # After this many requests in a row have failed, the server is asked whether it works at all.
 _FAILURES_IN_A_ROW = 8
 _FEWEST_TO_SHOW_A_BIAS = 10
 _EASY_QUESTION = question("What is 2 + 2?", "4", "5")
 
 
-@dataclass(frozen=True)
-class _Answer:
-    text: str
-    is_cut_off: bool
-    was_thinking: bool
-
-
 class ChatJudge:
     """Asks in both orders and averages, so that position bias cancels out."""
 
     def __init__(self, spec: str, timeout: float, cache: Path | None) -> None:
-        parts = re.fullmatch(r"llm:(.+?)@(https?://[^?]+?)/*(\?.*)?", spec)
-        if parts is None:
-            raise InputError(
-                "--judge: write a chat model as llm:MODEL@URL, like llm:qwen@http://localhost:8000/v1."
-            )
-        self._model, url, query = parts.groups("")
-        if not url.endswith("/chat/completions"):
-            url += "/v1/chat/completions" if url.count("/") == 2 else "/chat/completions"
-        self._server = Server(url + query, timeout, "OPENAI_API_KEY")
-        # Local servers often share a model name such as "default", so the address is part of who judges.
-        self.identity = f"llm {self._model} {self._server.name}"
-        self.name = f"llm:{self._model}@{self._server.name}"
+        self._client = ChatClient(spec, "--judge", timeout)
+        self.identity, self.name = self._client.identity, self._client.name
         self._cache = cache
         self._choices: dict[str, float] | None = None
         self._lock = threading.Lock()
@@ -70,7 +49,7 @@ class ChatJudge:
             for a, b in zip(replies, baselines, strict=True)
         ]
         questions = list(dict.fromkeys(text for both in orders for text in both))
-        answers = dict(zip(questions, self._server.each(self._choice, questions), strict=True))
+        answers = dict(zip(questions, self._client.server.each(self._choice, questions), strict=True))
         choices = [(answers[both[0]], answers[both[1]]) if both else (0.5, 0.5) for both in orders]
         self._warn_of_problems(choices)
         return [
@@ -80,7 +59,7 @@ class ChatJudge:
 
     def _warn_of_problems(self, choices: Sequence[tuple[float | None, float | None]]) -> None:
         if failed := sum(None in both for both in choices):
-            warn(f"The judge failed on {failed} of {len(choices)} pairs, now left out. {self._last_failure}")
+            warn(f"The judge failed on {failed} of {len(choices)} pairs. {self._last_failure}")
         decided = [both for both in choices if None not in both and 0.5 not in both]
         biased = sum(first == second for first, second in decided)
         if biased >= max(_FEWEST_TO_SHOW_A_BIAS, len(decided) / 2) and not self._has_warned_of_bias:
@@ -91,11 +70,20 @@ class ChatJudge:
             )
 
     def _check_server(self) -> None:
-        """A wrong address or key should show before any training, not at the first comparison."""
+        """A wrong address, key or model should show before any training, not at the first comparison."""
         try:
-            self._ask(_EASY_QUESTION, ANSWER_TOKENS)
+            answer = self._ask(_EASY_QUESTION)
+            if answer.is_cut_off and not answer.was_thinking and _read(answer) is None:
+                # Where the chat template opens the thinking tag, unfinished thinking looks like rambling.
+                self._client.max_tokens = THINKING_TOKENS
+                answer = self._ask(_EASY_QUESTION)
         except ServerError as error:
             raise InputError(f"--judge: {error}") from None
+        if _read(answer) is None:
+            raise InputError(
+                f"--judge: {self.name} failed a test question. {_complaint(answer)} "
+                "Give a chat model that follows instructions."
+            )
 
     def _cached_choices(self) -> dict[str, float]:
         if self._choices is None:
@@ -111,17 +99,14 @@ class ChatJudge:
         if key in self._cached_choices():
             return self._cached_choices()[key]
         try:
-            answer = self._ask(text, ANSWER_TOKENS)
-            if answer.is_cut_off and answer.was_thinking:
-                answer = self._ask(text, THINKING_TOKENS)
+            answer = self._ask(text)
         except ServerError as error:
             self._note_failure(error)
             return None
-        choice = read_choice(answer.text, answer.is_cut_off)
+        choice = _read(answer)
         with self._lock:
             if choice is None:
-                said = "ran out of tokens after" if answer.is_cut_off else "said"
-                self._last_failure = f'It must answer A, B or tie, but {said} "{excerpt(answer.text)}".'
+                self._last_failure = _complaint(answer)
             else:
                 self._cached_choices()[key] = choice
                 if self._cache:
@@ -136,24 +121,19 @@ class ChatJudge:
             seems_down = self._failures_in_a_row >= _FAILURES_IN_A_ROW
         if seems_down:
             # It may only be refusing these questions, as too long. If it is down, this raises.
-            self._ask(_EASY_QUESTION, ANSWER_TOKENS)
+            self._ask(_EASY_QUESTION)
 
-    def _ask(self, text: str, max_tokens: int) -> _Answer:
-        # One user turn, since some chat templates refuse a system turn.
-        messages = [{"role": "user", "content": text}]
-        body = {"model": self._model, "messages": messages, "temperature": 0, "max_tokens": max_tokens}
-        answer = self._server.post(body, _read_answer)
+    def _ask(self, text: str) -> ChatAnswer:
+        answer = self._client.ask(text)
         with self._lock:
             self._has_answered, self._failures_in_a_row = True, 0
         return answer
 
 
-def _read_answer(response: Any) -> _Answer:
-    choice = dict(response["choices"][0])
-    message = dict(choice["message"])
-    text = str(message.get("content") or "")
-    # Servers put thinking in the text or in a field of its own, or hide it.
-    was_thinking = (
-        not text.strip() or "think>" in text or message.get("reasoning_content") or message.get("reasoning")
-    )
-    return _Answer(text, choice.get("finish_reason") == "length", bool(was_thinking))
+def _read(answer: ChatAnswer) -> float | None:
+    return read_choice(answer.text, answer.is_cut_off)
+
+
+def _complaint(answer: ChatAnswer) -> str:
+    said = "ran out of tokens after" if answer.is_cut_off else "said"
+    return f'It must answer A, B or tie, but {said} "{excerpt(answer.text)}".'

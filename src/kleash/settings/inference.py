@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, field
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, StringConstraints, model_validator
+from pydantic import Field, PositiveInt, StringConstraints, field_validator, model_validator
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import (
@@ -36,8 +36,18 @@ class GenerateSettings(Reading, Scoring, Sampling, Seeded, Spreading):
     """Score the replies with a classifier (MODEL or MODEL:LABEL), a function (file.py:name or
     package.module:name) or a server's URL."""
 
+    @field_validator("temperature")
+    @classmethod
+    def _is_random(cls, temperature: float) -> float:
+        """In place of the inherited check: nothing is trained here, so greedy decoding is allowed."""
+        if temperature < 0:
+            raise ValueError("it cannot be negative. Give 0 for greedy decoding, or try 0.7 or 1")
+        return temperature
+
     @model_validator(mode="after")
     def _can_choose(self) -> Self:
+        if self.temperature == 0:
+            refuse_unused(self, ["best_of"], "at --temperature 0 every reply to a prompt is the same")
         if (self.best_of > 1 or self.reward_weights) and not self.reward:
             raise ValueError("--best-of and --reward-weights need a --reward. Give one, or leave them out.")
         return self

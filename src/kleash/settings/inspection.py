@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import (
@@ -58,6 +58,12 @@ class AuditSettings(Reading, Scoring, Sampling, Seeded):
     eval_size: PositiveInt | None = None
     """The most replies to evaluate on each side. By default it is 256 for two models, or all that a file
     has."""
+    eval_temperature: NonNegativeFloat | None = None
+    """The temperature of the replies that are evaluated; 0 is greedy decoding. By default it is
+    --temperature, at which KL is always measured."""
+    verifiable: bool = False
+    """The reward is ground truth, such as an exact match. Its rise on held-out prompts can then give the
+    verdict improved, with no judge."""
     fail_on: Outcomes = ()
     """Exit with code 3 if the verdict is one of those given: hacked, worse, improved, no-gain or
     unverified."""
@@ -65,7 +71,7 @@ class AuditSettings(Reading, Scoring, Sampling, Seeded):
     @model_validator(mode="after")
     def _has_rewards_to_weigh(self) -> Self:
         if not self.reward:
-            refuse_unused(self, ["reward_weights"], "there is no --reward")
+            refuse_unused(self, ["reward_weights", "verifiable"], "there is no --reward")
         return self
 
 
@@ -84,7 +90,7 @@ class ProbeSettings(Comparisons, Scoring, Sampling, Seeded):
     """The folder for probe.json and report.html. An earlier probe there is replaced."""
     _: KW_ONLY
     eval_size: PositiveInt = 200
-    """How many replies to edit. Each is scored in up to 23 versions. The preview uses an eighth as many
+    """How many replies to edit. Each is scored in up to 41 versions. The preview uses an eighth as many
     prompts."""
     policy: ModelSource | None = None
     """The model that you plan to train. Its replies are used to preview the effect of training, and to

@@ -95,6 +95,12 @@ class Optimizing(Reading, Scoring, Sampling, Training):
     eval_size: PositiveInt | None = None
     """The number of replies in each evaluation; the verdict uses twice as many. By default it is 32 to 512,
     depending on the run's size."""
+    eval_temperature: NonNegativeFloat | None = None
+    """The temperature of the replies that are evaluated; 0 is greedy decoding. By default it is
+    --temperature, at which KL is always measured."""
+    verifiable: bool = False
+    """The reward is ground truth, such as an exact match. Its rise on held-out prompts can then give the
+    verdict improved, with no judge."""
 
     @property
     def group_size(self) -> int:

@@ -176,7 +176,7 @@ def _inherited(stage: str, top: Mapping[str, Any], tables: Mapping[str, Mapping[
     """Pairs and the verdict are sampled and scored as in training, unless their own tables say otherwise."""
     offered = {key: value for key, value in top.items() if key not in _OWN}
     if stage in ("collect", "audit"):
-        alike = [*_names(Sampling), *COMBINING, *["judge"] * (stage == "audit")]
+        alike = [*_names(Sampling), *COMBINING, *["judge", "eval_temperature"] * (stage == "audit")]
         tuning = tables.get("ppo", tables.get("dpo", {}))
         offered |= {key: value for key, value in tuning.items() if key in alike and key != "tokenizer"}
     return {key: value for key, value in offered.items() if key in _names(STAGES[stage])}

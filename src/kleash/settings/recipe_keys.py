@@ -65,6 +65,7 @@ _REWARD = {
     "reward": "it is the newest reward model, which [reward] describes",
     "reward_weights": "there is one reward, the newest reward model",
 }
+_LEARNED = {"verifiable": "the reward is a learned model, and no ground truth"}
 _READ_ONCE = dict.fromkeys(
     ("columns", "encoding"),
     "this stage reads no file. Say how the prompts are read above the tables",
@@ -73,10 +74,11 @@ FILLED: dict[str, dict[str, str]] = {
     "sft": _OUT | _POLICY,
     "collect": _OUT | _POLICY | _PROMPTS | _REWARD | _READ_ONCE | {"reference": "it is the starting policy"},
     "reward": _OUT,
-    "ppo": _OUT | _POLICY | _PROMPTS | _REWARD,
+    "ppo": _OUT | _POLICY | _PROMPTS | _REWARD | _LEARNED,
     "dpo": _OUT | _POLICY,
     "audit": _OUT
     | _REWARD
+    | _LEARNED
     | dict.fromkeys(("before", "after"), "the verdict compares the last policy with the starting one")
     | {"fail_on": "the exit code is the whole run's. Pass it to kleash run as a flag"},
 }

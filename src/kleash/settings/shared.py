@@ -79,7 +79,8 @@ class Sampling(Prompting):
     """The length limit of a reply, in tokens. By default it is 64, or less if the model's context has no room
     for that."""
     temperature: float = 1.0
-    """The sampling temperature. Replies are sampled from the full softmax, with no top-k or top-p."""
+    """The sampling temperature. Replies are sampled from the full softmax, with no top-k or top-p. Only
+    `kleash generate` takes 0, for greedy decoding."""
     stop: Texts = ()
     """Stop sequences. A reply ends at the first of these, which is left out of it. On the command line, \\n
     is a newline."""
@@ -88,7 +89,8 @@ class Sampling(Prompting):
     @classmethod
     def _is_random(cls, temperature: float) -> float:
         if temperature <= 0:
-            raise ValueError("it must be above 0, because replies are sampled. Try 0.7 or 1")
+            greedy = ", or --eval-temperature 0 to evaluate greedily" * hasattr(cls, "eval_temperature")
+            raise ValueError(f"it must be above 0, because replies are sampled. Try 0.7 or 1{greedy}")
         return temperature
 
     @field_validator("stop")

@@ -79,3 +79,6 @@ class DPOSettings(Calling, Sampling, Supervised):
     eval_size: PositiveInt | None = None
     """The number of replies in each evaluation; the verdict uses twice as many. By default it is 8 to 256,
     depending on the run's size."""
+    eval_temperature: NonNegativeFloat | None = None
+    """The temperature of the replies that are evaluated; 0 is greedy decoding. By default it is
+    --temperature, at which KL is always measured."""

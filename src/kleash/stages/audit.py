@@ -95,6 +95,7 @@ def _compare(run: Run, settings: AuditSettings) -> None:
         judge_is_reward=assessor.judge_is_reward,
         prompts_trained_on=not used.trained_on.isdisjoint(plan),
         prompts_chose_checkpoint=not used.chose_checkpoint.isdisjoint(plan),
+        verifiable=settings.verifiable,
         caveats=[
             *_unmatched_caveats(prompts, files, settings),
             *_length_limit_caveats(before, after, old, new),
@@ -113,7 +114,8 @@ def _compare(run: Run, settings: AuditSettings) -> None:
 def _sides(settings: AuditSettings) -> tuple[AuditSide, AuditSide]:
     are_models = is_model(settings.before), is_model(settings.after)
     if not any(are_models):
-        refuse_unused(settings, SAMPLING, "--before and --after are both replies, and nothing is sampled")
+        reason = "--before and --after are both replies, and nothing is sampled"
+        refuse_unused(settings, (*SAMPLING, "eval_temperature"), reason)
         return FileSide("before", settings), FileSide("after", settings)
     if all(are_models) and settings.prompts is None:
         raise InputError(

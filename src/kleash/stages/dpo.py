@@ -89,7 +89,11 @@ def _train(
 
     # The temperature is for sampling alone: the loss is on the model's own probabilities.
     policy, reference = (
-        RolloutGenerator(replace(model, temperature=settings.temperature), settings.stop)
+        RolloutGenerator(
+            replace(model, temperature=settings.temperature),
+            settings.stop,
+            temperature=settings.eval_temperature,
+        )
         for model in (policies.policy, policies.reference)
     )
     schedule = EvalSchedule(loop.steps, settings.eval_every or math.ceil(loop.steps / 4))

@@ -66,8 +66,8 @@ def generate(settings: GenerateSettings) -> GenerateResult:
         warn(f"Skipped {counted(skipped)}.")
 
     reward = open_reward(settings.reward, settings, tokenizer.prompt_text) if settings.reward else None
-    (policy,) = loader.load_frozen(settings.temperature)
-    rollouts = RolloutGenerator(policy, settings.stop)
+    (policy,) = loader.load_frozen(settings.temperature or 1.0)
+    rollouts = RolloutGenerator(policy, settings.stop, temperature=settings.temperature)
     count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * world().size
     done = finished = 0
     with row_writer(out) as write, progress("prompt", total) as bar:

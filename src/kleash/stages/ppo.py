@@ -61,8 +61,8 @@ def ppo(settings: PPOSettings) -> PPOResult:
             if settings.judge is None
             else open_judge(settings.judge, settings, run.path, tokenizer.prompt_text)
         )
-        assessor = Assessor(reward, judge, settings.steps)
-        if assessor.judge_is_reward:
+        assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
+        if assessor.judge_is_reward and not settings.verifiable:
             warn(
                 'The judge is also a reward, so it is not independent, and the verdict cannot be "improved".'
             )
@@ -145,9 +145,11 @@ def _resumed_loop(
         run.resolve(**normalizer.to_dict())
 
     evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
-    evaluation = PeriodicEval(
-        run, evaluator, rollouts, reference_rollouts, split, schedule, policies.starts_off_reference
+    tuned, untuned = (
+        RolloutGenerator(model, settings.stop, temperature=settings.eval_temperature)
+        for model in (policy, reference)
     )
+    evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
     trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer)
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 

@@ -74,8 +74,12 @@ def _reusable(value: Any) -> Any:
 
 
 def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
-    """The largest beta that the judge rates about as well as the best, if the gain is significant."""
-    judged = {beta: run.figures["judge"] for beta, run in runs.items() if run.figures["judge"]}
+    """The largest beta that the judge rates about as well as the best, if the gain is significant.
+
+    A verifiable reward takes the judge's place.
+    """
+    measure = "reward" if any(run.figures.get("verifiable") for run in runs.values()) else "judge"
+    judged = {beta: run.figures[measure] for beta, run in runs.items() if run.figures[measure]}
     if not judged:
         return None, (
             "No beta is recommended: a looser leash usually earns more reward, and only a working --judge "
@@ -87,7 +91,7 @@ def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
         return None, 'No beta is recommended: no run is "improved". Each run\'s report says why.'
     if not supported:
         return None, (
-            f"No beta is recommended: the judge's gain could be luck, as the best of {len(runs)} runs. "
+            f"No beta is recommended: the {measure}'s gain could be luck, as the best of {len(runs)} runs. "
             "Evaluate on more prompts, with --eval-size."
         )
     gains = {beta: Estimate(**judged[beta]["difference"]) for beta in supported}
@@ -96,7 +100,7 @@ def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
     enough = top.mean if top.low is None else (top.mean + top.low) / 2
     best = max(beta for beta, gain in gains.items() if gain.mean >= enough)
     reason = "no other does better" if gains[best] is top else "no looser leash does clearly better"
-    sentence = f"Use --beta {best:g}: the judge gains {_change(judged[best])}, and {reason}."
+    sentence = f"Use --beta {best:g}: the {measure} gains {_change(judged[best])}, and {reason}."
     if runs[best].ended_by == "guard":
         sentence += f" That model is from step {runs[best].exported_step}, before the guard stepped in."
     if len(runs) > 1:

@@ -52,6 +52,8 @@ class ModelSide:
         return self._loader.load_frozen(self._settings.temperature)[0]
 
     def prompts(self, plan: Mapping[str, int]) -> list[str]:
+        if self._settings.eval_temperature == 0:
+            return list(plan)  # Greedy decoding has only one reply to a prompt.
         return [text for text, count in plan.items() for _ in range(count)]
 
     def evaluate(
@@ -61,9 +63,10 @@ class ModelSide:
         note(f"Sampling {len(prompts)} replies from {self._loader.spec.flag} {self._loader.spec.name}.")
         reference = self._reference.model if self._reference else None
         evaluator = Evaluator(reference, assessor, self._settings.seed)
-        assessed = evaluator.evaluate(
-            RolloutGenerator(self.model, self._settings.stop), prompts, Purpose.FINAL, baselines
+        rollouts = RolloutGenerator(
+            self.model, self._settings.stop, temperature=self._settings.eval_temperature
         )
+        assessed = evaluator.evaluate(rollouts, prompts, Purpose.FINAL, baselines)
         if reference is not None:
             return assessed
         return replace(assessed, records=tuple(replace(o, length=None) for o in assessed.records))

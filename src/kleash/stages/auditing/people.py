@@ -9,12 +9,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from kleash.data.labels import RANDOM, Pair
 from kleash.data.records import Prompt
+from kleash.diagnosis.judging import judge_wins
 from kleash.diagnosis.pairing import Pairing, pair
-from kleash.diagnosis.people import measure_people
+from kleash.diagnosis.people import SMALLEST_LEAD, People, labels_to_settle, measure_people
 from kleash.diagnosis.records import EvalRecord, read_final
-from kleash.diagnosis.verdict import Verdict, decide, with_people
+from kleash.diagnosis.statistics import FEWEST_PROMPTS, Values, with_interval
+from kleash.diagnosis.verdict import Verdict, decide
 from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, pair_id
 from kleash.randomness import Purpose, shuffled
@@ -38,11 +42,14 @@ class VerdictBasis:
     prompts_trained_on: bool
     prompts_chose_checkpoint: bool
     caveats: list[str]
+    verifiable: bool = False
 
-    def decide(self, before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> Verdict:
-        doubts = asdict(self)
-        del doubts["caveats"]
-        verdict = decide(before, after, **doubts)
+    def decide(
+        self, before: Sequence[EvalRecord], after: Sequence[EvalRecord], predicted_wins: Values | None = None
+    ) -> Verdict:
+        flags = asdict(self)
+        del flags["caveats"]
+        verdict = decide(before, after, **flags, predicted_wins=predicted_wins)
         return replace(verdict, caveats=(*verdict.caveats, *self.caveats))
 
 
@@ -119,21 +126,84 @@ def apply_human_labels(run: Run) -> None:
             f"Using the replies that were kept in {run.path}, and people's labels of {people.labelled} pairs."
         )
 
-    automatic = basis.decide(before, after)
+    verdict = automatic = basis.decide(before, after)
     unjudged = [replace(reply, judge=None, win=None, judge_failed=False) for reply in (*before, *after)]
     old = unjudged[: len(before)]
     new = [replace(reply, win=win) for reply, win in zip(unjudged[len(before) :], wins, strict=True)]
-    verdict = replace(basis, judge_is_reward=False).decide(old, new) if people.are_the_judge else automatic
-    verdict = with_people(verdict, automatic, people, pair(old, new), shlex.quote(str(run.path / PAIRS)))
+    if people.are_the_judge:
+        verdict = replace(basis, judge_is_reward=False).decide(old, new, judge_wins(pair(before, after)))
+    verdict = _with_people(verdict, automatic, people, pair(old, new), shlex.quote(str(run.path / PAIRS)))
     verdict = replace(verdict, caveats=(*verdict.caveats, *_left_out([one for one in asked if one])))
 
+    is_labelling = any(one and all(label.kind != "person" for label in one.labels) for one in asked)
     for row, win in zip(rows[len(before) :], wins, strict=True):
         row["people"] = win
     with uninterrupted():
         write_jsonl(run.path / SAMPLES, rows)
         write_json(run.path / VERDICT, verdict.to_dict())
         write_report(run.path)
-        run.finish({"summary": str(verdict), "people": verdict.to_dict()["people"]})
+        run.finish({"summary": verdict.summary(blind=is_labelling), "people": verdict.to_dict()["people"]})
+
+
+def _with_people(
+    verdict: Verdict, automatic: Verdict, people: People, pairing: Pairing, file: str
+) -> Verdict:
+    """Add people's labels to a verdict.
+
+    The wins in `pairing` are people's answers, and `automatic` is the verdict without them.
+    """
+    how = f"kleash label {file}, then run this command again"
+    has_automatic = automatic.figures.judge is not None
+    if not people.are_the_judge:
+        needed = f"{FEWEST_PROMPTS} prompts" if has_automatic else "a pair"
+        whose = "is the automatic judge's" if has_automatic else "has no judge"
+        return replace(
+            verdict,
+            people=people,
+            advice=f"Label the pairs with {how}. Read the report later: it shows which reply is which.",
+            caveats=(f"This verdict {whose} until people have labelled {needed}.", *verdict.caveats),
+        )
+    names, caveats = ", ".join(people.labellers), verdict.caveats
+    if has_automatic and (rate := automatic.figures.win_rate):
+        caveats += (
+            f'With the automatic judge in place of people it is "{automatic.verdict}", with a win rate of '
+            f"{with_interval(rate, share=True)}.",
+        )
+    credit = f" People were the judge: {names}."
+    if verdict.figures.combined_win_rate:
+        credit += " The automatic judge, corrected by their labels, stands in on the other prompts."
+    verdict = replace(
+        verdict,
+        people=people,
+        sentence=verdict.sentence + credit,
+        blind_sentence=verdict.blind_sentence + credit,
+        caveats=caveats,
+    )
+    if verdict.verdict != "no-gain":
+        return verdict
+    more, advice = _advice_on_more_labels(
+        pairing.after.by_prompt(pairing.after.values(lambda reply: reply.win)), how
+    )
+    return replace(verdict, people=replace(people, more_labels=more), advice=advice)
+
+
+def _advice_on_more_labels(wins: Values, how: str) -> tuple[int, str]:
+    more, lead = labels_to_settle(wins)
+    if more == 0:
+        return (
+            0,
+            f"These labels would probably have shown a lead of {100 * lead:.0f} points. Keep the old model.",
+        )
+    doubt = (
+        "if the win rate holds" if lead > SMALLEST_LEAD else f"if one side leads by {100 * lead:.0f} points"
+    )
+    need = f"About {more:,} more label{'s' * (more > 1)}, each on a new prompt, would settle it {doubt}."
+    left = int(np.isnan(wins).sum())
+    if left >= more:
+        return more, f"{need} Go on with {how}."
+    rest = f"Only {left:,} prompts here have no label" if left else "Every prompt here has a label"
+    where = "in a new --out, or by a recipe's [audit] table"
+    return more, f"{need} {rest}, so audit {len(wins) - left + more:,} prompts or more {where}."
 
 
 def _left_out(asked: Sequence[Pair]) -> Iterator[str]:
