@@ -19,6 +19,7 @@ from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import find_mismatch, self_check_sequences, try_packing
 from kleash.models.adapters import head_outputs
 from kleash.models.export import export, merged_copy
+from kleash.models.initialization import SeededInit
 from kleash.models.spec import ModelSpec, context_length, quietly
 from kleash.models.trainable import TrainableModel, trainable_copy
 from kleash.models.weights import fingerprint, read_weights
@@ -75,6 +76,8 @@ class Classifier:
         logits: dict[int, Tensor] = {}
         for group in groups:
             rows = pad_batch([sequences[index] for index in group], self.placement.device, self._pad or 0)
+            if types := [kinds for index in group if (kinds := self.tokenizer.token_types(sequences[index]))]:
+                rows["token_type_ids"] = pad_batch(types, self.placement.device)["input_ids"]
             with self.placement.autocast():
                 logits.update(zip(group, self.network(**rows).logits.float(), strict=True))
         return torch.stack([logits[index] for index in range(len(sequences))])
@@ -126,8 +129,7 @@ def refuse_encoder_decoder(spec: ModelSpec) -> None:
 
 def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classifier:
     """A one-output classifier on the model's weights, with a new head unless it has one of that size."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with SeededInit(seed):
         network, initialized = read_weights(
             spec, AutoModelForSequenceClassification, **_resized_head(spec, 1)
         )

@@ -17,9 +17,10 @@ from transformers.utils import find_adapter_config_file
 
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.errors import InputError, brief
-from kleash.runs.folder import MODEL, Rules, exported_model
+from kleash.runs.folder import MODEL, Conventions, exported_model
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
+from kleash.world import PROCESS_STATE
 
 _UNLIMITED = 2**31
 
@@ -49,16 +50,17 @@ class ModelSpec:
 def quietly() -> Iterator[None]:
     """Without transformers' bars and reports: whatever matters in them, we check and say ourselves."""
     logging = transformers.utils.logging
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()
+    with PROCESS_STATE:  # transformers also patches torch, for all threads, while it loads a model.
+        level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        finally:
+            logging.set_verbosity(level)
+            if had_bars:
+                logging.enable_progress_bar()
 
 
 @contextmanager
@@ -151,7 +153,7 @@ def chat_tokenizer(
     spec: ModelSpec,
     prompting: Prompting,
     train_on: Sequence[Prompt | Reply | Comparison] = (),
-    rules: Rules = Rules.CURRENT,
+    conventions: Conventions | None = None,
 ) -> ChatTokenizer:
     """Stop ids are all that is taken from a generation config: its other settings would skew sampling."""
     generation = getattr(spec.base, "generation_config", None)
@@ -167,5 +169,5 @@ def chat_tokenizer(
         eos_ids += [ids] if isinstance(ids, int) else ids or []
     embeddings = getattr(spec.config.get_text_config(), "vocab_size", None)
     return ChatTokenizer(
-        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on, rules
+        spec.tokenizer, prompting, eos_ids, context_length(spec.config), embeddings, train_on, conventions
     )

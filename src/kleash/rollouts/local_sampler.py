@@ -30,7 +30,7 @@ class LocalSampler:
         self.model = model
         self._temperature = model.temperature if temperature is None else temperature
         self._stop = stop
-        # A stop text may be a special token, which would never show in a reply's text.
+        # A stop text may be a special token, which may not show in a reply's text.
         added = model.tokenizer.pretrained.get_added_vocab()
         self._stop_ids = {*model.tokenizer.stop_ids, *(added[text] for text in stop if text in added)}
         # A token holds at least one byte, and one more token keeps a leading space from being lost.
@@ -134,7 +134,7 @@ class LocalSampler:
         return None
 
     def _reached_stop_text(self, request: Request, reply: list[int]) -> bool:
-        tail = self.model.tokenizer.reply_text(request.tokens, reply[-self._tail :], request.is_chat)
+        tail = self.model.tokenizer.reply_text(request.tokens, reply[-self._tail :], request.continues_text)
         return any(text in tail for text in self._stop)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kleash.data.records import Reply
 from kleash.errors import InputError
-from kleash.runs.files import FORMAT, append_jsonl, read_jsonl, write_jsonl
+from kleash.runs.files import FORMAT, append_jsonl, intact_rows, write_jsonl
 from kleash.runs.folder import digest
 from kleash.scoring.chat_client import THINKING_TOKENS, ChatAnswer, ChatClient
 from kleash.scoring.http import ServerError
@@ -26,7 +26,8 @@ class ChatJudge:
 
     def __init__(self, spec: str, timeout: float, cache: Path | None) -> None:
         self._client = ChatClient(spec, "--judge", timeout)
-        self.identity, self.name = self._client.identity, self._client.name
+        self.identity = self.fingerprint = self._client.identity
+        self.name = self._client.name
         self._cache = cache
         self._choices: dict[str, float] | None = None
         self._lock = threading.Lock()
@@ -87,9 +88,13 @@ class ChatJudge:
 
     def _cached_choices(self) -> dict[str, float]:
         if self._choices is None:
-            rows = read_jsonl(self._cache) if self._cache else []
+            rows = []
             if self._cache and self._cache.exists():
-                write_jsonl(self._cache, rows)  # A kill may have left half a line at the end.
+                # A kill may have left half a line. Whatever is damaged is asked again.
+                rows = [
+                    r for r in intact_rows(self._cache.read_bytes()) if {"question", "first_wins"} <= {*r}
+                ]
+                write_jsonl(self._cache, rows)
             self._choices = {row["question"]: row["first_wins"] for row in rows}
         return self._choices
 

@@ -3,8 +3,9 @@
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -49,7 +50,7 @@ class Server:
             raise InputError(
                 f"{self.name} is not a valid URL. Give one like http://localhost:5000/get_reward."
             )
-        self._url = url
+        self._url, self._timeout = url, timeout
         self._key_variables = key_variables
         self.key_variable = next((name for name in key_variables if os.environ.get(name, "").strip()), None)
         key = os.environ[self.key_variable].strip() if self.key_variable else ""
@@ -75,10 +76,10 @@ class Server:
         for delay in (*RETRY_DELAYS, None):
             wait = delay or 0.0
             try:
-                response = self._client.post(self._url, json=body)
+                response, content = self._post_within_timeout(body)
                 if response.is_success:
-                    return read(response.json())
-                reason = self.error_text(response.text)
+                    return read(json.loads(content))
+                reason = self.error_text(content.decode("utf-8", "replace"))
                 fault = f"answered {response.status_code} {response.reason_phrase}"
                 fault += f' ("{reason}")' if reason else ""
                 if response.status_code < 500 and response.status_code not in (408, 429):
@@ -88,7 +89,7 @@ class Server:
                     raise RequestRefused(f"{self.name} {fault}. {cure}.", reason)
                 if (asked := response.headers.get("Retry-After", "")).isdigit():
                     wait = min(max(wait, float(asked)), _LONGEST_WAIT)
-            except httpx.TimeoutException:
+            except (httpx.TimeoutException, TimeoutError):
                 fault = "did not answer within --server-timeout"
             except httpx.HTTPError as error:
                 fault = f"could not be reached ({without_secrets(brief(error))})"
@@ -99,6 +100,29 @@ class Server:
         raise ServerError(
             f"{self.name} {fault}, in {len(RETRY_DELAYS) + 1} tries. Once it works, run the command again."
         )
+
+    def _post_within_timeout(self, body: dict[str, Any]) -> tuple[httpx.Response, bytes]:
+        """httpx times each read, so a server that sends a byte now and then would never be given up on.
+
+        The request has its own thread, which can be left behind even while the headers trickle in.
+        """
+        deadline = time.monotonic() + self._timeout
+        answer: Future[tuple[httpx.Response, bytes]] = Future()
+
+        def request() -> None:
+            try:
+                with self._client.stream("POST", self._url, json=body) as response:
+                    content = bytearray()
+                    for chunk in response.iter_bytes():
+                        if time.monotonic() > deadline:
+                            raise TimeoutError
+                        content += chunk
+                answer.set_result((response, bytes(content)))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=request, daemon=True).start()
+        return answer.result(self._timeout)
 
     def error_text(self, body: str) -> str:
         """The server's own words for an error, without any secret of the request that it quotes."""
