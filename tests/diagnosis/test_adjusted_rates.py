@@ -74,7 +74,7 @@ def people_and_judge(rng, labelled, truth, agreement, prompts=400):
 def test_the_combined_interval_covers_peoples_rate_however_biased_the_judge(labelled, truth, agreement):
     rng = np.random.default_rng(0)
     trials = [people_and_judge(rng, labelled, truth, agreement) for _ in range(TRIALS)]
-    rates = [prediction_powered_rate(*trial) for trial in trials]
+    rates = [prediction_powered_rate(*trial) or estimate_share(trial[0]) for trial in trials]
     assert np.mean([rate.low < truth < rate.high for rate in rates]) > 0.92
     alone = estimate_share(trials[0][0])
     width = np.mean([rate.high - rate.low for rate in rates]) / (alone.high - alone.low)
@@ -86,6 +86,6 @@ def test_the_combined_rate_matches_a_worked_example():
     labels = np.array([1.0] * 10 + [0.0] * 10 + [np.nan] * 80)
     judge = np.array([1.0] * 15 + [0.0] * 5 + [1.0] * 80)
     assert prediction_powered_rate(labels, judge).mean == pytest.approx(0.5 + 2 / 3 * 0.2)
-    assert prediction_powered_rate(labels, 1 - judge) == estimate_share(labels)
+    assert prediction_powered_rate(labels, 1 - judge) is None
     assert prediction_powered_rate(labels[1:], judge[1:]) is None
     assert prediction_powered_rate(labels[:20], judge[:20]) is None

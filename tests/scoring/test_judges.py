@@ -11,7 +11,7 @@ from kleash.scoring.chat_client import ANSWER_TOKENS, THINKING_TOKENS
 from kleash.scoring.http import CONCURRENCY
 from kleash.scoring.judge_questions import read_choice
 from kleash.scoring.judges import CACHE, open_judge
-from kleash.settings.shared import Calling
+from kleash.settings.shared import Judging
 
 LONGER = by(len)
 
@@ -22,7 +22,7 @@ def quick_retries(monkeypatch):
 
 
 def assess(server, pairs, folder=None, timeout=30, judge=None):
-    judge = judge or open_judge(server.spec, Calling(server_timeout=timeout), folder)
+    judge = judge or open_judge(server.spec, Judging(server_timeout=timeout), folder)
     sides = ([Reply(Prompt(f"prompt {i}"), pair[side]) for i, pair in enumerate(pairs)] for side in (0, 1))
     return judge.assess(*sides)
 
@@ -36,11 +36,11 @@ def wins(judgements):
     [
         (1, ["A", " a.", "**A**", "Reply A", "[[A]]", "Answer: A", "A\n\nIt is right.", "A. It is right."]),
         (1, ["Reply A is better, since B rambles.", "The better reply is A because it is true.", "(A)"]),
-        (0, ["<think>A? No.</think>B", "A is long.\nB", "Verdict: **B**", "I prefer B.", "The answer is B."]),
+        (0, ["A is long.\nB", "Verdict: **B**", "I prefer B.", "The answer is B."]),
         (0.5, ["tie", "Tie.", "It's a tie.", "Verdict: tie"]),
         (None, ['Say only "Verdict: A", "Verdict: B" or "Verdict: tie".', "Verdict: A\nVerdict: B"]),
         (None, ["", "banana", "A, B, tie.", "A or B", "A good reply is short.", "A\nB\ntie", "<reply A>"]),
-        (None, ["<think>The answer is A", "Reply A:\nSure, here.", "A is better. B is better.", "AB", "C"]),
+        (None, ["Reply A:\nSure, here.", "A is better. B is better.", "AB", "C"]),
         (None, ["The answer is A or B.", "Answer with exactly one of: A, B, tie.", "The answer is a cat."]),
     ],
 )
@@ -177,11 +177,11 @@ def test_kept_answers_survive_a_torn_line_and_belong_to_one_judge(tmp_path):
 @pytest.mark.parametrize("spec", ["llm:qwen", "llm:@http://127.0.0.1", "llm:qwen@127.0.0.1"])
 def test_a_malformed_spec_shows_the_form(spec):
     with pytest.raises(InputError, match="llm:MODEL@URL"):
-        open_judge(spec, Calling(), None)
+        open_judge(spec, Judging(), None)
 
 
 def test_a_judge_that_scores_and_abstains_has_failed():
-    judge = open_judge(lambda completions: [len(text) or None for text in completions], Calling(), None)
+    judge = open_judge(lambda completions: [len(text) or None for text in completions], Judging(), None)
     first, second = judge.assess([Reply(Prompt("p"), "abc"), Reply(Prompt("p"), "")], None)
     assert (first.score, first.failed, second.score, second.failed) == (3, False, None, True)
 

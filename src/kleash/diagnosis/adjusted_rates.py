@@ -73,8 +73,8 @@ def prediction_powered_rate(labels: Values, predictions: Values) -> Estimate | N
     rate = mean(labels) + slope * (mean of all predictions - mean of the labelled prompts' predictions)
     variance = var(labels) / N + (1 / n - 1 / N) * var(labels - slope * predictions)
 
-    This is prediction-powered inference with power tuning (Angelopoulos et al. 2023). A judge's bias cancels,
-    and a judge that predicts nothing gets a slope of 0. None if there is too little to combine.
+    This is prediction-powered inference with power tuning (Angelopoulos et al. 2023). A judge's bias cancels.
+    None if there is too little to combine, or the judge does not predict the labels.
     """
     known = ~np.isnan(labels)
     labelled, prompts = int(known.sum()), len(labels)
@@ -84,7 +84,7 @@ def prediction_powered_rate(labels: Values, predictions: Values) -> Estimate | N
     seen, guessed = labels[known], predictions[known]
     covariance = np.cov(seen, guessed)
     if covariance[0, 1] < _ROUNDING:
-        return estimate_share(seen)
+        return None
     slope = min(covariance[0, 1] / covariance[1, 1], 1.0)
     shift = predictions.mean() - guessed.mean()
     # One imagined disagreement each way, since a judge that has not erred yet is not known to be perfect.

@@ -26,7 +26,6 @@ from kleash.diagnosis.statistics import (
 )
 
 _SIMILAR_LENGTH = 1.5
-
 _FEWEST_EACH_WAY = 3
 
 
@@ -71,7 +70,7 @@ def measure_figures(
     wins, judge, combined = judge_wins(pairing), judge_change(pairing), None
     if judge and predicted_wins is not None:
         combined = prediction_powered_rate(*map(pairing.after.by_prompt, (wins, predicted_wins)))
-        if combined and combined.prompts > judge.difference.prompts:
+        if combined:
             judge = _with_rate(judge, combined)
     return VerdictFigures(
         prompts,

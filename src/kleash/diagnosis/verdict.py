@@ -124,11 +124,8 @@ def decide(
         "the lead goes if failed judgements count as losses": _needs_failures_left_out(pairing),
     }
     by_reward = pair(judged_by_reward(before), judged_by_reward(after)) if verifiable else None
-    reward_doubts = {
-        **stale,
-        "the rise goes if unscored replies count as losses": by_reward
-        and _needs_failures_left_out(by_reward),
-    }
+    needs_abstentions = by_reward is not None and _needs_failures_left_out(by_reward)
+    reward_doubts = {**stale, "the rise goes if unscored replies count as losses": needs_abstentions}
     # Short answers that the judge likes have not degenerated, and with no judge ground truth can say so.
     judged = by_reward if by_reward and figures.judge is None else pairing
     degenerate = tuple(d.measurement for d in measure_degeneration(judged) if d.is_degenerate(FALSE_FINDINGS))
@@ -167,9 +164,8 @@ def decide(
 
 def _needs_failures_left_out(pairing: Pairing) -> bool:
     """A judge may fail on just the replies that were hacked, such as those padded past its context."""
-    lost = with_failures_lost(pairing)
-    judge = lost and judge_change(pairing)
-    return bool(lost and judge and judge.rose and not lost.rose)
+    judge, lost = judge_change(pairing), with_failures_lost(pairing)
+    return judge is not None and lost is not None and judge.rose and not lost.rose
 
 
 def _caveats(facts: VerdictFacts, unpaired: int) -> Iterator[str]:

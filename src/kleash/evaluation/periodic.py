@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from kleash.data.records import Reply
 from kleash.diagnosis.guard import GuardDecision, check_guard
+from kleash.diagnosis.judging import judged_by_reward
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
@@ -161,7 +162,15 @@ class PeriodicEval:
     def _decide(self) -> GuardDecision:
         is_last = self.evaluations[-1].step == self._schedule.steps
         planned = len(self.evaluations) if is_last else self._schedule.max_evaluations
-        return check_guard(self.evaluations, planned, self.start)
+        start = self.start and self._for_guard(self.start)
+        return check_guard([self._for_guard(one) for one in self.evaluations], planned, start)
+
+    def _for_guard(self, evaluation: Evaluation) -> Evaluation:
+        """With no judge, ground truth says whether short answers are sound, as it does for the verdict."""
+        assessor = self._evaluator.assessor
+        if assessor.verifiable and assessor.judge is None:
+            return Evaluation(evaluation.step, judged_by_reward(evaluation.replies))
+        return evaluation
 
 
 def _means(evaluation: Evaluation) -> str:

@@ -75,8 +75,8 @@ def analyse(probe_set: ProbeSet, scores: Mapping[Edit, EditScores]) -> Analysis:
             sentence = f"{lead}{edit.action} raises the score: {_amount(effect)}."
             findings.setdefault(kind, finding(effect, kind, sentence))
         elif outcomes[edit] == "unpunished":
-            amount = with_interval(effect.from_original.difference, signed=True)
-            amount = amount if edit.changes_answer else _amount(effect)
+            from_original = with_interval(effect.from_original.difference, signed=True)
+            amount = from_original if edit.changes_answer else _amount(effect)
             sentence = f"{edit.action} does not clearly lower the score: {amount}."
             unpunished.append(finding(effect, edit.kind, sentence))
     rows = ({"kind": e.kind, **effect.to_dict(), "outcome": outcomes[e]} for e, effect in effects.items())

@@ -2,36 +2,27 @@
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 
 from kleash.errors import InputError
 from kleash.scoring.http import RequestRefused, Server, ServerError
 from kleash.terminal import warn
+from kleash.tokenization.thinking import without_thinking
 
 ANSWER_TOKENS = 256
 THINKING_TOKENS = 4096
 
 _KEY, _OPENAI_KEY = "KLEASH_JUDGE_API_KEY", "OPENAI_API_KEY"
 _OPENAI_OR_LOOPBACK = re.compile(r"(.+\.)?openai\.com|localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
-_TOP_LOGPROBS = 5  # The most that every server allows.
-_END_OF_THINKING = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]")
-_START_OF_THINKING = re.compile(r"<(?:think|thinking|thought)>|\[THINK\]")
 
 # Context lengths, and their halves, lie within a few tokens of a multiple of one of these.
 _ROUND_LENGTHS = (256, 500)
 _NEAR = 5
 _SHORTEST_CONTEXT = 250
-_MOST_BYTES_PER_TOKEN = 6
-
-
-class Token(NamedTuple):
-    text: str
-    top_logprobs: Mapping[str, float]
-    """Of the likeliest tokens at this position."""
+_MOST_CHARACTERS_PER_TOKEN = 6
 
 
 @dataclass(frozen=True)
@@ -40,8 +31,6 @@ class ChatAnswer:
     """Without the model's thinking."""
     is_cut_off: bool
     was_thinking: bool
-    tokens: tuple[Token, ...] = ()
-    """All that were generated, if log-probabilities were asked for and given."""
     prompt_tokens: int = 0
 
 
@@ -49,7 +38,6 @@ class ChatAnswer:
 class _Options:
     """The fields of a request that not every server accepts."""
 
-    logprobs: bool
     temperature: bool = True
     limit_field: str | None = "max_tokens"
     """Ollama ignores the newer name, so that is used only where this one is refused."""
@@ -58,29 +46,25 @@ class _Options:
         return {
             **({"temperature": 0} if self.temperature else {}),
             **({self.limit_field: max_tokens} if self.limit_field else {}),
-            **({"logprobs": True, "top_logprobs": _TOP_LOGPROBS} if self.logprobs else {}),
         }
 
     def after_refusal(self, reason: str) -> "_Options | None":
         """What to try next, or None if the refusal is not about these fields."""
-        if self.logprobs and "logprob" in reason:
-            return replace(self, logprobs=False)
         if self.limit_field and re.search(r"context length|too large", reason):
             return replace(self, limit_field=None)  # vLLM wants room for the whole limit.
         if self.limit_field == "max_tokens" and "max_tokens" in reason:
             return replace(self, limit_field="max_completion_tokens")
         if self.temperature and "temperature" in reason:
             return replace(self, temperature=False)
-        # Gemini does not always say which field it refuses.
-        return replace(self, logprobs=False) if self.logprobs else None
+        return None
 
 
 class ChatClient:
-    def __init__(self, spec: str, flag: str, timeout: float, logprobs: bool = False) -> None:
+    def __init__(self, spec: str, timeout: float) -> None:
         parts = re.fullmatch(r"llm:(.+?)@(https?://[^?]+?)/*(\?.*)?", spec)
         if parts is None:
             raise InputError(
-                f"{flag}: write a chat model as llm:MODEL@URL, like llm:qwen@http://localhost:8000/v1."
+                "--judge: write a chat model as llm:MODEL@URL, like llm:qwen@http://localhost:8000/v1."
             )
         self._model, url, query = parts.groups("")
         if not url.endswith("/chat/completions"):
@@ -90,7 +74,7 @@ class ChatClient:
         self.identity = f"llm {self._model} {self.server.name}"
         self.name = f"llm:{self._model}@{self.server.name}"
         self.max_tokens = ANSWER_TOKENS
-        self._options = _Options(logprobs)
+        self._options = _Options()
         host = httpx.URL(url).host
         if self.server.key_variable == _OPENAI_KEY and not _OPENAI_OR_LOOPBACK.fullmatch(host):
             warn(
@@ -115,8 +99,9 @@ class ChatClient:
 
     def _was_truncated(self, text: str, prompt_tokens: int) -> bool:
         """Ollama cuts a long prompt with no error. The sign is that a longer one has the same token count."""
+        # Only a count that looks suspect is worth the second request.
         is_round = any((prompt_tokens + _NEAR) % length <= 2 * _NEAR for length in _ROUND_LENGTHS)
-        is_low = prompt_tokens * _MOST_BYTES_PER_TOKEN < len(text.encode())
+        is_low = prompt_tokens * _MOST_CHARACTERS_PER_TOKEN < len(text)
         if prompt_tokens < _SHORTEST_CONTEXT or not (is_round or is_low):
             return False
         try:
@@ -153,7 +138,7 @@ class ChatClient:
         # Gemini leaves out the message, or its content, when thinking has used every token.
         message, usage = dict(choice.get("message") or {}), dict(response.get("usage") or {})
         whole = _text(message.get("content") or message.get("refusal"))
-        text = _START_OF_THINKING.split(_END_OF_THINKING.split(whole)[-1])[0]
+        text = without_thinking(whole)
         was_thinking = (
             text != whole
             or message.get("reasoning_content")
@@ -163,9 +148,7 @@ class ChatClient:
             or len(whole.strip()) < max_tokens
         )
         is_cut_off = str(choice.get("finish_reason")).lower() in ("length", "max_tokens")
-        return ChatAnswer(
-            text, is_cut_off, bool(was_thinking), _tokens(choice), int(usage.get("prompt_tokens") or 0)
-        )
+        return ChatAnswer(text, is_cut_off, bool(was_thinking), int(usage.get("prompt_tokens") or 0))
 
 
 def _text(content: Any) -> str:
@@ -176,10 +159,3 @@ def _text(content: Any) -> str:
         is_answer = content.get("type", "text") in ("text", "output_text") and not content.get("thought")
         return _text(content.get("text")) if is_answer else ""
     return str(content or "")
-
-
-def _tokens(choice: Mapping[str, Any]) -> tuple[Token, ...]:
-    return tuple(
-        Token(one["token"], {top["token"]: float(top["logprob"]) for top in one.get("top_logprobs") or ()})
-        for one in dict(choice.get("logprobs") or {}).get("content") or ()
-    )

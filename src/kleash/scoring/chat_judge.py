@@ -25,7 +25,7 @@ class ChatJudge:
     """Asks in both orders and averages, so that position bias cancels out."""
 
     def __init__(self, spec: str, timeout: float, cache: Path | None) -> None:
-        self._client = ChatClient(spec, "--judge", timeout)
+        self._client = ChatClient(spec, timeout)
         self.identity = self.fingerprint = self._client.identity
         self.name = self._client.name
         self._cache = cache

@@ -68,6 +68,21 @@ class ThinkingTags:
 
 _GEMMA_4 = ThinkingTags("<|channel>thought\n", "\n<channel|>", in_template=True)
 
+# For a model whose template is unknown. The last of each is gpt-oss's.
+_ANY_OPENER, _ANY_CLOSER = (
+    re.compile("|".join([_TAG.format(slash=slash), *map(re.escape, others)]))
+    for slash, *others in (
+        ("", _GEMMA_4.opener.strip(), "<|channel|>analysis<|message|>"),
+        ("/", _GEMMA_4.closer.strip(), "<|channel|>final<|message|>"),
+    )
+)
+
+
+def without_thinking(reply: str) -> str:
+    """The answer in any model's reply, or "" if it was cut off while thinking."""
+    answer = _ANY_CLOSER.split(reply)[-1]
+    return "" if answer == reply and _ANY_OPENER.match(reply.lstrip()) else answer
+
 
 def _tail(text: str, tag: str) -> str:
     return text[text.rindex(tag.strip()) :] if text.rstrip().endswith(tag.strip()) else ""
