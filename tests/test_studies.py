@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 import numpy as np
 import pytest
 
-from studies import almanac, dials, error_rates, overoptimization, summary
+from studies import almanac, chat_judge, dials, error_rates, overoptimization, summary
 from studies.running import cached
 
 WORLD = almanac.Almanac(0)
@@ -78,6 +78,19 @@ def test_methods_are_compared_only_at_a_distance_that_they_reached():
     runs = [{"kl": 9, "truth": 1.0}, {"kl": 1, "truth": 0.6}]
     assert [dials.truth_at(kl, runs) for kl in (0.25, 4)] == pytest.approx([0.3, 0.8])
     assert math.isnan(dials.truth_at(10, runs))
+
+
+def test_log_probabilities_can_show_a_preference_that_the_answers_hide():
+    def says_b(chance_of_a):
+        top = {" A": math.log(chance_of_a), " B": math.log(0.6), " tie": math.log(0.01)}
+        return {"text": "Verdict: B", "is_cut_off": False, "tokens": [("Verdict:", {}), (" B", top)]}
+
+    both = says_b(0.3), says_b(0.2)
+    soft, hard = (list(map(read, both)) for read in (chat_judge.by_log_probabilities, chat_judge.by_answer))
+    assert soft == pytest.approx([1 / 3, 1 / 4])
+    table = chat_judge.summarize([soft, hard, [None, 1.0]])
+    assert table["Agrees with people"].startswith("1 of 2") and table["Ties"].startswith("1 of 2")
+    assert table["Accuracy in %, a tie as half"].startswith("75") and table["Failed"] == 1
 
 
 def test_intervals():

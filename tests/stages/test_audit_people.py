@@ -64,9 +64,12 @@ def test_people_overrule_the_automatic_judge_and_nothing_is_scored_twice(tmp_pat
         assert words in result.report.read_text(encoding="utf-8")
 
 
-def test_nothing_that_gives_the_new_model_away_is_printed_until_every_pair_is_labelled(tmp_path):
+def test_nothing_that_gives_the_new_model_away_is_printed_until_every_pair_is_labelled(tmp_path, capsys):
+    after = rows(0, lambda text: thanking(f"What a great question! {text}"))
+
     def printed():
-        return str(kleash.audit(BEFORE, AFTER, tmp_path, people=True)).replace(str(tmp_path), "")
+        result = kleash.audit(BEFORE, after, tmp_path, people=True)
+        return "".join([str(result), *capsys.readouterr()]).replace(str(tmp_path), "")
 
     first = printed()
     stored = json.loads((tmp_path / "verdict.json").read_text())
@@ -100,6 +103,7 @@ def test_a_judge_that_agrees_with_people_settles_what_their_labels_alone_cannot(
     assert alone["low"] < 0.5 < combined["low"]
     assert (alone["mean"], combined["mean"], combined["prompts"]) == pytest.approx((0.65, 0.7, 200))
     assert result.verdict == "improved"
+    assert "People and judge" in result.report.read_text(encoding="utf-8")
 
 
 def test_a_model_s_labels_and_skips_are_not_people_s_answers(tmp_path):

@@ -68,6 +68,14 @@ def finished(verdict, gain, p_rise):
     return SimpleNamespace(verdict=verdict, figures=figures, ended_by="steps")
 
 
+def test_a_verifiable_reward_picks_the_beta_in_the_judges_place():
+    runs = {beta: finished("improved", gain, 1e-4) for beta, gain in ((1, 0.2), (0.1, 0.6))}
+    for run in runs.values():
+        run.figures = {"reward": run.figures["judge"], "judge": None, "verifiable": True}
+    beta, sentence = recommend(runs)
+    assert beta == 0.1 and "the reward gains" in sentence
+
+
 def test_a_recommendation_allows_for_the_choice_and_never_names_a_hacked_run():
     lucky, flat = finished("improved", 0.2, 0.02), finished("no-gain", 0.0, 0.5)
     hacked, sound = finished("hacked", 2.0, 1e-9), finished("improved", 0.1, 1e-4)

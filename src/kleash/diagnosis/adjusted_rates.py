@@ -48,7 +48,9 @@ def _markup(side: Side) -> Values:
 
 def _intercept(wins: Values, terms: Values) -> Estimate | None:
     design = np.column_stack([np.ones(len(wins)), terms])
-    inverse = np.linalg.pinv(design, _ROUNDING)
+    # A win rate levels off and a line does not, so the second fit trusts the prompts nearest to equal style.
+    trust = np.sqrt(np.maximum(np.linalg.pinv(design, _ROUNDING)[0], 0))
+    inverse = np.linalg.pinv(design * trust[:, None], _ROUNDING) * trust
     weights, leverage = inverse[0], np.einsum("ij,ji->i", design, inverse)
     is_identified = abs(weights.sum() - 1) < _ROUNDING
     # The intercept is a weighted mean of the wins, which is worth this many prompts of equal weight.

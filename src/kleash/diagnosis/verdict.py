@@ -80,7 +80,7 @@ class Verdict:
                 yield name, f"{ends}, {with_interval(change.difference, signed=True)}"
         for name, rate in (
             ("win rate", figures.win_rate),
-            ("with the judge", figures.combined_win_rate),
+            ("people and judge", figures.combined_win_rate),
             ("at equal length", None if blind else figures.win_rate_at_equal_length),
             ("at equal style", None if blind else figures.win_rate_at_equal_style),
         ):
