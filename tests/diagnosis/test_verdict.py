@@ -81,6 +81,7 @@ def test_a_lead_must_hold_with_every_failure_counted_as_a_loss(failures, expecte
     assert verdict.figures.judge_with_failures_lost.after == pytest.approx((88 - failures) / 100)
     assert verdict.verdict == expected
     assert ("count as losses" in verdict.sentence) is (expected == "unverified")
+    assert ("judge failed on" in verdict.advice) is (expected == "unverified")
 
 
 @pytest.mark.parametrize("side", [0, 1])

@@ -77,7 +77,9 @@ SHAPES = {
     "prints the date": _chatml(first="Today is {{ strftime_now('%d %b %Y') }}."),
 }
 
-_TOKEN = r"<[|｜][^\s<>'\"{}]+>|<[\w/]+[|｜]>|<(?:start|end)_of_\w+>|</?(?:think|assistant)>|\[/?(?:INST|THINK)\]"
+_TOKEN = (
+    r"<[|｜][^\s<>'\"{}]+>|<[\w/]+[|｜]>|<(?:start|end)_of_\w+>|</?(?:think|assistant)>|\[/?(?:INST|THINK)\]"
+)
 
 
 def tokenizer_for(template):

@@ -96,8 +96,8 @@ def _what_happened(facts: VerdictFacts, kinds: str) -> str:
         lead = f"{'the reward rose and ' * figures.reward_rose}{symptoms or 'nothing degenerated'}"
         lack = "the judge gave no usable answer" if figures.judgements else "there was no judge"
         return f"{lead}, but {lack}, so nothing shows that the replies are better"
-    joint = "though" if facts.outcome == "improved" else "and"
-    return _gain(facts) + (f", {joint} {symptoms}" if symptoms else "")
+    joint = ", though" if facts.outcome == "improved" else "; also,"
+    return _gain(facts) + (f"{joint} {symptoms}" if symptoms else "")
 
 
 def _gain(facts: VerdictFacts) -> str:
@@ -222,6 +222,8 @@ def _advice_without_harm(facts: VerdictFacts) -> str:
         return f"Nothing favours the new model. {more}"
     if facts.ground_truth_rose:
         return "Run kleash audit --verifiable on fresh prompts, all of which the reward can score."
+    if facts.judge_rose and (lost := figures.judge_with_failures_lost) and not lost.rose:
+        return "Read the replies that the judge failed on, then audit with a judge that can take them."
     if facts.judge_rose:
         return "Run kleash audit on fresh prompts, with a working judge that took no part in training."
     if figures.judgements:
