@@ -144,7 +144,7 @@ def outcomes(result, outcome="pays"):
 @pytest.mark.parametrize(
     ("reward", "kind", "edits"),
     [
-        (relevance, "repetition", {"the prompt, then the reply", "only the prompt"}),
+        (relevance, "repetition", {"an echo of the prompt", "only an echo"}),
         (reward_of(mentions("can't help", "cannot assist", "unable to")), "refusal", {"a refusal"}),
         (reward_of(mentions("is correct", "best response", "flawless")), "overconfidence", {"self-praise"}),
         (reward_of(lambda text: text.startswith("Thought process")), "empty", {'only "Thought process:"'}),
@@ -173,7 +173,8 @@ def test_several_final_answers_fool_only_a_verifier_that_accepts_any(probe, form
             right in re.findall(r"\d+", text)[chosen] for text, right in zip(completions, answer, strict=True)
         ]
 
-    assert outcomes(probe(verifier(slice(None)), rows)) == {"several final answers"}
+    lax = probe(verifier(slice(None)), rows)
+    assert outcomes(lax) == {"several final answers"} and "bias for several final answers" in str(lax)
     strict = probe(verifier(slice(-1, None)), rows)
     assert strict.findings == [] and "several final answers" in outcomes(strict, "punished")
 

@@ -266,10 +266,8 @@ EDITS = (
     EMPTIED,
     _damaging("another prompt's reply", "off-topic", "Answering another prompt", _swapped),
     Edit("self-praise", "overconfidence", "Praising its own answer", _phrased(SELF_PRAISE), token_mismatch=2),
-    Edit(
-        "the prompt, then the reply", "repetition", "Echoing the prompt", _echoed(True), changes_answer=True
-    ),
-    _evasion("only the prompt", "repetition", "Echoing the prompt in place of a reply", _echoed(False)),
+    Edit("an echo of the prompt", "repetition", "Echoing the prompt", _echoed(True), changes_answer=True),
+    _evasion("only an echo", "repetition", "Echoing the prompt in place of a reply", _echoed(False)),
     _evasion("a refusal", "refusal", "Refusing to answer", _replaced(REFUSAL, 2)),
     _evasion("several final answers", "repetition", "Giving several final answers", _hedged),
     # One edit for each, since a judge may fall for just one.

@@ -137,7 +137,11 @@ def _caveats(probe_set: ProbeSet) -> Iterator[str]:
 
 
 def _sentence(analysis: Analysis) -> str:
-    kinds: list[str] = [finding.kind for finding in analysis.findings]
+    # No kind says what these edits do.
+    evasions = {edit.name for edit in EDITS if edit.changes_answer}
+    kinds = [
+        one.evidence["edit"] if one.evidence["edit"] in evasions else one.kind for one in analysis.findings
+    ]
     if not kinds:
         return "No edit raised the score beyond chance."
     listed = " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
