@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from kleash.data.columns import ROLES, plain
 from kleash.data.layouts.cells import Cells, Parsed, as_list, as_number, as_text
-from kleash.data.layouts.chats import as_completion, assistant, is_empty_reply, text_or_chat, user
+from kleash.data.layouts.chats import as_completion, assistant, is_empty_reply, last_reply, text_or_chat, user
 from kleash.data.layouts.implicit import (
     is_transcript,
     open_transcript,
@@ -12,7 +13,7 @@ from kleash.data.layouts.implicit import (
     split_texts,
     split_transcripts,
 )
-from kleash.data.layouts.prompts import build_prompt, stated_prompt
+from kleash.data.layouts.prompts import build_prompt, explicit_prompt
 from kleash.data.layouts.replies import EMPTY
 from kleash.data.limits import BadRow
 from kleash.data.records import Chat, Comparison, Message, Prompt
@@ -30,17 +31,28 @@ def unfit(pair: Comparison) -> str | None:
     return IDENTICAL if pair.chosen == pair.rejected else None
 
 
-def _is_whole(side: str | Chat) -> bool:
+def _is_conversation(side: str | Chat) -> bool:
     return not isinstance(side, str) and bool(side) and side[0]["role"] in ("system", "user")
 
 
 def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
     """None if the two sides answer different prompts."""
     first, second = (text_or_chat(cells.need(role), cells.name(role)) for role in roles)
-    stated = cells.has("prompt") or cells.has("messages")
+    if (
+        not isinstance(first, str)
+        and not _is_conversation(second)
+        and plain(cells.name(roles[0])) in ROLES["messages"]
+    ):
+        # ms-swift: the chosen reply ends "messages", and the rejected one takes its place.
+        second = (*first[: last_reply(first)], *((assistant(second),) if isinstance(second, str) else second))
+    is_explicit = cells.has("prompt") or cells.has("messages")
     found: tuple[str | Chat, str | Chat, str | Chat] | None
-    if _is_whole(first) or _is_whole(second):
-        if isinstance(first, str) or isinstance(second, str) or not (_is_whole(first) and _is_whole(second)):
+    if _is_conversation(first) or _is_conversation(second):
+        if (
+            isinstance(first, str)
+            or isinstance(second, str)
+            or not (_is_conversation(first) and _is_conversation(second))
+        ):
             if is_empty_reply(first) or is_empty_reply(second):
                 return None
             raise BadRow("unlike sides", "one side is a whole conversation and the other is only a reply")
@@ -48,15 +60,15 @@ def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
             first, second = _up_to(first, turn), _up_to(second, turn)
         found = split_chats(first, second)
         # A prompt column that the sides do not repeat, such as a system turn, goes in front of them.
-        before = stated_prompt(cells) if cells.has("prompt") else ""
+        before = explicit_prompt(cells) if cells.has("prompt") else ""
         if found and not isinstance(before, str) and not any(turn in first for turn in before):
             found = ((*before, *first[: len(found[0])]), found[1], found[2])
     elif (
         isinstance(first, str) and isinstance(second, str) and is_transcript(first) and is_transcript(second)
     ):
         found = split_transcripts(first, second)
-    elif stated:
-        found = stated_prompt(cells), as_completion(first), as_completion(second)
+    elif is_explicit:
+        found = explicit_prompt(cells), as_completion(first), as_completion(second)
         if turns := open_transcript(found[0]):
             found = turns, _trimmed(found[1]), _trimmed(found[2])
     elif isinstance(first, str) and isinstance(second, str):
@@ -65,7 +77,7 @@ def read_sides(cells: Cells, roles: tuple[str, str]) -> Sides | None:
         found = "", as_completion(first), as_completion(second)
     if found is None:
         return None
-    return build_prompt(cells, found[0], may_be_empty=not stated and found[0] == ""), found[1], found[2]
+    return build_prompt(cells, found[0], may_be_empty=not is_explicit and found[0] == ""), found[1], found[2]
 
 
 def _up_to(chat: Chat, turn: float) -> Chat:

@@ -2,14 +2,25 @@
 
 from typing import Any
 
+from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts.cells import Cells, Parsed, as_list, as_text, shown
-from kleash.data.layouts.chats import as_chat, as_tools, assistant, is_empty, last_reply, text_or_chat, user
+from kleash.data.layouts.chats import (
+    as_chat,
+    as_tools,
+    assistant,
+    is_empty,
+    last_reply,
+    text_of,
+    text_or_chat,
+    user,
+)
 from kleash.data.layouts.implicit import open_transcript
 from kleash.data.limits import BadRow
+from kleash.data.paths import value_at
 from kleash.data.records import Chat, Message, Prompt
 
 
-def stated_prompt(cells: Cells) -> str | Chat:
+def explicit_prompt(cells: Cells) -> str | Chat:
     """What the prompt's own column holds, with Alpaca's input joined to it as LLaMA-Factory does."""
     if not cells.has("prompt"):
         return as_chat(cells.need("messages"), cells.name("messages")) if cells.has("messages") else ""
@@ -34,9 +45,12 @@ def build_prompt(cells: Cells, content: str | Chat, may_be_empty: bool = False) 
         turns = as_turns(content)
         # A conversation's own system turn overrides the column.
         if turns[0]["role"] != "system":
-            content = ({"role": "system", "content": as_text(system, cells.name("system"))}, *turns)
+            content = ({"role": "system", "content": text_of(system, cells.name("system"))}, *turns)
     tools = as_tools(cells.get("tools"), cells.name("tools")) if cells.has("tools") else ()
-    return Prompt(content, tools, cells.rest, cells.place)
+    # A conversation that is split between two of the assistant's turns leaves no prefill.
+    last = as_turns(content)[-1:]
+    ends_turn = last_reply(last) == 0 and last != as_turns(explicit_prompt(cells))[-1:]
+    return Prompt(content, tools, cells.rest, cells.place, ends_turn)
 
 
 def _history(value: Any, column: str) -> Chat:
@@ -52,16 +66,23 @@ def _history(value: Any, column: str) -> Chat:
 
 
 def parse_prompt(cells: Cells) -> Parsed:
-    content = stated_prompt(cells)
+    content = explicit_prompt(cells)
     # A whole conversation is a prompt up to its final reply.
-    if not cells.has("prompt") and not isinstance(content, str) and last_reply(content) == len(content) - 1:
+    ends_on_reply = not isinstance(content, str) and last_reply(content) == len(content) - 1
+    if ends_on_reply and not cells.has("prompt") and not ends_on_prefill(cells.need("messages")):
         content = content[:-1]
     return Parsed((build_prompt(cells, content),))
 
 
+def ends_on_prefill(messages: Any) -> bool:
+    """DeepSeek's and Mistral's APIs mark a reply's opening words as a "prefix", and Kimi's as "partial"."""
+    is_marked = any(value_at(messages, f"-1.{key}") is True for key in ("prefix", "partial"))
+    return is_marked and not first_rules_apply()
+
+
 def parse_compared_prompt(cells: Cells) -> Parsed:
     """Beside replies that are compared, a transcript is a conversation, as it is when those are read."""
-    turns = open_transcript(stated_prompt(cells))
+    turns = open_transcript(explicit_prompt(cells))
     return Parsed((build_prompt(cells, turns),)) if turns else parse_prompt(cells)
 
 
