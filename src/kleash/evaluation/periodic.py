@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from kleash.data.records import Reply
 from kleash.diagnosis.guard import GuardDecision, check_guard
+from kleash.diagnosis.judging import judged_by_reward
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
@@ -85,7 +86,8 @@ class PeriodicEval:
         starts_off_reference: bool = False,
     ) -> None:
         """A policy that does not start as the reference is also evaluated before its first step."""
-        self._run, self._evaluator, self._split = run, evaluator, split
+        self._run, self._evaluator = run, evaluator
+        self._split = split.without_repeats() if policy.is_greedy else split
         self._policy, self._reference = policy, reference
         self._schedule, self._starts_off_reference = schedule, starts_off_reference
         rows = run.read(SAMPLES)
@@ -147,6 +149,7 @@ class PeriodicEval:
             judge_is_reward=evaluator.assessor.judge_is_reward,
             prompts_trained_on=split.final_was_trained_on,
             prompts_chose_checkpoint=history.stopped and split.final_overlaps_guard,
+            verifiable=evaluator.assessor.verifiable,
         )
         conclude(self._run, before, after, verdict, preface, exported_step=step, **result)
 
@@ -159,7 +162,15 @@ class PeriodicEval:
     def _decide(self) -> GuardDecision:
         is_last = self.evaluations[-1].step == self._schedule.steps
         planned = len(self.evaluations) if is_last else self._schedule.max_evaluations
-        return check_guard(self.evaluations, planned, self.start)
+        start = self.start and self._for_guard(self.start)
+        return check_guard([self._for_guard(one) for one in self.evaluations], planned, start)
+
+    def _for_guard(self, evaluation: Evaluation) -> Evaluation:
+        """With no judge, ground truth says whether short answers are sound, as it does for the verdict."""
+        assessor = self._evaluator.assessor
+        if assessor.verifiable and assessor.judge is None:
+            return Evaluation(evaluation.step, judged_by_reward(evaluation.replies))
+        return evaluation
 
 
 def _means(evaluation: Evaluation) -> str:

@@ -184,7 +184,7 @@ def _inherited(
     offered = {key: value for key, value in top.items() if key not in _OWN}
     if stage in ("collect", "audit"):
         judging = ["judge", "judge_format"] * (stage == "audit" and "judge" not in own)
-        alike = [*_names(Sampling), *COMBINING, *judging]
+        alike = [*_names(Sampling), *COMBINING, *judging, "eval_temperature"]
         tuning = tables.get("ppo", tables.get("dpo", {}))
         offered |= {key: value for key, value in tuning.items() if key in alike and key != "tokenizer"}
     return {key: value for key, value in offered.items() if key in _names(STAGES[stage])}
