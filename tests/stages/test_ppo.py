@@ -61,6 +61,12 @@ def test_bfloat16_trains_float32_weights_and_logs_its_gap(train, lora_rank):
     assert (weights(half.out) != weights(half.out).bfloat16().float()).float().mean() > 0.5
 
 
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_in_bfloat16_each_minibatch_sees_the_last_update(train, lora_rank):
+    exact, half = (train(dtype=dtype, steps=1, lora_rank=lora_rank) for dtype in ("float32", "bfloat16"))
+    assert column(half, "update_kl") == pytest.approx(column(exact, "update_kl"), rel=0.25)
+
+
 def test_each_setting_changes_what_is_learned(train):
     base = {"lr": 1e-2, "beta": 0.1, "steps": 4}
     changes = [

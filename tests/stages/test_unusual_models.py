@@ -166,10 +166,12 @@ def test_a_loaded_model_without_its_weights_is_refused(new_folder):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
-def test_a_callers_mode_changes_nothing(train, mode):
-    expected = train(steps=1)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_callers_mode_changes_nothing(train, mode, dtype):
+    settings = {"steps": 1, "dtype": dtype, "gradient_checkpointing": True}
+    expected = train(**settings)
     with mode():
-        found = train(steps=1)
+        found = train(**settings)
     assert torch.equal(weights(found.out), weights(expected.out))
 
 

@@ -95,6 +95,9 @@ class Placement:
         }
 
     def autocast(self) -> torch.autocast:
+        if not torch.is_autocast_enabled(self.device.type):
+            # Inside a caller's own autocast block, torch would keep bf16 copies from before the last update.
+            torch.clear_autocast_cache()
         return torch.autocast(
             self.device.type, torch.bfloat16, enabled=not self.is_float32, cache_enabled=not self.sharded
         )
