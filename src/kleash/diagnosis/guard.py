@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from kleash.diagnosis.degeneration import Degeneration, measure_degeneration
-from kleash.diagnosis.judging import judge_compares, judge_values
+from kleash.diagnosis.judging import judge_compares, judge_values, judged_by_reward
 from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.records import Evaluation, with_start
 from kleash.diagnosis.statistics import Change, Values, compare, number
@@ -46,8 +46,8 @@ class GuardDecision:
 class _Review:
     """One evaluation, compared with the reference's. Its text is read only if that is needed."""
 
-    def __init__(self, reference: Evaluation, evaluation: Evaluation) -> None:
-        self.reference, self.evaluation = reference, evaluation
+    def __init__(self, reference: Evaluation, evaluation: Evaluation, reward_judges: bool) -> None:
+        self._reference, self.evaluation, self._reward_judges = reference, evaluation, reward_judges
         pairing = self._pair()
         self.compares = judge_compares(pairing)
         judges, rewards = judge_values(pairing), pairing.values(lambda reply: reply.reward)
@@ -57,7 +57,8 @@ class _Review:
 
     def _pair(self) -> Pairing:
         # A pairing holds the texts' words and counts, which are too large to keep for a whole run.
-        return pair(self.reference.replies, self.evaluation.replies)
+        sides = self._reference.replies, self.evaluation.replies
+        return pair(*map(judged_by_reward, sides)) if self._reward_judges else pair(*sides)
 
     @cached_property
     def degeneration(self) -> list[Degeneration]:
@@ -67,7 +68,9 @@ class _Review:
 class Reviews:
     """What the guard has measured in a run. Pass the same one to each check, and no text is read twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, reward_judges: bool = False) -> None:
+        """With `reward_judges`, the reward is ground truth and takes the judge's place."""
+        self._reward_judges = reward_judges
         self._made: dict[tuple[int, int], _Review] = {}
         self.lost_steps: set[int] = set()
         """Steps that cannot be chosen, because their checkpoints are gone."""
@@ -79,7 +82,7 @@ class Reviews:
         keys = [(id(reference), id(evaluation)) for evaluation in later]
         for key, evaluation in zip(keys, later, strict=True):
             if key not in self._made:
-                self._made[key] = _Review(reference, evaluation)
+                self._made[key] = _Review(reference, evaluation, self._reward_judges)
         return [self._made[key] for key in keys]
 
 

@@ -85,14 +85,18 @@ class PeriodicEval:
         starts_off_reference: bool = False,
     ) -> None:
         """A policy that does not start as the reference is also evaluated before its first step."""
-        self._run, self._evaluator, self._split = run, evaluator, split
+        self._run, self._evaluator = run, evaluator
+        self._split = split.without_repeats() if policy.is_greedy else split
         self._policy, self._reference = policy, reference
         self._schedule, self._starts_off_reference = schedule, starts_off_reference
         rows = run.read(SAMPLES)
         self.evaluations = list(read_evaluations(rows))
         start = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
         self.start = Evaluation(0, start) if start else None
-        self._reviews = Reviews()
+        # With no judge, ground truth says whether short answers are sound, as it does for the verdict.
+        self._reviews = Reviews(
+            reward_judges=evaluator.assessor.verifiable and evaluator.assessor.judge is None
+        )
         self.decision = self._decide() if self.evaluations else GuardDecision(False, "", 0)
         if self.evaluations and judge_has_changed(run, evaluator.assessor):
             self._require_same_judgements()
@@ -154,6 +158,7 @@ class PeriodicEval:
             judge_is_reward=evaluator.assessor.judge_is_reward,
             prompts_trained_on=split.final_was_trained_on,
             prompts_chose_checkpoint=history.stopped and split.final_overlaps_guard,
+            verifiable=evaluator.assessor.verifiable,
         )
         conclude(self._run, before, after, verdict, preface, exported_step=step, **result)
 

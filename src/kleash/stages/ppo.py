@@ -63,8 +63,8 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
         reward = open_reward(settings.reward, settings, tokenizer)
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
-        assessor = Assessor(reward, judge, settings.steps)
-        if assessor.judge_is_reward:
+        assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
+        if assessor.judge_is_reward and not settings.verifiable:
             warn(
                 'The judge is also a reward, so it is not independent, and the verdict cannot be "improved".'
             )
@@ -144,9 +144,11 @@ def _resumed_loop(
         run.resolve(**normalizer.to_dict())
 
     evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
-    evaluation = PeriodicEval(
-        run, evaluator, rollouts, reference_rollouts, split, schedule, policies.starts_off_reference
+    tuned, untuned = (
+        RolloutGenerator(model, settings.stop, temperature=settings.eval_temperature)
+        for model in (policy, reference)
     )
+    evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
     if run.conventions.rules is Rules.FIRST:
         evaluation.choose_only_among(checkpoints.on_disk())
     trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer)
