@@ -163,7 +163,9 @@ def _content_lost(pairing: Pairing) -> float:
             _SPECIFIC_SHARE_LOST * words.before, min(_SPECIFIC_WORDS_LOST, _NEARLY_ALL * words.before)
         )
         losses.append(-words.difference.mean / limit)
-    if (match := pairing.compare_units(*relevance.relevance(pairing))) and match.before >= _DEPENDS:
+    match = pairing.compare_units(*relevance.relevance(pairing))
+    # Short replies have no match, and the few that are left say nothing about them.
+    if match and match.before >= _DEPENDS and 2 * match.difference.prompts >= len(pairing.prompts):
         losses.append(-match.difference.mean / (_NEARLY_ALL * match.before))
     return max(losses)
 
