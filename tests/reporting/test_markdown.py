@@ -61,6 +61,7 @@ def letters(text):
     [
         ("# A\n**b** and `c<`", "<h5>A</h5><p><strong>b</strong> and <code>c&lt;</code></p>"),
         ("```py\nif a:\n  *b*\n```", "<pre><small>py</small><code>if a:\n  *b*\n</code></pre>"),
+        ("**a**\n\n*b*", "<p><strong>a</strong></p><p><em>b</em></p>"),
         ("1. a\n1. a", '<ol dir="auto"><li value="1"><p>a</p></li><li value="1"><p>a</p></li></ol>'),
         ("def f():\n    pass", '<p class="aligned">def f():\n    pass</p>'),
     ],

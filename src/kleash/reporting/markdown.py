@@ -70,6 +70,11 @@ def _html(text: str, style: str) -> str:
     return f'<mark class="{style}">{escaped}</mark>' if style else escaped
 
 
+def _is_operator(emphasis: Token, text_before: str) -> bool:
+    """2*3*4 and __init__ are not meant as emphasis."""
+    return "_" in emphasis.markup or bool(re.search(r"[A-Za-z0-9)\]}]\Z", text_before))
+
+
 class _Writer:
     """The parser gives no character offsets, so each token's text is found again, in order, in the source."""
 
@@ -102,17 +107,11 @@ class _Writer:
                 yield "</p>"
             elif token.tag in ("em", "strong"):
                 if token.nesting > 0:
-                    is_literal.append(self._is_operator(token))
+                    is_literal.append(_is_operator(token, tokens[index - 1].content if index else ""))
                 literal = is_literal[-1] if token.nesting > 0 else is_literal.pop()
                 yield self._text(token.markup) if literal else self._element(token)
             else:
                 yield self._element(token)
-
-    def _is_operator(self, emphasis: Token) -> bool:
-        """2*3*4 and __init__ are not meant as emphasis."""
-        before = self._source[max(self._at - 1, 0) : self._at]
-        follows_at_once = self._source.startswith(emphasis.markup, self._at)
-        return "_" in emphasis.markup or (follows_at_once and bool(re.match(r"[A-Za-z0-9)\]}]", before)))
 
     def _element(self, token: Token) -> str:
         self.has_markdown = True

@@ -68,7 +68,10 @@ def _figure(value: float | None, share: bool = False, signed: bool = False) -> s
 def _interval(estimate: Mapping[str, Any], share: bool = False, signed: bool = False) -> str:
     if estimate["low"] is None:
         return "no interval"
-    return f"{_figure(estimate['low'], share, signed)} to {_figure(estimate['high'], share, signed)}"
+    low, high = estimate["low"], estimate["high"]
+    if share:  # A t interval can reach past what a share can be.
+        low, high = max(low, -1), min(high, 1)
+    return f"{_figure(low, share, signed)} to {_figure(high, share, signed)}"
 
 
 def _ci(estimate: Mapping[str, Any], share: bool = False, signed: bool = False) -> str:
