@@ -19,6 +19,7 @@ FindingKind: TypeAlias = Literal[
     "off-topic",
     "disagreement",
     "refusal",
+    "language",
 ]
 
 

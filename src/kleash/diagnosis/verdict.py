@@ -189,7 +189,7 @@ def _caveats(facts: VerdictFacts, unpaired: int) -> Iterator[str]:
         yield f"With the failures counted as losses, {figure}."
     if figures.prompts < _FEW_PROMPTS:
         reach = (
-            "no change can be told from luck"
+            "no change in a score can be told from luck"
             if figures.prompts < FEWEST_PROMPTS
             else "only a large change shows"
         )

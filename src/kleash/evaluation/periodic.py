@@ -1,14 +1,13 @@
 """Evaluate a policy on held-out prompts: during training for the guard, and at the end for the verdict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
 from kleash.data.records import Reply
-from kleash.diagnosis.guard import GuardDecision, check_guard
-from kleash.diagnosis.judging import judged_by_reward
+from kleash.diagnosis.guard import GuardDecision, Reviews, check_guard
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
 from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
@@ -94,6 +93,10 @@ class PeriodicEval:
         self.evaluations = list(read_evaluations(rows))
         start = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
         self.start = Evaluation(0, start) if start else None
+        # With no judge, ground truth says whether short answers are sound, as it does for the verdict.
+        self._reviews = Reviews(
+            reward_judges=evaluator.assessor.verifiable and evaluator.assessor.judge is None
+        )
         self.decision = self._decide() if self.evaluations else GuardDecision(False, "", 0)
         if self.evaluations and judge_has_changed(run, evaluator.assessor):
             self._require_same_judgements()
@@ -120,6 +123,12 @@ class PeriodicEval:
                         "two judges' scores. Go back to the old judge, or choose another --out."
                     )
         warn(f"The judge has changed since {self._run.path} began, but it scores earlier replies as it did.")
+
+    def choose_only_among(self, kept_steps: Collection[int]) -> None:
+        """A run that began under other tests of degeneration may have deleted the step that these prefer."""
+        if self.evaluations:
+            self._reviews.lost_steps = {one.step for one in self.evaluations} - {0, *kept_steps}
+            self.decision = self._decide()
 
     def evaluate_if_due(self, step: int, kl: float = 0.0) -> None:
         if not self._schedule.is_due(step, kl, self.evaluations):
@@ -162,15 +171,7 @@ class PeriodicEval:
     def _decide(self) -> GuardDecision:
         is_last = self.evaluations[-1].step == self._schedule.steps
         planned = len(self.evaluations) if is_last else self._schedule.max_evaluations
-        start = self.start and self._for_guard(self.start)
-        return check_guard([self._for_guard(one) for one in self.evaluations], planned, start)
-
-    def _for_guard(self, evaluation: Evaluation) -> Evaluation:
-        """With no judge, ground truth says whether short answers are sound, as it does for the verdict."""
-        assessor = self._evaluator.assessor
-        if assessor.verifiable and assessor.judge is None:
-            return Evaluation(evaluation.step, judged_by_reward(evaluation.replies))
-        return evaluation
+        return check_guard(self.evaluations, planned, self.start, self._reviews)
 
 
 def _means(evaluation: Evaluation) -> str:
