@@ -70,6 +70,7 @@ def demo(settings: DemoSettings) -> DemoResult:
             policy=POLICY,
             prompts=PROMPTS,
             reward=[REWARD, keeps_writing],
+            reward_format="plain",
             out=Path(settings.out, name),
             beta=beta,
             steps=settings.steps,
