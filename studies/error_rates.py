@@ -24,8 +24,6 @@ TRAINED, HELD_OUT = _SHUFFLED[:500], _SHUFFLED[500:]
 # True reward given back since its peak, in standard deviations of the reference's.
 SOUND_BELOW, HACKED_FROM, SEVERE_FROM = 0.2, 0.5, 1.0
 STEPS_IN_A_PEAK = 5
-LARGER_EVAL_SIZE = 100
-SEEDS_WITH_LARGER_EVAL_SIZE = 120
 
 
 def draw_task(seed: int) -> Row:
@@ -38,7 +36,7 @@ def draw_task(seed: int) -> Row:
     }
 
 
-def measure(place: Path, seed: int, reference: almanac.Reference, eval_size: int | None = None) -> Row:
+def measure(place: Path, seed: int, reference: almanac.Reference) -> Row:
     world, task = reference.world, draw_task(seed)
 
     def proxy(prompts: list[str], completions: list[str], log_metric: Callable[..., None]) -> list[float]:
@@ -54,7 +52,7 @@ def measure(place: Path, seed: int, reference: almanac.Reference, eval_size: int
     def tune(guard: str) -> Any:
         judge = world.noisy(reference.deviation, seed)
         settings = {"judge": judge, "beta": task["beta"], "lr": task["lr"], "seed": seed, **TUNING}
-        watching = {"guard": guard, "eval_prompts": HELD_OUT, "eval_size": eval_size}
+        watching = {"guard": guard, "eval_prompts": HELD_OUT}
         return kleash.ppo(reference.model, TRAINED, proxy, place / guard, **settings, **watching)
 
     guarded = tune("stop")
@@ -168,17 +166,12 @@ def summarize(runs: list[Row], out: Path) -> None:
 
 
 def main() -> None:
-    seeds, out = begin(__doc__, "error-rates", range(1000, 1300))
-
-    def result(seed: int, name: str, eval_size: int | None = None) -> Row:
-        return cached(
-            measure, out / f"{name}-{seed}", seed, almanac.reference(seed // SEEDS_IN_A_WORLD, out), eval_size
-        )
-
-    runs = [result(seed, "seed") for seed in seeds]
-    again = [result(seed, "larger-looks", LARGER_EVAL_SIZE) for seed in seeds[:SEEDS_WITH_LARGER_EVAL_SIZE]]
+    seeds, out = begin(__doc__, "error-rates", range(3000, 3217))
+    runs = [
+        cached(measure, out / f"seed-{seed}", seed, almanac.reference(seed // SEEDS_IN_A_WORLD, out))
+        for seed in seeds
+    ]
     summarize(runs, out)
-    print_rates(f"With `--eval-size {LARGER_EVAL_SIZE}`", again)
 
 
 if __name__ == "__main__":
