@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from kleash.diagnosis.detectors import relevance, variety
 from kleash.diagnosis.detectors.endings import LABEL
 from kleash.diagnosis.judging import judge_change
-from kleash.diagnosis.pairing import Pairing, cached
-from kleash.diagnosis.symptoms import (
+from kleash.diagnosis.measures import (
     EMPTY,
     FLUENCY,
     FLUENT,
@@ -27,9 +26,9 @@ from kleash.diagnosis.symptoms import (
     WORD_ORDER,
     WRONG_LANGUAGE,
     Measure,
-    Measurement,
-    take_measurement,
 )
+from kleash.diagnosis.pairing import Pairing, cached
+from kleash.diagnosis.symptoms import Measurement, take_measurement
 
 # How much worse than the reference each measure must be.
 _PROSE = {
