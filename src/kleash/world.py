@@ -18,6 +18,9 @@ T = TypeVar("T")
 PROCESS_STATE = threading.RLock()
 """Held while a library's process-wide settings are changed and put back, so that threads take turns."""
 
+WORKER_THREAD = "kleash worker"
+"""The name for a thread that the main one waits for. While it works, the process does not count as stuck."""
+
 
 class World:
     """A single process. `devices.distributed.DistributedWorld` is the subclass for several."""

@@ -33,7 +33,7 @@ def test_a_process_that_is_stuck_waiting_is_ended_with_the_cause(other, monkeypa
     monkeypatch.setattr(heartbeat.dist, "all_gather_object", beat)
     monkeypatch.setattr(heartbeat, "_SECONDS_OF_GRACE", 0)
     monkeypatch.setattr(heartbeat.os, "_exit", lambda code: (codes.append(code), has_exited.set()))
-    heartbeat.Heartbeat(SimpleNamespace(size=lambda: 2))
+    heartbeat.Heartbeat(SimpleNamespace(size=lambda: 2), 60)
     assert has_exited.wait(60)
     assert codes == [1]
     assert str(other or "Another process died") in capsys.readouterr().err

@@ -26,14 +26,14 @@ _BUCKET_ELEMENTS = 2**24
 
 T = TypeVar("T")
 
-# The heartbeat notices a process that has died, so a collective can wait for a slow one almost indefinitely.
+# The heartbeat ends a run with a dead or stuck process, and says which. Collectives must not give up first.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 _HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 
 
 @contextmanager
-def distributed_world(parallel: str) -> Iterator[None]:
+def distributed_world(parallel: str, stall_timeout: float) -> Iterator[None]:
     """Run the block on every launched process. If it fails on one, it fails on all, with the same cause."""
     _init_process_group()
     atexit.unregister(_destroy_process_group)
@@ -42,7 +42,7 @@ def distributed_world(parallel: str) -> Iterator[None]:
         if processes.local_rank < torch.cuda.device_count():
             # "cuda" then means this rank's GPU, even in a reward function.
             torch.cuda.set_device(processes.local_rank)
-        heartbeat = Heartbeat(_new_group(_HEARTBEAT_TIMEOUT))
+        heartbeat = Heartbeat(_new_group(_HEARTBEAT_TIMEOUT), stall_timeout)
         try:
             with use_world(processes):
                 yield

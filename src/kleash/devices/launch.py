@@ -44,13 +44,15 @@ def distributed(stage: Callable[[S], R]) -> Callable[[S], R]:
         if rank_and_world_size()[1] == 1:
             if settings.parallel != "auto":
                 warn(f"--parallel {settings.parallel} does nothing in one process. torchrun starts several.")
+            if settings.stall_timeout != Spreading().stall_timeout:
+                warn("--stall-timeout does nothing in one process. torchrun starts several.")
             return stage(settings)
         if _in_distributed_stage.locked():
             # A nested call from a reward function, which has different rows on each rank.
             return stage(settings)
         from kleash.devices.distributed import distributed_world
 
-        with _in_distributed_stage, distributed_world(settings.parallel):
+        with _in_distributed_stage, distributed_world(settings.parallel, settings.stall_timeout):
             return stage(settings)
 
     return call

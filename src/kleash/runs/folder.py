@@ -57,6 +57,7 @@ FREE_TO_CHANGE = (
     "out",
     "device",
     "parallel",
+    "stall_timeout",
     "micro_batch_tokens",
     "gradient_checkpointing",
     "checkpoint_every",

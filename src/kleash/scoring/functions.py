@@ -15,6 +15,7 @@ from kleash.scoring.calling import Call, OpenRLHFCaller, TRLCaller, caller_for
 from kleash.scoring.formats import Formatting
 from kleash.scoring.scorer import ScoringContext, ScoringError, describe_reply
 from kleash.scoring.versions import code_version, function_fingerprint, function_identity
+from kleash.world import WORKER_THREAD
 
 # A reward that runs the policy's code can meet `sys.exit(0)`, which must not pass for success.
 _FAILURES = (Exception, SystemExit, asyncio.CancelledError)
@@ -78,7 +79,7 @@ class FunctionScorer:
         def run() -> None:
             outcome.set_result(loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True)))
 
-        threading.Thread(target=run, daemon=True).start()
+        threading.Thread(target=run, name=WORKER_THREAD, daemon=True).start()
         try:
             results = outcome.result()
         finally:

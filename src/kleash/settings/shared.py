@@ -58,6 +58,8 @@ class Spreading:
     parallel: Literal["auto", "ddp", "fsdp"] = "auto"
     """How processes hold models under torchrun. ddp keeps whole models on each process, fsdp shards them,
     and auto shards only models that are too large."""
+    stall_timeout: PositiveFloat = 1800.0
+    """Under torchrun, stop with an error once every process has been blocked for this many seconds."""
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
