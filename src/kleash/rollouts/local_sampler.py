@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kleash.errors import KleashError
 from kleash.models.language_model import LanguageModel
+from kleash.rollouts.stopping import StopRule
 from kleash.rollouts.trajectory import Completion, FinishReason, Request
 
 # Reading tokens back makes the host wait for an accelerator, so there it is done only this often.
@@ -29,12 +30,7 @@ class LocalSampler:
         """Tokens are drawn at `temperature` if it is given. Log-probabilities stay at the model's own."""
         self.model = model
         self._temperature = model.temperature if temperature is None else temperature
-        self._stop = stop
-        # A stop text may be a special token, which may not show in a reply's text.
-        added = model.tokenizer.pretrained.get_added_vocab()
-        self._stop_ids = {*model.tokenizer.stop_ids, *(added[text] for text in stop if text in added)}
-        # A token holds at least one byte, and one more token keeps a leading space from being lost.
-        self._tail = max((len(text.encode()) + 1 for text in stop), default=0)
+        self._stop = StopRule(model.tokenizer, stop)
         self._sync_every = 1 if model.placement.device.type == "cpu" else _TOKENS_BETWEEN_SYNCS
         self._step = 0
         self._hidden_states: list[Tensor] | None = None
@@ -99,7 +95,7 @@ class LocalSampler:
                 if position + 1 < end:
                     decoding.advance(range(len(live)), tokens)
             for row, new in zip(live, sampled[rows, start:end].tolist(), strict=True):
-                if reason := self._extend(requests[row], replies[row], new):
+                if reason := self._stop.extend(requests[row], replies[row], new):
                     finish_reasons[row] = reason
             kept = _survivors([row not in finish_reasons for row in live])
             if not kept:
@@ -120,22 +116,6 @@ class LocalSampler:
             )
             for row, reply in enumerate(replies)
         ]
-
-    def _extend(self, request: Request, reply: list[int], tokens: list[int]) -> FinishReason | None:
-        """Add tokens to the reply until it ends. Those that were sampled after its end are dropped."""
-        for token in tokens:
-            reply.append(token)
-            if token in self._stop_ids:
-                return "stop token"
-            if self._stop and self._reached_stop_text(request, reply):
-                return "stop text"
-            if len(reply) >= request.max_new_tokens:
-                return "length"
-        return None
-
-    def _reached_stop_text(self, request: Request, reply: list[int]) -> bool:
-        tail = self.model.tokenizer.reply_text(request.tokens, reply[-self._tail :], request.continues_text)
-        return any(text in tail for text in self._stop)
 
 
 def _next_tokens(
