@@ -11,6 +11,7 @@ import transformers
 from enumerable import order_reward
 
 import kleash
+from kleash.models.quiet import hiding_bitsandbytes
 
 # Tiny models gain nothing from threads, and tests run side by side.
 torch.set_num_threads(1)
@@ -34,6 +35,13 @@ def on_the_cpu(request, monkeypatch):
 def no_waiting_for_the_disk():
     """It takes a tenth of a tiny run, and guards only against a loss of power."""
     with patch("os.fsync", lambda descriptor: None):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_kernels_from_the_hub():
+    """For tests that call peft themselves."""
+    with hiding_bitsandbytes():
         yield
 
 

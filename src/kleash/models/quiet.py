@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import transformers
+from peft.tuners.lora import model as lora_model
 
 from kleash.world import PROCESS_STATE
 
@@ -32,9 +33,22 @@ def not_logging(logger: str, text: str) -> Iterator[None]:
 
 
 @contextmanager
+def hiding_bitsandbytes() -> Iterator[None]:
+    """peft imports bitsandbytes if it is installed, which takes seconds, asks the hub for a kernel and warns.
+
+    peft is never given one of its layers here, even under --quantize.
+    """
+    with ExitStack() as stack:
+        for name in ("is_bnb_available", "is_bnb_4bit_available"):
+            stack.callback(setattr, lora_model, name, getattr(lora_model, name, None))
+            setattr(lora_model, name, lambda: False)
+        yield
+
+
+@contextmanager
 def quietly() -> Iterator[None]:
     # transformers also patches torch, for all threads, while it loads a model.
-    with PROCESS_STATE, ExitStack() as stack:
+    with PROCESS_STATE, hiding_bitsandbytes(), ExitStack() as stack:
         if transformers.utils.logging.is_progress_bar_enabled():
             transformers.utils.logging.disable_progress_bar()
             stack.callback(transformers.utils.logging.enable_progress_bar)
