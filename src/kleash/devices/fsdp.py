@@ -9,40 +9,54 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from kleash.devices.blocks import transformer_blocks
 from kleash.devices.distributed import group_for
+from kleash.devices.kernels import mix_in
+from kleash.devices.lazy import LazyWeight, loaded, replace_parameters
 from kleash.devices.memory import free_memory
 from kleash.devices.placement import Placement
 from kleash.errors import KleashError
 from kleash.world import world
 
-# The share of free memory that a gathered model may take. The rest is for its bf16 copy, the KV cache and the
-# reference's forward pass.
+# The share of free memory that a gathered model may take. The rest is for the KV cache and the reference's
+# forward pass.
 _MAX_SHARE_OF_FREE_MEMORY = 0.4
 
 
 def shard(networks: Sequence[Any], placement: Placement) -> None:
-    """Move the networks to the devices as shards, in place. Frozen parameters that they share stay shared."""
+    """Turn the networks into shards, in place. Frozen parameters that they share stay shared.
+
+    Lazy weights are read a block at a time, so a process never holds more than its shards and one block.
+    """
     mesh = DeviceMesh.from_group(group_for(placement.device), placement.device.type)
+    # Parameters are gathered in the compute dtype. Gradients are summed in float32.
+    precision = MixedPrecisionPolicy(placement.dtype, torch.float32, cast_forward_inputs=False)
     networks = list(dict.fromkeys(networks))
-    addresses = [
-        {name: p.data_ptr() for name, p in n.named_parameters(remove_duplicate=False) if not p.requires_grad}
-        for n in networks
-    ]
+    sources = {w: _source(w) for network in networks for w in network.parameters() if not w.requires_grad}
     shards: dict[int, nn.Parameter] = {}
-    for network, frozen in zip(networks, addresses, strict=True):
+    for network in networks:
         for module in (*transformer_blocks(network), network):
-            sharded: Any = fully_shard(module, mesh=mesh)
+            own = module.named_parameters(remove_duplicate=False)
+            frozen = {name: sources[weight] for name, weight in own if weight in sources}
+            replace_parameters(module, lambda w: loaded(w) if isinstance(w, LazyWeight) else w)
+            sharded: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
             # Sum the gradients, not average them: each loss is already divided by the whole minibatch's
             # count.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
             if hasattr(sharded, "set_reduce_scatter_unused_params"):  # An expert may be idle on one process.
                 sharded.set_reduce_scatter_unused_params(True)
+            parameters = dict(module.named_parameters(remove_duplicate=False))
+            shared = {name: shards.setdefault(source, parameters[name]) for name, source in frozen.items()}
+            module.load_state_dict(shared, strict=False, assign=True)
+        for norm in network.modules():
+            if type(norm) is nn.LayerNorm:
+                mix_in(norm, _Float32LayerNorm)
         # `PackedBackbone` calls the base model without the LM head, and FSDP must treat that call as a
         # forward pass of the root module.
         network.run_body = network.base_model.__call__
@@ -51,9 +65,19 @@ def shard(networks: Sequence[Any], placement: Placement) -> None:
         warnings.filterwarnings(
             "ignore", rf"FSDP2-wrapped module \({type(network).__name__}\) returned a view"
         )
-        parameters = dict(network.named_parameters(remove_duplicate=False))
-        shared = {name: shards.setdefault(address, parameters[name]) for name, address in frozen.items()}
-        network.load_state_dict(shared, strict=False, assign=True)
+
+
+def _source(weight: Tensor) -> int:
+    """The same for a weight in every copy of its network."""
+    return id(weight.source) if isinstance(weight, LazyWeight) else weight.data_ptr()
+
+
+class _Float32LayerNorm:
+    """The CPU's kernel refuses a float32 residual stream with parameters that were gathered in bf16."""
+
+    def forward(self: Any, states: Tensor) -> Tensor:
+        weight, bias = (None if part is None else part.float() for part in (self.weight, self.bias))
+        return nn.functional.layer_norm(states.float(), self.normalized_shape, weight, bias, self.eps)
 
 
 @contextmanager
@@ -96,7 +120,7 @@ def lockstep(network: Any, placement: Placement, idle: Callable[[], object]) -> 
 
 def fits_unsharded(network: Any, placement: Placement) -> bool:
     """Whether the unsharded network fits in the free memory of every rank."""
-    size = sum(parameter.numel() * parameter.element_size() for parameter in network.parameters())
+    size = sum(parameter.numel() for parameter in network.parameters()) * placement.dtype.itemsize
     return not world().all_reduce_max(size > _MAX_SHARE_OF_FREE_MEMORY * free_memory(placement.device))
 
 

@@ -1,12 +1,14 @@
-"""A device's free and total memory in bytes, and the tuning of glibc's allocator for training on a CPU."""
+"""A device's free and total memory in bytes, and how the host's memory is kept or given back."""
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -20,6 +22,8 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _MMAP_THRESHOLD_BYTES = 32 * 2**20
 
 _TRIM_THRESHOLD_BYTES = 2**31 - 1
+
+_MIN_BYTES_TO_RELEASE = 2**17
 
 
 def free_memory(device: torch.device) -> int:
@@ -51,6 +55,23 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
     libc.mallopt(_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)
+
+
+def release_file_pages(tensor: torch.Tensor) -> None:
+    """If the tensor is an unchanged view of a mapped file, take its pages out of this process's memory.
+
+    They stay in the system's cache, and come back if they are read. It needs Linux to tell which those are.
+    """
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.nbytes < _MIN_BYTES_TO_RELEASE:
+        return
+    first, end = -(-tensor.data_ptr() // mmap.PAGESIZE), (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
+    with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as pages:
+        pages.seek(8 * first)
+        # Bits 63, 62 and 61 of each entry: present, swapped, and backed by a file.
+        flags = np.frombuffer(pages.read(8 * (end - first)), np.uint64) >> 61
+        if len(flags) == end - first and flags.any() and np.isin(flags, (0b000, 0b101)).all():
+            start, size = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(len(flags) * mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
 
 def _container_limit() -> int:

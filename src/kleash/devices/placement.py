@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from kleash.devices.kernels import use_fast_layers
 from kleash.devices.memory import keep_freed_memory
 from kleash.errors import InputError, KleashError, brief
 from kleash.settings.shared import Running, Training
@@ -43,9 +42,13 @@ class Placement:
     budget: TokenBudget
     checkpointing: bool = False
     sharded: bool = False
+    quantized: bool = False
+    """Whether the frozen matrices of the blocks are held in 4 bits."""
+    streamed: bool = False
+    """Whether matrices stay in their files, and are read for each use. A model is so until it is sharded."""
 
     @classmethod
-    def choose(cls, settings: Running) -> "Placement":
+    def choose(cls, settings: Running, quantize: str | None = None) -> "Placement":
         device = _device(settings.device)
         if device == HOST:
             keep_freed_memory()
@@ -55,7 +58,8 @@ class Placement:
             is_bf16 = settings.dtype == "bfloat16"
         tokens = settings.micro_batch_tokens or (4096 if device.type == "cuda" else 1024)
         checkpointing = isinstance(settings, Training) and settings.gradient_checkpointing
-        return cls(device, torch.bfloat16 if is_bf16 else torch.float32, TokenBudget(tokens), checkpointing)
+        dtype = torch.bfloat16 if is_bf16 else torch.float32
+        return cls(device, dtype, TokenBudget(tokens), checkpointing, quantized=quantize is not None)
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -81,8 +85,8 @@ class Placement:
 
     @property
     def unsharded(self) -> "Placement":
-        """Where a model is loaded and exported. For a sharded model, that is the host."""
-        return replace(self, device=HOST, sharded=False) if self.sharded else self
+        """How a model runs in one process. One that is too large for that is streamed through the device."""
+        return replace(self, sharded=False, streamed=True) if self.sharded else self
 
     @property
     def resolved(self) -> dict[str, object]:
@@ -130,21 +134,6 @@ class Placement:
             )
         self.budget.tokens = half
         warn(f"Memory ran out, so trying again with --micro-batch-tokens {half}.", from_any_process=True)
-
-    def place_frozen(self, network: nn.Module) -> None:
-        """Move a model to the device, storing its matrices at the precision they will be used in.
-
-        A matrix that this would round stays in float32, so that an export loses nothing.
-        """
-        network.eval().requires_grad_(False)
-        embeddings = {id(module.weight) for module in network.modules() if isinstance(module, nn.Embedding)}
-        for module in [] if self.is_float32 else network.modules():
-            if isinstance(module, LINEAR_LAYERS) and id(module.weight) not in embeddings:
-                bf16 = module.weight.data.to(self.dtype)
-                if torch.equal(bf16.float(), module.weight.data):
-                    module.weight.data = bf16
-        use_fast_layers(network)
-        network.to(self.device)
 
 
 def _device(name: str) -> torch.device:

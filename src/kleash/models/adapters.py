@@ -5,12 +5,14 @@ import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils import load_peft_weights
 from peft.utils.other import get_pattern_key
@@ -18,6 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from kleash.devices.blocks import text_stack
+from kleash.devices.lazy import LazyWeight, deferred, loaded
 from kleash.errors import InputError
 from kleash.models.initialization import SeededInit
 from kleash.models.places import split_revision
@@ -151,6 +154,7 @@ def merge_adapters(adapted: Any) -> Any:
     """
     configs = (adapted.config, adapted.config.get_text_config())
     tied = [config for config in configs if getattr(config, "tie_word_embeddings", False)]
+    _merge_lazily(adapted)
     for layer in [
         module.get_base_layer() for module in adapted.modules() if isinstance(module, BaseTunerLayer)
     ]:
@@ -164,11 +168,32 @@ def merge_adapters(adapted: Any) -> Any:
         del network.peft_config
     if tied and (output_layer := network.get_output_embeddings()) is not None:
         embeddings = network.get_input_embeddings().weight
-        if is_equal := torch.equal(embeddings, output_layer.weight):
+        if is_equal := embeddings is output_layer.weight or torch.equal(embeddings, output_layer.weight):
             output_layer.weight = embeddings
         for config in tied:
             config.tie_word_embeddings = is_equal
     return network
+
+
+def _merge_lazily(adapted: Any) -> None:
+    """A lazy weight under plain LoRA stays lazy: its adapter is added whenever it is read."""
+    for name, layer in reversed(list(adapted.named_modules())):
+        if not isinstance(layer, lora.Linear | lora.ParamWrapper) or layer.merged:
+            continue
+        base, key = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+        is_plain = not (getattr(layer, "lora_variant", None) or any(layer.lora_bias.values()))
+        if is_plain and isinstance(weight := getattr(base, key), LazyWeight):
+            setattr(base, key, nn.Parameter(deferred(partial(_adapted, weight, layer), weight), False))
+            adapted.set_submodule(name, layer.base_layer)
+
+
+@torch.no_grad()
+def _adapted(weight: Tensor, layer: Any) -> Tensor:
+    values = loaded(weight, copy=True)
+    for adapter in layer.active_adapters:
+        if adapter in layer.lora_A:
+            values += layer.get_delta_weight(adapter)
+    return values
 
 
 def _merged_layers(module: Any) -> Any:

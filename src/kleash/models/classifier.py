@@ -22,15 +22,16 @@ from kleash.models.adapters import Adapter
 from kleash.models.export import export, merged_copy
 from kleash.models.heads import VALUE_HEAD, own_class, use_own_scores, use_value_head, value_head
 from kleash.models.initialization import SeededInit
+from kleash.models.precision import place_frozen
 from kleash.models.quiet import quietly
 from kleash.models.spec import ModelSpec, context_length, opening
-from kleash.models.trainable import TrainableModel, trainable_copy
+from kleash.models.trainable import TrainableModel, trainable_copy, with_whole_models
 from kleash.models.weights import fingerprint, read_weights, refuse_missing
 from kleash.runs.folder import Rules
 from kleash.terminal import warn
 from kleash.tokenization.classifier import ClassifierTokenizer
 from kleash.tokenization.sequences import Query, Tokens
-from kleash.world import rank0_only, world
+from kleash.world import world
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,7 @@ def _with_labels(config: Any, labels: int) -> Any:
 
 @torch.no_grad()
 def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement) -> Classifier:
-    placement.place_frozen(network)
+    place_frozen(network, placement)
     is_decoder = hasattr(network, "score") and _is_classifier(network)
     # RoBERTa and its kin count positions from just after their pad id.
     embeddings = getattr(network.base_model, "embeddings", None)
@@ -261,13 +262,15 @@ def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement)
     return plain
 
 
-def export_classifier(out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier) -> None:
-    whole = trainable.gather_full()
-    _export_whole(out, spec, whole, model.with_network(whole.network).placed(model.placement.unsharded))
+def export_classifier(
+    out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier, dtype: str = "float32"
+) -> None:
+    with_whole_models([trainable], lambda whole: _export_whole(out, spec, whole, model, dtype))
 
 
-@rank0_only
-def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier) -> None:
+def _export_whole(
+    out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier, dtype: str
+) -> None:
     merged = merged_copy(trainable)
     on_cpu = Placement(HOST, torch.float32, model.placement.budget)
     trial = model.self_check_sequences()
@@ -277,4 +280,4 @@ def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, model: 
         scores = Classifier(network, model.tokenizer, on_cpu, packed=False).all_logits(trial)
         return torch.cat([scores, torch.ones_like(scores)], dim=1)
 
-    export(out, spec, trainable, merged, model.tokenizer.for_export(), outputs)
+    export(out, spec, trainable, merged, model.tokenizer.for_export(), outputs, dtype)

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from kleash.devices.kernels import use_fast_layers
+from kleash.devices.lazy import as_lazy, loaded
 from kleash.devices.placement import HOST, Placement
 from kleash.errors import KleashError, brief
 from kleash.forward.backbone import PaddedBackbone
@@ -24,12 +25,13 @@ from kleash.models.language_model import LanguageModel
 from kleash.models.networks import sharing_weights
 from kleash.models.places import split_revision
 from kleash.models.quiet import quietly
+from kleash.models.shards import save_model
 from kleash.models.spec import ModelSpec
-from kleash.models.trainable import TrainableModel
+from kleash.models.trainable import TrainableModel, with_whole_models
+from kleash.models.weights import read_saved
 from kleash.runs.files import atomic
 from kleash.runs.folder import ADAPTER, MODEL
 from kleash.tokenization.sequences import Query
-from kleash.world import rank0_only
 
 # Relative differences in float32: what rounding alone can give, and the most that an export may show.
 _ROUNDING, _MOST_DIFFERENCE = 2e-5, 1e-3
@@ -51,18 +53,18 @@ def saving(folder: Path) -> Iterator[Path]:
             raise
 
 
-def _float32_copy(trainable: TrainableModel) -> Any:
-    """On the host, with plain attention, and with its adapters still apart."""
-    network = sharing_weights(trainable.adapted or trainable.network).cpu().float()
+def _plain_copy(whole: TrainableModel) -> Any:
+    """With plain attention, and with its adapters still apart."""
+    network = sharing_weights(whole.adapted or whole.network)
     network.set_attn_implementation("eager")
     return network
 
 
-def merged_copy(trainable: TrainableModel) -> Any:
-    """The model with its adapters merged, in float32: bf16 would round the update away."""
+def merged_copy(whole: TrainableModel) -> Any:
+    """One of `with_whole_models`, with its adapters merged in float32: bf16 would round the update away."""
     with quietly():
-        network = _float32_copy(trainable)
-        return network if trainable.adapted is None else merge_adapters(network)
+        network = _plain_copy(whole)
+        return network if whole.adapted is None else merge_adapters(network)
 
 
 def export(
@@ -72,15 +74,16 @@ def export(
     merged: Any,
     tokenizer: Any,
     outputs: Callable[[Any], Tensor],
+    dtype: str,
 ) -> None:
     """Write `model/`, and under LoRA `adapter/`. `outputs` runs a float32 network on some trial texts."""
     with saving(out / MODEL) as folder:
-        merged.save_pretrained(folder)
+        save_model(merged, folder, getattr(torch, dtype))
         tokenizer.save_pretrained(folder)
         copy_draft_layers(spec, merged, folder)
         for file in spec.processor_files:
             shutil.copyfile(file, folder / file.name)
-        if fault := _find_fault(folder, type(merged), trainable, outputs):
+        if fault := _find_fault(folder, merged, trainable, outputs, getattr(torch, dtype)):
             raise KleashError(
                 f"The merged model differs from the trained one ({fault}), so it was not exported. "
                 f"The trained weights are safe in {out / 'checkpoints'}."
@@ -96,23 +99,29 @@ def export(
 
 @torch.no_grad()
 def _find_fault(
-    folder: Path, model_class: Any, trainable: TrainableModel, outputs: Callable[[Any], Tensor]
+    folder: Path, merged: Any, trainable: TrainableModel, outputs: Callable[[Any], Tensor], dtype: torch.dtype
 ) -> str | None:
     """Open the export again: it must be near the trained model, and much nearer than the start is.
 
     All three run in float32, since the rounding of bf16 can be larger than all that training has changed.
+    So an export in 16 bits must hold the merged weights as rounded, and then runs with the unrounded ones.
     """
     try:
-        network = _float32_copy(trainable)
+        network = _plain_copy(trainable)
         trained = outputs(network if trainable.adapted is None else network.get_base_model())
         allowed = _MOST_DIFFERENCE
         if trainable.adapted is not None:
             change = relative_difference(trained, outputs(network.unload()))
             allowed = min(max(_MOST_OF_THE_CHANGE * change, _ROUNDING), allowed)
         del network
-        exported = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-        if trainable.adapted is None and (lost := _differing(trainable.parameters, exported)):
+        exported = read_saved(folder, type(merged))
+        if trainable.adapted is None and (lost := _differing(trainable.parameters, exported, dtype)):
             return f"in {some_of(lost)}"
+        if dtype != torch.float32:
+            unrounded = dict(merged.named_parameters())
+            if trainable.adapted is not None and (lost := _differing(unrounded, exported, dtype)):
+                return f"in {some_of(lost)}"
+            exported.load_state_dict(merged.state_dict(), assign=True)
         use_fast_layers(exported)  # So that both round alike.
         difference = relative_difference(trained, outputs(exported))
     except Exception as error:  # An unknown architecture can fail in any way.
@@ -120,19 +129,24 @@ def _find_fault(
     return None if difference < allowed else f"relative difference {difference:.2g}"
 
 
-def _differing(trained: Mapping[str, Tensor], exported: Any) -> list[str]:
-    """With nothing to merge, an export holds the trained weights bit for bit."""
-    stored = exported.state_dict()
-    return [name for name, weight in trained.items() if not torch.equal(weight.cpu(), stored[name])]
+def _differing(expected: Mapping[str, Tensor], exported: Any, dtype: torch.dtype) -> list[str]:
+    stored = dict(exported.named_parameters(remove_duplicate=False))
+    return [
+        name
+        for name, weight in expected.items()
+        if not torch.equal(*(loaded(as_lazy(one, dtype, HOST)) for one in (weight, stored[name])))
+    ]
 
 
-def export_policy(out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel) -> None:
-    whole = trainable.gather_full()
-    _export_whole(out, spec, whole, policy.with_network(whole.network).placed(policy.placement.unsharded))
+def export_policy(
+    out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel, dtype: str = "float32"
+) -> None:
+    with_whole_models([trainable], lambda whole: _export_whole(out, spec, whole, policy, dtype))
 
 
-@rank0_only
-def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel) -> None:
+def _export_whole(
+    out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel, dtype: str
+) -> None:
     tokenizer = policy.tokenizer
     merged = merged_copy(trainable)
     merged.generation_config = _savable(merged.generation_config, list(tokenizer.stop_ids))
@@ -144,7 +158,7 @@ def _export_whole(out: Path, spec: ModelSpec, trainable: TrainableModel, policy:
         head = LMHead(network, on_cpu, tokenizer.vocabulary, temperature=1.0, fast=False)
         return head.log_distribution(PaddedBackbone(network, on_cpu, use_cache=False).hidden(queries))
 
-    export(out, spec, trainable, merged, tokenizer.for_export(), outputs)
+    export(out, spec, trainable, merged, tokenizer.for_export(), outputs, dtype)
 
 
 def _savable(inherited: Any, stop_ids: list[int]) -> Any:

@@ -21,6 +21,7 @@ from kleash.forward.self_check import ForwardMode, choose_forward_mode, self_che
 from kleash.models.adapters import some_of
 from kleash.models.heads import VALUE_HEAD
 from kleash.models.networks import is_multimodal, other_modalities
+from kleash.models.precision import place_frozen
 from kleash.models.quiet import quietly
 from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel, trainable_copy
@@ -143,7 +144,7 @@ def read_language_model(
     """The model, frozen, in the fastest mode that matches its own forward."""
     require_decoder(spec)
     network = _read_network(spec)
-    placement.place_frozen(network)
+    place_frozen(network, placement)
     trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     with quietly():
         forward_mode = choose_forward_mode(network, spec.name, trial, placement)

@@ -8,8 +8,9 @@ import torch
 from peft import LoraConfig
 from torch import Tensor, nn
 
+from kleash.devices.lazy import reading
 from kleash.devices.placement import LINEAR_LAYERS
-from kleash.models.networks import other_modalities
+from kleash.models.networks import exact, other_modalities
 from kleash.runs.folder import Rules
 
 # As shares of a typical row's size: a row that is faint, one that is another's twin, and the mean itself.
@@ -109,9 +110,12 @@ def untrained_tokens(network: Any, tokenizer: Any, records: Iterable[Any]) -> li
     is_used = torch.tensor([text in used for text in added])
     ids = torch.tensor(list(added.values()))
     found = torch.zeros_like(is_used)
-    for table in tables:
-        mean = table.mean(0, dtype=torch.float32).cpu()
-        typical, own = (part.float().cpu() for part in (table[:: rows // _TYPICAL_ROWS + 1], table[ids]))
+    for weight in dict.fromkeys(tables):
+        with reading(exact(weight)) as table:
+            mean = sum(part.sum(0, dtype=torch.float32).cpu() for part in table.split(_TYPICAL_ROWS)) / len(
+                table
+            )
+            typical, own = (part.float().cpu() for part in (table[:: rows // _TYPICAL_ROWS + 1], table[ids]))
         spread, off_mean = (typical - mean).norm(dim=1).median(), (own - mean).norm(dim=1)
         is_faint = (own.norm(dim=1) < _FAINT * typical.norm(dim=1).median()) | (off_mean < _FAINT * spread)
         has_twin = torch.zeros_like(is_used)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from kleash.devices.lazy import replace_parameters
 from kleash.errors import InputError, brief
 from kleash.models.adapters import Adapter
 from kleash.models.classifier import Classifier
-from kleash.models.networks import sharing_weights
+from kleash.models.networks import exact, move_buffers, sharing_weights
 from kleash.models.quiet import quietly
 
 
@@ -28,10 +29,11 @@ def with_adapter(start: Classifier, folder: Path) -> Classifier:
 def averaged(like: Classifier, networks: Iterable[Any]) -> Classifier:
     """The mean of plain networks, which are read one at a time."""
     mean = sharing_weights(like.network)
-    for weight in mean.parameters():
-        weight.data = torch.zeros_like(weight, dtype=torch.float32)
+    device = like.placement.device
+    replace_parameters(mean, lambda weight: torch.zeros(weight.shape, device=device))
+    move_buffers(mean, device)
     for count, network in enumerate(networks, 1):
         theirs = dict(network.named_parameters())
         for name, weight in mean.named_parameters():
-            weight.lerp_(theirs[name].to(weight), 1 / count)
+            weight.lerp_(exact(theirs[name]).to(weight), 1 / count)
     return like.with_network(mean)

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from kleash.devices.blocks import text_stack
+from kleash.devices.lazy import as_lazy, loaded, replace_parameters
 from kleash.errors import InputError
 
 # Where torch.compile, DistributedDataParallel and TRL's value head keep the model that they wrap.
@@ -39,9 +41,43 @@ def _parts(modules: Iterable[nn.Module]) -> set[int]:
     return {id(part) for module in modules for part in (*module.modules(), *module.parameters())}
 
 
+def frozen_parameter(held: Tensor, exact_values: Tensor | None) -> nn.Parameter:
+    """`exact_values` are those that `held` was rounded or quantized from."""
+    parameter = nn.Parameter(held, requires_grad=False)
+    if exact_values is not None:
+        vars(parameter)["exact_values"] = exact_values
+    return parameter
+
+
+def exact(weight: Tensor) -> Tensor:
+    """The weight as it was stored, before any rounding or quantization."""
+    return getattr(weight, "exact_values", weight)
+
+
+def move_buffers(network: nn.Module, device: torch.device) -> None:
+    for module in network.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            module._buffers[name] = buffer.to(device)
+
+
+def make_lazy_float32(network: nn.Module) -> None:
+    """`network.float()` that takes no memory: each matrix stays as it is stored, until it is used."""
+
+    def cast(weight: nn.Parameter) -> Tensor:
+        if not weight.is_floating_point():
+            return weight
+        lazy = as_lazy(weight, torch.float32, weight.device)
+        return lazy if weight.ndim > 1 else loaded(lazy)
+
+    replace_parameters(network, cast)
+    for module in network.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            module._buffers[name] = loaded(buffer).float() if buffer.is_floating_point() else buffer
+
+
 def sharing_weights(network: Any, memo: dict[int, Any] | None = None) -> Any:
     """A frozen copy of a model's modules over the same weights: it costs no memory."""
-    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
+    shared = {id(w): frozen_parameter(w.data, vars(w).get("exact_values")) for w in network.parameters()}
     return copy.deepcopy(network, memo={**shared, **(memo or {})})
 
 
@@ -87,7 +123,8 @@ def plain_copy(model: Any) -> Any:
     for name, module in reversed(list(network.named_modules())):
         if name and "_orig_mod" in module._modules:
             network.set_submodule(name, module._orig_mod)
-    return network.float()
+    make_lazy_float32(network)
+    return network
 
 
 def _patches(module: nn.Module) -> list[str]:

@@ -1,19 +1,23 @@
 """Read a model's weights, with none dropped and none made up, and fingerprint them."""
 
 import hashlib
+import os
 import re
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from kleash.devices.lazy import LazyWeight, deferred, reading
+from kleash.devices.placement import HOST
 from kleash.errors import InputError
 from kleash.models.adapters import Adapter, has_adapters, merge_adapters, some_of
 from kleash.models.draft_layers import draft_keys
-from kleash.models.networks import plain_copy
+from kleash.models.networks import exact, make_lazy_float32, plain_copy
 from kleash.models.places import from_place
 from kleash.models.quiet import not_logging
 from kleash.models.spec import ModelSpec, needs_own_code, opening
@@ -26,12 +30,15 @@ _CONSTANTS = re.compile(
     r"|\b(position|token_type)_ids|\.num_batches_tracked|\._extra_state|embeddings\._weight)$"
 )
 
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+
 
 def read_weights(
     spec: ModelSpec, model_class: Any, is_spare: Callable[[Any, str], object], **options: Any
 ) -> tuple[Any, set[str]]:
     """The model in float32 with its adapters merged, and the names of randomly initialized parameters.
 
+    Its matrices are lazy: they stay in their files, in the stored precision, until they are used or placed.
     `is_spare(network, key)` says whether a stored weight that the network has no place for may be left out.
     Merging is what makes a starting adapter part of the reference. A caller's own model is left as it was.
     """
@@ -43,7 +50,10 @@ def read_weights(
             return (merge_adapters(network) if has_adapters(network) else network), set()
         # transformers applies an adapter that lies beside whole weights, and returns that one's report alone.
         is_checked_here = not Path(spec.base, "adapter_config.json").exists()
-        with not_logging("transformers.modeling_utils", "LOAD REPORT") if is_checked_here else nullcontext():
+        with ExitStack() as stack:
+            if is_checked_here:
+                stack.enter_context(not_logging("transformers.modeling_utils", "LOAD REPORT"))
+                stack.enter_context(_leaving_weights_in_files())
             network, report = from_place(
                 model_class,
                 spec.base,
@@ -53,6 +63,7 @@ def read_weights(
                 ignore_mismatched_sizes=is_checked_here or "config" in options,
                 **options,
             )
+        make_lazy_float32(network)
         initialized = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         draft = draft_keys(spec.config)
         left_out = [k for k in report["unexpected_keys"] if not (_CONSTANTS.search(k) or draft.search(k))]
@@ -66,6 +77,59 @@ def read_weights(
             initialized = {key for key in initialized if not any(f".{m}." in f".{key}" for m in saved_whole)}
             network = merge_adapters(adapted)
         return network, initialized
+
+
+def read_saved(folder: Path, model_class: Any) -> Any:
+    """A model that was just saved, in float32 and with lazy matrices."""
+    with _leaving_weights_in_files():
+        network = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    make_lazy_float32(network)
+    return network
+
+
+@contextmanager
+def _leaving_weights_in_files() -> Iterator[None]:
+    """Use it inside `quietly`. A torch mode holds for one thread, so transformers must not start others."""
+    before = os.environ.get(_NO_THREADS)
+    os.environ[_NO_THREADS] = "1"
+    try:
+        with _NoCopies():
+            yield
+    finally:
+        del os.environ[_NO_THREADS]
+        os.environ.update({} if before is None else {_NO_THREADS: before})
+
+
+class _NoCopies(TorchFunctionMode):
+    """transformers maps a checkpoint's files, and copies a weight only to cast it or to fuse experts.
+
+    This puts both off. Asking for the stored dtype instead would round whatever is stored more precisely than
+    the config says, and would build the model's constants and any new head in that dtype.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        if func is Tensor.to and options.get("dtype") == torch.float32:
+            if args[0].dtype in (torch.bfloat16, torch.float16):
+                del options["dtype"]
+        elif func in (torch.stack, torch.cat) and args and _are_experts(func, args[0]):
+            parts, rest = tuple(args[0]), args[1:]
+
+            def fuse() -> Tensor:
+                with ExitStack() as stack:
+                    return func([stack.enter_context(reading(part)) for part in parts], *rest, **options)
+
+            like = func([torch.empty(part.shape, device="meta") for part in parts], *rest, **options)
+            return deferred(fuse, like, HOST)
+        return func(*args, **options)
+
+
+def _are_experts(func: Any, parts: Sequence[Tensor]) -> bool:
+    if func is torch.cat:
+        return any(isinstance(part, LazyWeight) for part in parts)
+    return all(part.is_cpu and part.ndim == 2 and part.is_floating_point() for part in parts)
 
 
 def refuse_missing(spec: ModelSpec, missing: Collection[str]) -> None:
@@ -95,7 +159,7 @@ def fingerprint(network: nn.Module, without: Collection[str] = ()) -> str:
     digests = []
     for name, weight in network.named_parameters():
         if name not in without:
-            values = weight.detach().flatten()
-            spread = values[:: len(values) // 4096 + 1].float().cpu().contiguous()
+            with reading(exact(weight)) as values:
+                spread = values.flatten()[:: values.numel() // 4096 + 1].float().cpu().contiguous()
             digests.append(hashlib.sha256(spread.numpy().tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]

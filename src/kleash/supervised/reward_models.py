@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kleash.data.records import Comparison
-from kleash.devices.placement import Placement
+from kleash.devices.placement import HOST, Placement
 from kleash.diagnosis.statistics import Values
 from kleash.evaluation.ranking import measure_ranking
 from kleash.models.classifier import Classifier, export_classifier, new_reward_model
@@ -18,8 +18,9 @@ from kleash.models.export import merged_copy, saving
 from kleash.models.loader import load_models
 from kleash.models.members import averaged
 from kleash.models.memory import Workload
+from kleash.models.shards import save_model
 from kleash.models.spec import ModelSpec
-from kleash.models.trainable import TrainableModel
+from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.models.weights import fingerprint
 from kleash.randomness import Purpose, generator, shuffled
 from kleash.runs.files import write_json
@@ -31,7 +32,6 @@ from kleash.supervised.datasets import length_limit
 from kleash.supervised.loop import SupervisedLoop
 from kleash.supervised.preferences import BradleyTerryLoss, RewardPair
 from kleash.tokenization.sequences import Tokens
-from kleash.world import rank0_only
 
 _PAIRS_FOR_A_SCALE = 256
 
@@ -140,8 +140,11 @@ class RewardModels:
     ) -> dict[str, Any]:
         anchors = shuffled(train, self._settings.seed, Purpose.CALIBRATION)[:_PAIRS_FOR_A_SCALE]
         scale = Scale.shared(np.stack([_pair_scores(model, anchors) for model in self.models]))
-        whole = [[trainable.gather_full() for trainable in group] for group in (self._trainable, self._start)]
-        averaged_weights = self._write(out, scale, held_out, *whole)
+        count = len(self._trainable)
+        averaged_weights = with_whole_models(
+            [*self._trainable, *self._start],
+            lambda *whole: self._write(out, scale, held_out, whole[:count], whole[count:]),
+        )
         scores = scale.apply(np.stack([_pair_scores(model, held_out) for model in self.models]))
         return {
             **_ranking(held_out, scores.mean(0)),
@@ -149,7 +152,6 @@ class RewardModels:
             "averaged_weights": averaged_weights,
         }
 
-    @rank0_only
     def _write(
         self,
         out: Path,
@@ -160,7 +162,10 @@ class RewardModels:
     ) -> Any:
         """Returns the accuracy of the averaged weights."""
         like = self.models[0].with_network((start or members)[0].network)
-        average = averaged(like.placed(like.placement.unsharded), map(merged_copy, members))
+        # Models that had to be sharded leave no room on the device for a whole one.
+        device = HOST if like.placement.sharded else like.placement.device
+        placement = replace(like.placement, device=device, sharded=False)
+        average = averaged(like.placed(placement), map(merged_copy, members))
         with saving(out / MEMBERS) as folder:
             self._save_members(folder, (out / MEMBERS / START).resolve(), members, start)
             write_json(folder / MANIFEST, {**asdict(scale), "fingerprint": fingerprint(average.network)})
@@ -173,7 +178,7 @@ class RewardModels:
         """Adapters get their own copy of the start, since the base may be an object, or move."""
         whole = {START: start[0]} if start else {str(i): trainable for i, trainable in enumerate(members, 1)}
         for name, trainable in whole.items():
-            merged_copy(trainable).save_pretrained(folder / name)
+            save_model(merged_copy(trainable), folder / name)
             self.tokenizer.for_export().save_pretrained(folder / name)
         for number, trainable in enumerate(members, 1):
             if trainable.adapted is not None:
