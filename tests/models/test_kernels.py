@@ -8,13 +8,37 @@ import tiny
 import torch
 from torch.testing import assert_close
 
+from kleash.devices import matmul
 from kleash.devices.kernels import use_fast_layers
+
+
+@pytest.fixture(params=["mkl", "onednn"])
+def library(request, monkeypatch):
+    """Each library is used for every product, whatever the processor and however small the model."""
+    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("torch has no oneDNN")
+    monkeypatch.setattr(matmul, "USE_ONEDNN", request.param == "onednn")
+    monkeypatch.setattr(matmul, "MIN_ONEDNN_ELEMENTS", 1)
+    monkeypatch.setattr(matmul, "MIN_ONEDNN_SIDE", 1)
+    return request.param
+
+
+@pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
+def test_a_product_and_its_gradients_for_strided_operands(library, trained):
+    left, right = torch.randn(9, 40)[1:, :33], torch.randn(50, 21)[:33, 2:].t()
+    operands = [one.requires_grad_(flag) for one, flag in zip((left, right), trained, strict=True)]
+    wanted, upstream = [one for one in operands if one.requires_grad], torch.randn(19).expand(8, 19)
+    with torch.profiler.profile() as profile:
+        found = matmul.product(left, right)
+    assert any("mkldnn" in event.name for event in profile.events()) == (library == "onednn")
+    assert_close(found, left @ right.t())
+    assert_close(*(torch.autograd.grad(one, wanted, upstream) for one in (found, left @ right.t())))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2", "gpt2"])
 @pytest.mark.parametrize("rank", [0, 3])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_values_and_gradients(architecture, rank):
+def test_values_and_gradients(architecture, rank, library):
     plain, _ = tiny.language_model(architecture, attention_bias=True)
     if rank:
         plain = peft.get_peft_model(plain, peft.LoraConfig(r=rank, lora_alpha=5, target_modules="all-linear"))

@@ -8,7 +8,9 @@ from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
-# For this many rows, MKL is up to twice as fast with the weight as the left operand: it then reads it once.
+from kleash.devices.matmul import is_float32_on_cpu, product
+
+# For this many rows, a product is up to twice as fast with the weight on the left, where it is read once.
 _SMALL_BATCH_ROWS = range(6, 129)
 
 
@@ -28,7 +30,7 @@ def _mixed(mixin: type, base: type) -> type:
 def use_fast_layers(network: nn.Module) -> None:
     for module in network.modules():
         if type(module) is nn.Linear and torch.backends.mkl.is_available():
-            mix_in(module, _SmallBatchLinear)
+            mix_in(module, _FastLinear)
         elif type(module) is lora.Linear and _is_plain_lora(module):
             mix_in(module, _InPlaceLoRA)
         elif type(module) is TrainableTokensLayer:
@@ -37,33 +39,19 @@ def use_fast_layers(network: nn.Module) -> None:
             mix_in(module, _FastRMSNorm)
 
 
-def _is_float32_on_cpu(states: Tensor, weight: Tensor) -> bool:
-    is_float32 = states.dtype == weight.dtype == torch.float32
-    return states.is_cpu and is_float32 and not torch.is_autocast_enabled("cpu")
-
-
-def _small_batch_columns(states: Tensor, layer: Any) -> Tensor | None:
-    """The transposed input, if it has the few rows of a decoding step. Otherwise None."""
-    if torch.is_grad_enabled() or not isinstance(layer, _SmallBatchLinear):
-        return None
-    rows = states.numel() // layer.in_features
-    return (
-        states.reshape(rows, -1).t()
-        if rows in _SMALL_BATCH_ROWS and _is_float32_on_cpu(states, layer.weight)
-        else None
-    )
-
-
-def _as_rows(product: Tensor, states: Tensor, bias: Tensor | None) -> Tensor:
-    output = product.t().contiguous().view(*states.shape[:-1], -1)
-    return output if bias is None else output.add_(bias)
-
-
-class _SmallBatchLinear(nn.Linear):
+class _FastLinear(nn.Linear):
     def forward(self, states: Tensor) -> Tensor:
-        if (columns := _small_batch_columns(states, self)) is None:
+        if not is_float32_on_cpu(states, self.weight):
             return super().forward(states)
-        return _as_rows(torch.mm(self.weight, columns), states, self.bias)
+        rows = states.reshape(-1, self.in_features)
+        if not torch.is_grad_enabled() and len(rows) in _SMALL_BATCH_ROWS:
+            output = product(self.weight, rows).t().contiguous()
+        else:
+            output = product(rows, self.weight)
+        if self.bias is not None:
+            output.add_(self.bias)
+        # Not a view where that can be avoided: autograd copies a view that is later changed in place.
+        return output if states.ndim == 2 else output.view(*states.shape[:-1], self.out_features)
 
 
 def _is_plain_lora(layer: Any) -> bool:
@@ -77,12 +65,9 @@ class _InPlaceLoRA:
     def forward(self: Any, states: Tensor) -> Tensor:
         base, scaling = self.base_layer, self.scaling["default"]
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
-        if (columns := _small_batch_columns(states, base)) is not None:
-            product = torch.mm(base.weight, columns).addmm_(up, torch.mm(down, columns), alpha=scaling)
-            return _as_rows(product, states, base.bias)
         rows = states.reshape(-1, states.shape[-1])
         output = base(rows)
-        output.addmm_(nn.functional.linear(rows, down), up.to(output.dtype).t(), alpha=scaling)
+        output.addmm_(product(rows, down), up.to(output.dtype).t(), alpha=scaling)
         return output.view(*states.shape[:-1], len(up))
 
 
@@ -113,7 +98,7 @@ def _is_plain_rms_norm(module: Any) -> bool:
 
 class _FastRMSNorm:
     def forward(self: Any, states: Tensor) -> Tensor:
-        if not _is_float32_on_cpu(states, self.weight):
+        if not is_float32_on_cpu(states, self.weight):
             return super().forward(states)  # type: ignore[misc]
         if not torch.is_grad_enabled():
             return (states * _inverse_rms(states, self.variance_epsilon)).mul_(self.weight)

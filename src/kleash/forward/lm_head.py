@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from kleash.devices.matmul import product
 from kleash.devices.placement import Placement
 from kleash.objectives.kl import entropy
 
@@ -104,5 +105,6 @@ class LMHead:
             distribution, wanted = self.log_distribution(hidden[rows]), targets[rows, None]
             picked.append(distribution.gather(1, wanted))
             with self._placement.autocast():
-                gradients.append(distribution.exp_().scatter_(1, wanted, picked[-1].expm1()) @ weight)
+                residuals = distribution.exp_().scatter_(1, wanted, picked[-1].expm1())
+                gradients.append(product(residuals, weight.t()))
         return torch.cat(picked)[:, 0], torch.cat(gradients).float() / -self._temperature
