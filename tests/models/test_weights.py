@@ -75,16 +75,11 @@ def test_stored_constants_are_no_weights(tmp_path):
     assert_opens_as(tmp_path, pair[0])
 
 
-@pytest.mark.parametrize("shard_size", ["20KB", "5GB"])
+@pytest.mark.parametrize("shard_size", [20_000, 5 * 10**9])
 def test_layers_for_multi_token_prediction_reach_the_export(tmp_path, base, monkeypatch, shard_size):
     draft = {"mtp.fc.weight": torch.randn(4, 4)}
     rewrite(tmp_path / "base" / "model.safetensors", lambda weights: weights | draft)
-    save = transformers.PreTrainedModel.save_pretrained
-    monkeypatch.setattr(
-        transformers.PreTrainedModel,
-        "save_pretrained",
-        lambda model, folder: save(model, folder, max_shard_size=shard_size),
-    )
+    monkeypatch.setattr("kleash.models.shards.SHARD_BYTES", shard_size)
     first = kleash.sft(base, ROWS, tmp_path / "first")
     second = kleash.sft(first.out, ROWS, tmp_path / "second")
     assert_close(load_file(second.model / "model-mtp.safetensors"), draft)

@@ -27,7 +27,7 @@ class LazyWeight(Tensor):
     """
 
     source: _Source
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, source: _Source, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:

@@ -51,7 +51,7 @@ def bf16_weights(network: Any) -> list[Tensor]:
     tables = _lookup_tables(network)
     layers = [layer for layer in network.base_model.modules() if isinstance(layer, LINEAR_LAYERS)]
     head = network.get_output_embeddings()
-    weights = [layer.weight for layer in (*tables, *layers, head) if hasattr(layer, "weight")]
+    weights: list[Any] = [layer.weight for layer in (*tables, *layers, head) if hasattr(layer, "weight")]
     others = {m.weight for m in network.modules() if isinstance(m, nn.Embedding) and m not in tables}
     return [w for w in dict.fromkeys([*weights, *fused_experts(network).values()]) if w not in others]
 
