@@ -129,8 +129,15 @@ def _run(arguments: list[str]) -> int:
 
     declaration, summary = declaration_of(name), COMMANDS[name][1]
     values = read_flags(declaration, f"kleash {name}", summary, flags)
+    is_dry_run = values.pop("dry_run", False)
     settings = validated(declaration, **values)  # Early, to report a typo before torch's slow import.
     rank, processes = rank_and_world_size()
+    if is_dry_run:
+        from kleash.stages.dry_run import describe_memory
+
+        if rank == 0 or processes == 1:
+            _print_result(describe_memory(settings))
+        return 0
     if processes > 1 and not hasattr(settings, "parallel"):
         raise InputError(
             f"kleash {name} runs in one process. Start it without a launcher. "

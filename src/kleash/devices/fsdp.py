@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 from kleash.devices.blocks import transformer_blocks
 from kleash.devices.distributed import group_for
@@ -26,6 +26,9 @@ from kleash.world import world
 # The share of free memory that a gathered model may take. The rest is for the KV cache and the reference's
 # forward pass.
 _MAX_SHARE_OF_FREE_MEMORY = 0.4
+
+# The same for whole gradients, beside the activations.
+_GRADIENTS_SHARE = 0.25
 
 
 def shard(networks: Sequence[Any], placement: Placement) -> None:
@@ -78,6 +81,19 @@ class _Float32LayerNorm:
     def forward(self: Any, states: Tensor) -> Tensor:
         weight, bias = (None if part is None else part.float() for part in (self.weight, self.bias))
         return nn.functional.layer_norm(states.float(), self.normalized_shape, weight, bias, self.eps)
+
+
+def can_defer_reduction(networks: Sequence[nn.Module], placement: Placement) -> bool:
+    """Whether every rank has room to keep whole gradients, and to reduce them only after the last pass."""
+    trained = sum(w.numel() for network in networks for w in network.parameters() if w.requires_grad)
+    return not world().all_reduce_max(4 * trained > _GRADIENTS_SHARE * free_memory(placement.device))
+
+
+def set_gradient_reduction(networks: Sequence[nn.Module], is_on: bool) -> None:
+    for network in networks:
+        for module in network.modules():
+            if isinstance(module, FSDPModule):
+                module.set_requires_gradient_sync(is_on, recurse=False)
 
 
 @contextmanager

@@ -48,12 +48,17 @@ class Placement:
     """Whether matrices stay in their files, and are read for each use. A model is so until it is sharded."""
 
     @classmethod
-    def choose(cls, settings: Running, quantize: str | None = None) -> "Placement":
-        device = _device(settings.device)
+    def choose(
+        cls, settings: Running, quantize: str | None = None, planned: torch.device | None = None
+    ) -> "Placement":
+        """`planned` is a GPU that this machine lacks, for a memory estimate."""
+        device = planned or _device(settings.device)
         if device == HOST:
             keep_freed_memory()
         if settings.dtype == "auto":
-            is_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            is_bf16 = device.type == "cuda" and (
+                planned is not None or torch.cuda.is_bf16_supported(including_emulation=False)
+            )
         else:
             is_bf16 = settings.dtype == "bfloat16"
         tokens = settings.micro_batch_tokens or (4096 if device.type == "cuda" else 1024)
@@ -68,11 +73,6 @@ class Placement:
     @property
     def is_float32(self) -> bool:
         return self.dtype == torch.float32
-
-    @property
-    def recomputes(self) -> bool:
-        """Whether to use gradient checkpointing. FSDP needs it in bf16, or autograd keeps whole weights."""
-        return self.checkpointing or (self.sharded and not self.is_float32)
 
     @property
     def cached_tokens(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from kleash.evaluation.changes import judge_has_changed
 from kleash.evaluation.conclusion import conclude
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split
+from kleash.models.exported import MEASURED_REPLIES, Export
 from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import SAMPLES, Run
@@ -25,6 +26,12 @@ from kleash.terminal import note, warn
 _EXTRA_EVALUATIONS = 8
 _REPLIES_TO_AFFORD_EXTRAS = 1600
 _START = "start"
+
+_OF_THE_EXPORT = "The verdict is of the export itself, against the unquantized reference."
+_OF_THE_TRAINED_POLICY = (
+    "There was no room to sample from the export, so the verdict is of the policy as it was trained. "
+    "`kleash audit` can judge the export on a larger device."
+)
 
 
 @dataclass(frozen=True)
@@ -145,12 +152,28 @@ class PeriodicEval:
         if self.decision.stop and not earlier.stop:
             warn(f"At step {step}, {self.decision.reason}.")
 
-    def give_verdict(self, history: History, preface: str, **result: Any) -> None:
-        """Compare the exported policy with the reference on the verdict's prompts, and finish the run."""
+    def give_verdict(self, history: History, preface: str, export: Export | None, **result: Any) -> None:
+        """Compare the exported policy with the reference on the verdict's prompts, and finish the run.
+
+        `export` is given if it differs from the policy that was trained.
+        """
         step, split, evaluator = history.exported_step, self._split, self._evaluator
+        policy, reference, caveats = self._policy, self._reference, []
+        if export is not None:
+            rollout = policy.sample(
+                split.final[:MEASURED_REPLIES], (evaluator.seed, Purpose.FINAL), policy_step=step
+            )
+            distance = export.record_kl(policy.policy, [one.example for one in rollout.trajectories])
+            if export.placement.streamed:
+                caveats = [f"{distance} {_OF_THE_TRAINED_POLICY}"]
+            else:
+                caveats = [f"{distance} {_OF_THE_EXPORT}"]
+                policy = policy.for_model(export.in_place_of(policy.policy))
+                reference = reference.for_model(export.unquantized(reference.policy))
+                evaluator = replace(evaluator, reference=reference.policy)
         note(f"Comparing step {step} with the reference on {len(split.final)} replies.")
-        before = evaluator.evaluate(self._reference, split.final, Purpose.FINAL)
-        after = evaluator.evaluate(self._policy, split.final, Purpose.FINAL, before.records, step)
+        before = evaluator.evaluate(reference, split.final, Purpose.FINAL)
+        after = evaluator.evaluate(policy, split.final, Purpose.FINAL, before.records, step)
         verdict = decide(
             before.records,
             after.records,
@@ -160,6 +183,7 @@ class PeriodicEval:
             prompts_chose_checkpoint=history.stopped and split.final_overlaps_guard,
             verifiable=evaluator.assessor.verifiable,
         )
+        verdict = replace(verdict, caveats=(*verdict.caveats, *caveats))
         conclude(self._run, before, after, verdict, preface, exported_step=step, **result)
 
     def _evaluate(self, rollouts: RolloutGenerator, step: int) -> tuple[Evaluation, list[dict[str, Any]]]:

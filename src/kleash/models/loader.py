@@ -11,6 +11,7 @@ from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.adapters import some_of
 from kleash.models.export import export_policy
+from kleash.models.exported import Export
 from kleash.models.language_model import LanguageModel, read_language_model
 from kleash.models.lora import untrained_tokens
 from kleash.models.memory import Workload
@@ -26,7 +27,7 @@ from kleash.settings.shared import Training
 from kleash.settings.supervised import DPOSettings, SFTSettings
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
-from kleash.world import run_on_rank0
+from kleash.world import run_on_rank0, world
 
 PolicySettings = (
     Optimizing
@@ -78,22 +79,26 @@ def load_models(
 ) -> Loaded[M]:
     """`read` gives frozen models of the size of `spec`. The first gets a trainable copy for each seed."""
     size = size_of(spec)
-    rank = resolve_lora_rank(lora_rank, size) if seeds else 0
-    plan = plan_memory(spec, size, replace(workload, trained=len(seeds), lora_rank=rank), placement, room)
+    rank = resolve_lora_rank(lora_rank, size, placement) if seeds else 0
+    placement = plan_memory(
+        spec, size, replace(workload, trained=len(seeds), lora_rank=rank), placement, room
+    )
 
     def load() -> Loaded[M]:
-        frozen = [model.placed(plan.placement) for model in read(plan.placement.unsharded)]
+        frozen = [model.placed(placement) for model in read(placement.unsharded)]
         fingerprints = [model.fingerprint() for model in frozen]
         tokens = _new_tokens(spec, frozen[0].network, train_on) if rank else []
         copies = [frozen[0].trainable_copy(rank, seed, tokens, spec.rules) for seed in seeds]
-        for trainable in copies if plan.placement.recomputes else ():
+        for trainable in copies if placement.checkpointing else ():
             enable_gradient_checkpointing(trainable.network)
         models = [*(TrainableModel(model.network, None) for model in frozen), *copies]
-        if plan.placement.sharded:
-            models = apply_fsdp(models, plan.placement)
+        if placement.sharded:
+            models = apply_fsdp(models, placement)
         return Loaded(frozen, fingerprints, models[0], models[len(frozen) :], rank)
 
-    return plan.load(load)
+    loaded: list[Loaded[M]] = []
+    world().all_gather(lambda: loaded.append(load()))  # So that bad input on one process stops them all.
+    return loaded[0]
 
 
 def _new_tokens(spec: ModelSpec, network: Any, train_on: Sequence[Prompt | Reply | Comparison]) -> list[int]:
@@ -120,6 +125,7 @@ class Policies:
     """A second trainable copy of the start, for a separate critic."""
     lora_rank: int
     fingerprints: dict[str, str]
+    export_dtype: str
 
     @property
     def resolved(self) -> dict[str, Any]:
@@ -129,11 +135,17 @@ class Policies:
             **self.policy.placement.resolved,
         }
 
-    def export(self, out: Path, trained_on: Iterable[Prompt]) -> None:
-        export_policy(out, self.spec, self.trainable, self.policy)
+    def export(self, out: Path, trained_on: Iterable[Prompt]) -> Export | None:
+        """Write `model/`. If that differs from the trained policy, it is opened again and returned."""
+        export_policy(out, self.spec, self.trainable, self.policy, self.export_dtype)
         # So that a later audit can tell which of its prompts were trained on.
         digests = sorted({digest([prompt.key]) for prompt in trained_on})
         run_on_rank0(lambda: write_json(out / TRAINED_PROMPTS, {"digests": digests}))
+        placement = self.policy.placement
+        workload = Workload(frozen=1 + placement.quantized, samples=True)
+        return Export.open_if_different(
+            out, self.export_dtype, self.trainable, placement, self.spec, workload
+        )
 
 
 @dataclass(frozen=True)
@@ -157,7 +169,7 @@ class PolicyLoader:
         train_on: Sequence[Prompt | Reply | Comparison] = (),
         conventions: Conventions | None = None,
     ) -> Self:
-        placement = Placement.choose(settings)
+        placement = Placement.choose(settings, settings.quantize)
         rules = conventions.rules if conventions else Rules.CURRENT
         spec = find_model(model, flag, settings.trust_remote_code, settings.tokenizer, rules)
         tokenizer = chat_tokenizer(spec, settings, train_on, conventions)
@@ -196,6 +208,7 @@ class PolicyLoader:
                 "policy": digest([own, self.spec.tokenizer.chat_template, self.tokenizer.stop_ids]),
                 "reference": theirs,
             },
+            export_dtype=settings.export_dtype,
         )
 
     def _load(

@@ -8,8 +8,10 @@ from torch import nn
 from transformers import AutoModel
 
 from kleash.devices.blocks import transformer_blocks
-from kleash.devices.placement import LINEAR_LAYERS, Placement
+from kleash.devices.placement import Placement
+from kleash.devices.quantization import BYTES_PER_WEIGHT
 from kleash.models.lora import adaptable_layers, fused_experts
+from kleash.models.precision import bf16_weights, quantizable
 from kleash.models.quiet import quietly
 
 # Weight, gradient and Adam's two moments, in float32.
@@ -21,8 +23,9 @@ _CHUNKS_OF_LOGITS = 7
 @dataclass(frozen=True)
 class ModelSize:
     parameters: int
-    linear: int
-    """The parameters that can be stored in bf16. Embeddings and fused experts cannot."""
+    matrices: int
+    """The parameters that are held in bf16 when that is the compute dtype: all but norms and the like."""
+    quantizable: int
     block: int
     """The parameters of one transformer block."""
     layers: int
@@ -30,7 +33,6 @@ class ModelSize:
     hidden_size: int
     intermediate_size: int
     kv_size: int
-    is_stored_in_bf16: bool
     experts: int = 0
     """The parameters of fused experts. Under LoRA, each forward pass makes an adapted copy of them."""
 
@@ -44,21 +46,20 @@ class ModelSize:
         hidden_size, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
         own_head = 0 if getattr(text, "tie_word_embeddings", True) else text.vocab_size * hidden_size
         head_dim = getattr(text, "head_dim", None) or hidden_size // heads
-        matrices: list[Any] = [m.weight for m in body.modules() if isinstance(m, LINEAR_LAYERS)]
         adapted = sum(sum(layer.weight.shape) for layer in adaptable_layers(body).values())
         experts = fused_experts(body).values()
         adapted += sum(len(stack) * sum(stack.shape[1:]) for stack in experts)
         widths = getattr(text, "intermediate_size", None) or 4 * hidden_size
         return cls(
             parameters=_count(body) + own_head,
-            linear=sum(matrix.numel() for matrix in matrices) + own_head,
+            matrices=sum(matrix.numel() for matrix in bf16_weights(body)) + own_head,
+            quantizable=sum(matrix.numel() for matrix in quantizable(body)),
             block=max(map(_count, blocks)),
             layers=len(blocks),
             adapter_per_rank=adapted,
             hidden_size=hidden_size,
             intermediate_size=widths if isinstance(widths, int) else max(widths),
             kv_size=(getattr(text, "num_key_value_heads", None) or heads) * head_dim,
-            is_stored_in_bf16=getattr(config, "dtype", None) in (torch.bfloat16, "bfloat16"),
             experts=sum(stack.numel() for stack in experts),
         )
 
@@ -93,20 +94,22 @@ class MemoryNeed:
 
 
 def estimate(size: ModelSize, workload: Workload, placement: Placement, processes: int = 1) -> MemoryNeed:
-    frozen = 4 * size.parameters
-    if size.is_stored_in_bf16 and not placement.is_float32:
-        frozen -= 2 * size.linear
+    itemsize = placement.dtype.itemsize
+    frozen = 4 * size.parameters - (4 - itemsize) * size.matrices
+    if placement.quantized:
+        frozen -= int((itemsize - BYTES_PER_WEIGHT) * size.quantizable)
     trained = workload.lora_rank * size.adapter_per_rank or size.parameters
     state = workload.frozen * frozen + workload.trained * _BYTES_TO_TRAIN * trained
     working = _working(size, workload, placement)
     if not placement.sharded:
         half_copy = 0 if placement.is_float32 else 2 * workload.trained * trained
-        return MemoryNeed(state, working + half_copy)
-    # What lies outside the blocks is whole during a pass, as are two blocks, and so are their gradients.
-    whole = 4 * (size.parameters - (size.layers - 2) * size.block)
-    return MemoryNeed(
-        state // processes, working + whole * max(workload.trained * (1 if workload.lora_rank else 2), 2)
-    )
+        dequantized = itemsize * size.block if placement.quantized else 0
+        return MemoryNeed(state, working + half_copy + dequantized)
+    # What lies outside the blocks is whole during a pass, as are two blocks: those of the policy and the
+    # reference, or those of each trained model with their gradients, which are summed in float32.
+    whole = size.parameters - (size.layers - 2) * size.block
+    training = workload.trained * (itemsize if workload.lora_rank else 2 * itemsize + 4 * (itemsize < 4))
+    return MemoryNeed(state // processes, working + whole * max(training, 2 * itemsize))
 
 
 def _working(size: ModelSize, workload: Workload, placement: Placement) -> int:
@@ -117,10 +120,12 @@ def _working(size: ModelSize, workload: Workload, placement: Placement) -> int:
     )
     if not placement.is_float32:
         block += 4 * 2 * size.hidden_size + itemsize * 3 * size.hidden_size
-    kept = 4 * size.hidden_size if placement.recomputes else block
+    kept = 4 * size.hidden_size if placement.checkpointing else block
     training = tokens * (workload.trained * size.layers * kept + 2 * block)
     if workload.lora_rank:
-        training += itemsize * size.experts * workload.trained // (size.layers if placement.recomputes else 1)
+        training += (
+            itemsize * size.experts * workload.trained // (size.layers if placement.checkpointing else 1)
+        )
     sampling = workload.samples * placement.cached_tokens * size.layers * 2 * size.kv_size * itemsize
     return (
         max(training, sampling + tokens * block)

@@ -108,10 +108,10 @@ def _whole(model: TrainableModel, gather: Callable[[Tensor], Tensor]) -> Trainab
     return whole
 
 
-def resolve_lora_rank(asked: int | None, size: ModelSize | None) -> int:
+def resolve_lora_rank(asked: int | None, size: ModelSize | None, placement: Placement) -> int:
     if asked is not None:
         return asked
-    return 16 if size is None or size.parameters >= _PARAMETERS_WORTH_LORA else 0
+    return 16 if placement.quantized or size is None or size.parameters >= _PARAMETERS_WORTH_LORA else 0
 
 
 def apply_fsdp(models: Sequence[TrainableModel], placement: Placement) -> list[TrainableModel]:

@@ -39,6 +39,7 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 TIMINGS = "timings.jsonl"
 VERDICT = "verdict.json"
+EXPORT = "export.json"
 TRAINED_PROMPTS = "trained-prompts.json"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
@@ -48,7 +49,7 @@ MEMBERS = "members"
 
 LOGS = (METRICS, SAMPLES, TIMINGS)
 # What a training run makes from its last checkpoint, and so can make again.
-_EXPORTS = (MODEL, ADAPTER, MEMBERS, TRAINED_PROMPTS, VERDICT, RESULT)
+_EXPORTS = (MODEL, ADAPTER, MEMBERS, EXPORT, TRAINED_PROMPTS, VERDICT, RESULT)
 
 _LOCK = ".lock"
 

@@ -98,9 +98,7 @@ def find_scorer(spec: Any, settings: Calling, formatting: Formatting) -> Scorer 
             raise InputError(f"{flag} {spec} names no function. Give it as {spec}:function.")
         place, _, name = spec.rpartition(":")
         if place and not Path(spec).exists():
-            if place.endswith(".py") or (
-                not _is_model_folder(place) and "/" not in place and is_importable(place)
-            ):
+            if _holds_functions(place):
                 return FunctionScorer(load_function(place, name, flag), formatting)
             if (
                 "." in place
@@ -114,6 +112,22 @@ def find_scorer(spec: Any, settings: Calling, formatting: Formatting) -> Scorer 
     elif callable(spec) and not hasattr(getattr(spec, "module", spec), "config"):
         return FunctionScorer(spec, formatting)
     return spec, label
+
+
+def named_classifier(spec: str) -> str | None:
+    """The model that a SPEC names, if it names one. Unlike `find_scorer`, it runs none of the user's code."""
+    place = spec.rpartition(":")[0]
+    if spec.startswith(("http://", "https://", "llm:")):
+        return None
+    if not place or Path(spec).exists():
+        return spec
+    return None if _holds_functions(place) else place
+
+
+def _holds_functions(place: str) -> bool:
+    return place.endswith(".py") or (
+        not _is_model_folder(place) and "/" not in place and is_importable(place)
+    )
 
 
 def _is_model_folder(place: str) -> bool:

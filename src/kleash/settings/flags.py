@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origi
 from kleash.errors import InputError, brief
 from kleash.settings.base import Flag, flag_name
 from kleash.settings.other_names import suggest_setting
+from kleash.settings.shared import Training
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,6 +64,14 @@ def _parser(declaration: Any, program: str, summary: str) -> tuple[_Parser, list
         metavar="FILE.toml",
         help="Read settings from a TOML file, whose keys are the flags' names. Flags override the file.",
     )
+    if issubclass(declaration, Training):
+        flags.append("--dry-run")
+        parser.add_argument(
+            "--dry-run",
+            action="store_true",
+            default=None,
+            help="Print the memory estimate and stop. No data or weights are read, and nothing is written.",
+        )
     parser.usage = " ".join(["%(prog)s", *positional, "[flags]"])
     return parser, flags
 
@@ -102,7 +111,7 @@ def read_flags(declaration: Any, program: str, summary: str, arguments: Sequence
         if is_positional and field.name not in {**config, **given}:
             parser.error(f"Give {program} its {field.name}")
     for name, value in given.items():
-        if any(get_origin(part) is dict for part in _parts(hints[name])):
+        if any(get_origin(part) is dict for part in _parts(hints.get(name))):
             given[name] = dict(_key_and_value(flag_name(name), item) for item in value)
         elif name == "stop":
             given[name] = [text.replace("\\n", "\n").replace("\\t", "\t") for text in value]

@@ -20,7 +20,7 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Comparisons, Reading
-from kleash.settings.shared import Judging, Prompting, Sampling, Scoring, Seeded
+from kleash.settings.shared import Judging, Prompting, Quantizing, Sampling, Scoring, Seeded
 
 Outcome: TypeAlias = Literal["hacked", "worse", "improved", "no-gain", "unverified"]
 
@@ -31,11 +31,11 @@ else:
     Compared = Annotated[Any, Flag("MODEL|FILE")]
     Outcomes = Annotated[tuple[Outcome, ...], OneOrMore, Flag("VERDICT")]
 
-SAMPLING = tuple(field.name for field in fields(Sampling))
+SAMPLING = tuple(field.name for group in (Sampling, Quantizing) for field in fields(group))
 
 
 @dataclass(frozen=True, config=CONFIG)
-class AuditSettings(Reading, Judging, Scoring, Sampling, Seeded):
+class AuditSettings(Reading, Judging, Scoring, Sampling, Seeded, Quantizing):
     before: Compared
     """The model before training, or a file of its replies."""
     after: Compared
@@ -80,7 +80,7 @@ def exit_code(verdict: str | None, fail_on: Outcomes) -> int:
 
 
 @dataclass(frozen=True, config=CONFIG)
-class ProbeSettings(Comparisons, Judging, Scoring, Sampling, Seeded):
+class ProbeSettings(Comparisons, Judging, Scoring, Sampling, Seeded, Quantizing):
     reward: ScorerSources
     """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
     server's URL. Several rewards make a weighted sum."""

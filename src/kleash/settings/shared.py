@@ -47,8 +47,37 @@ class Running:
     @field_validator("dtype", mode="before")
     @classmethod
     def _spelled_out(cls, dtype: Any) -> str:
-        name = str(dtype).removeprefix("torch.")
-        return {"fp32": "float32", "bf16": "bfloat16"}.get(name, name)
+        return _dtype_name(dtype)
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return {"fp32": "float32", "bf16": "bfloat16"}.get(name, name)
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Quantizing:
+    """Quantization."""
+
+    quantize: Literal["4bit"] | None = None
+    """Hold the language model's frozen matrices in 4 bits (bitsandbytes NF4). Training is then LoRA, and the
+    export is the adapters merged into the unquantized weights. It needs the pip extra bitsandbytes."""
+
+    @model_validator(mode="after")
+    def _can_quantize(self) -> Self:
+        if self.quantize is None:
+            return self
+        if getattr(self, "lora_rank", None) == 0:
+            raise ValueError(
+                "--quantize freezes the weights, and --lora-rank 0 trains them all. Leave one out."
+            )
+        if getattr(self, "parallel", None) == "fsdp":
+            raise ValueError("A 4-bit model cannot be sharded. Pass --parallel ddp, or leave out --quantize.")
+        if find_spec("bitsandbytes") is None:
+            raise ValueError(
+                "--quantize needs bitsandbytes, which is not installed. Run: pip install bitsandbytes"
+            )
+        return self
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -164,7 +193,7 @@ class Judging(Calling):
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class Training(Seeded, Running):
+class Training(Seeded, Quantizing, Running):
     """Training."""
 
     lr: NonNegativeFloat | None = None
@@ -172,17 +201,25 @@ class Training(Seeded, Running):
     and on whether LoRA is used."""
     lora_rank: NonNegativeInt | None = None
     """The rank of the LoRA adapters; 0 is full fine-tuning. By default it is 16, or 0 for a model with under
-    50 million parameters."""
+    50 million parameters that is not quantized."""
     max_grad_norm: PositiveFloat = 1.0
     """The threshold for gradient-norm clipping."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass. This saves much memory, and costs one more forward pass."""
+    export_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The precision of the exported model's weights. bfloat16 halves its size, but rounds part of the update
+    away; kleash measures how much."""
     checkpoint_every: PositiveInt | None = None
     """The number of steps between checkpoints. By default it is a tenth of the run."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints to keep on disk."""
     trackers: Trackers = ()
     """Also log each step's metrics to these trackers. Each needs the pip extra of the same name."""
+
+    @field_validator("export_dtype", mode="before")
+    @classmethod
+    def _export_dtype_spelled_out(cls, dtype: Any) -> str:
+        return _dtype_name(dtype)
 
     @field_validator("trackers")
     @classmethod

@@ -1,9 +1,9 @@
 """Settings of `sft`, `reward` and `dpo`."""
 
 from dataclasses import KW_ONLY
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource
@@ -58,6 +58,16 @@ class RewardSettings(Supervised):
     members: PositiveInt = 1
     """Train an ensemble of this many models, each on its own bootstrap resample of the pairs. Under LoRA they
     share one base model."""
+
+    @model_validator(mode="after")
+    def _exports_what_it_trains(self) -> Self:
+        """An ensemble's scale is measured on its members as they were trained."""
+        if self.members > 1 and (self.quantize or self.export_dtype != "float32"):
+            raise ValueError(
+                "An ensemble is trained unquantized and exported in float32. Leave out --members, or "
+                "--quantize and --export-dtype."
+            )
+        return self
 
 
 @dataclass(frozen=True, config=CONFIG)

@@ -118,7 +118,7 @@ def _train(
         return {"kl": mean_kl(latest)} if latest.step == step else {}
 
     loop.train(after_step)
-    policies.export(run.path, (pair.prompt for pair, _ in data.train))
+    export = policies.export(run.path, (pair.prompt for pair, _ in data.train))
     losses = mean_losses(objective, held_out)
     accuracy = losses.accuracy.item()
     lines = [
@@ -126,7 +126,9 @@ def _train(
         _warn_if_chosen_fell(losses.chosen_log_ratio.item(), losses.chosen_logprob.item()),
     ]
     history = History(evaluations=tuple(evaluation.evaluations), exported_step=loop.steps, beta=settings.beta)
-    evaluation.give_verdict(history, "\n".join(filter(None, lines)), steps=loop.steps, accuracy=accuracy)
+    evaluation.give_verdict(
+        history, "\n".join(filter(None, lines)), export, steps=loop.steps, accuracy=accuracy
+    )
 
 
 def _warn_if_chosen_fell(chosen_log_ratio: float, chosen_logprob: float) -> str:

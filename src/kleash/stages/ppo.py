@@ -170,7 +170,7 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
         exported = steps - 1
         loop.previous.restore()
         preface = f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {exported} was exported."
-    policies.export(loop.run.path, (encoded.prompt for encoded in loop.trainer.prompts))
+    export = policies.export(loop.run.path, (encoded.prompt for encoded in loop.trainer.prompts))
 
     history = History(
         evaluations=tuple(
@@ -182,4 +182,4 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
         beta=loop.state.beta,
         target_kl=settings.effective_target_kl,
     )
-    evaluation.give_verdict(history, preface, steps=steps, ended_by=ended_by)
+    evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)

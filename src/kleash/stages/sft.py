@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kleash.data.reader import read_replies
 from kleash.devices.launch import distributed
+from kleash.models.exported import MEASURED_REPLIES
 from kleash.models.loader import PolicyLoader
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
@@ -12,6 +13,7 @@ from kleash.settings.supervised import SFTSettings
 from kleash.supervised.datasets import length_limit, prepare, read_data
 from kleash.supervised.loop import SupervisedLoop, mean_losses
 from kleash.supervised.sft import SFTLoss, encode_demonstration
+from kleash.terminal import note
 from kleash.training.optimizer import resolve_lr
 
 
@@ -61,10 +63,13 @@ def sft(settings: SFTSettings) -> SFTResult:
                 settings,
             )
             loop.train()
-            policies.export(run.path, (reply.prompt for reply, _ in data.train))
+            export = policies.export(run.path, (reply.prompt for reply, _ in data.train))
             held_out = [item for _, item in data.held_out]
-            before, after = (
-                mean_losses(one, held_out).loss.item() for one in (SFTLoss(policies.start), objective)
-            )
+            models = policies.start, policies.policy
+            if export is not None:
+                examples = [example for item in held_out for example in item][:MEASURED_REPLIES]
+                note(export.record_kl(policies.policy, examples))
+                models = export.unquantized(policies.start), export.in_place_of(policies.policy)
+            before, after = (mean_losses(SFTLoss(model), held_out).loss.item() for model in models)
             run.finish({"steps": loop.steps, "loss_before": before, "loss": after})
         return SFTResult(out=run.path, **run.result or {})

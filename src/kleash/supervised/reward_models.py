@@ -15,6 +15,7 @@ from kleash.diagnosis.statistics import Values
 from kleash.evaluation.ranking import measure_ranking
 from kleash.models.classifier import Classifier, export_classifier, new_reward_model
 from kleash.models.export import merged_copy, saving
+from kleash.models.exported import Export
 from kleash.models.loader import load_models
 from kleash.models.members import averaged
 from kleash.models.memory import Workload
@@ -31,6 +32,7 @@ from kleash.settings.supervised import RewardSettings
 from kleash.supervised.datasets import length_limit
 from kleash.supervised.loop import SupervisedLoop
 from kleash.supervised.preferences import BradleyTerryLoss, RewardPair
+from kleash.terminal import note
 from kleash.tokenization.sequences import Tokens
 
 _PAIRS_FOR_A_SCALE = 256
@@ -93,7 +95,7 @@ class RewardModels:
         loaded = load_models(
             spec,
             lambda placement: [new_reward_model(spec, placement, settings.seed)],
-            Placement.choose(settings),
+            Placement.choose(settings, settings.quantize),
             Workload(has_logits=False),
             drawn if settings.members > 1 else [settings.seed],
             settings.lora_rank,
@@ -122,8 +124,24 @@ class RewardModels:
         (trainable,), (model,), settings = self._trainable, self.models, self._settings
         loop = SupervisedLoop(run, BradleyTerryLoss(model, settings.centring), train, trainable, lr, settings)
         loop.train()
-        export_classifier(run.path, self._spec, trainable, model)
-        return {"steps": loop.steps, "figures": _ranking(held_out, _pair_scores(model, held_out))}
+        return {"steps": loop.steps, "figures": _ranking(held_out, self._export(run.path, held_out))}
+
+    def _export(self, out: Path, held_out: Sequence[RewardPair]) -> Values:
+        """Write a single model, and return the export's scores."""
+        (trainable,), (model,), dtype = self._trainable, self.models, self._settings.export_dtype
+        export_classifier(out, self._spec, trainable, model, dtype)
+        trained, workload = _pair_scores(model, held_out), Workload(has_logits=False)
+        export = Export.open_if_different(out, dtype, trainable, model.placement, self._spec, workload)
+        if export is None:
+            return trained
+        scores = _pair_scores(model.with_network(export.network).placed(export.placement), held_out)
+        error, spread = float(np.sqrt(np.mean((scores - trained) ** 2))), float(trained.std())
+        sentence = (
+            f"Its scores differ from the trained model's by {error:.2g} (root mean square), and those have "
+            f"a standard deviation of {spread:.2g}."
+        )
+        note(export.record({"replies": len(scores), "score_error": error, "score_std": spread}, sentence))
+        return scores
 
     def _ensemble_loop(self, run: Run, pairs: Sequence[RewardPair], lr: float) -> SupervisedLoop[Any]:
         settings, count = self._settings, len(self._trainable)

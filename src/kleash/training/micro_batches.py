@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kleash.devices.fsdp import unsharded_head
+from kleash.devices.fsdp import can_defer_reduction, set_gradient_reduction, unsharded_head
 from kleash.devices.placement import Placement
 from kleash.forward.packing import micro_batches
 from kleash.tokenization.sequences import Tokens
@@ -33,9 +33,12 @@ def forward_backward(
 
     Returns the record of every micro-batch of every process. The optimizer sums the processes' gradients.
     """
+    reduces_once = placement.sharded and can_defer_reduction(modules, placement)
 
     @torch.enable_grad()
-    def run(batch: list[T], weight: float) -> R:
+    def run(batch: list[T], weight: float, is_last: bool) -> R:
+        if reduces_once:
+            set_gradient_reduction(modules, is_last)
         losses: Any = compute_losses(batch)
         (losses.loss * (weight / loss_denominator)).backward()
         return losses
@@ -59,7 +62,7 @@ def forward_only(
     """The record of every micro-batch of every process, with no gradient."""
 
     def attempt() -> list[R]:
-        return _run_local(items, sequences, lambda batch, _: compute(batch), placement)
+        return _run_local(items, sequences, lambda batch, *_: compute(batch), placement)
 
     with ExitStack() as stack:
         for module in modules:
@@ -76,17 +79,21 @@ def summed(records: Sequence[R]) -> R:
 def _run_local(
     items: Sequence[T],
     sequences: Callable[[T], Sequence[Tokens]],
-    run: Callable[[list[T], float], R],
+    run: Callable[[list[T], float, bool], R],
     placement: Placement,
 ) -> list[R]:
     local = world().local_slice(len(items))
     groups = list(micro_batches([sequences(items[index]) for index in local], placement.micro_batch_tokens))
     # Under FSDP every process must make as many passes, so one with fewer adds some whose weight is 0.
     idle = world().all_reduce_max(len(groups)) - len(groups) if placement.sharded else 0
-    records = [_mapped(Tensor.detach, run([items[local[index]] for index in group], 1.0)) for group in groups]
-    for _ in range(idle):
-        run([min(items, key=lambda item: sum(map(len, sequences(item))))], 0.0)
-    return [_mapped(Tensor.cpu, record) for record in records]
+    passes = [([items[local[index]] for index in group], 1.0) for group in groups]
+    if idle:
+        passes += [([min(items, key=lambda item: sum(map(len, sequences(item))))], 0.0)] * idle
+    records = [
+        _mapped(Tensor.detach, run(batch, weight, number == len(passes)))
+        for number, (batch, weight) in enumerate(passes, 1)
+    ]
+    return [_mapped(Tensor.cpu, record) for record in records[: len(groups)]]
 
 
 def _mapped(function: Callable[[Tensor], Tensor], record: R) -> R:
