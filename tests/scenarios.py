@@ -15,9 +15,11 @@ import enumerable
 import tiny
 import torch
 from enumerable import distance, log_probabilities, order_reward, table
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 import kleash
 from kleash.devices import fsdp
+from kleash.models import shards
 from kleash.training.optimizer import Optimizer
 
 RANK = int(os.environ.get("RANK", "0"))
@@ -78,6 +80,36 @@ def one_group_for_two_processes(out, **settings):
 
 def half_precision(out, **settings):
     ppo(out, steps=1, **{**settings, "dtype": "bfloat16"})
+
+
+def half_precision_with_lora_and_layer_norms(out, **settings):
+    half_precision(out, policy=tiny.language_model("gpt2"), lora_rank=2, **settings)
+
+
+def exported_in_bfloat16(out, **settings):
+    """Every parameter is trained, so each file's weights are gathered from both processes."""
+    with patch.object(shards, "SHARD_BYTES", 20_000):
+        ppo(out, steps=1, export_dtype="bfloat16", **settings)
+
+
+def over_a_4_bit_base(out, **settings):
+    ppo(out, steps=1, quantize="4bit", **settings)
+
+
+def _reductions(out, **settings):
+    """Counts the reduce-scatters of one optimizer step of several micro-batches."""
+    with patch.object(_fsdp_param_group, "foreach_reduce", wraps=_fsdp_param_group.foreach_reduce) as reduce:
+        kleash.sft(tiny.language_model(), PAIRS, out, batch_size=64, micro_batch_tokens=24, **settings)
+    return {"reductions": reduce.call_count}
+
+
+def room_for_gradients(out, **settings):
+    return _reductions(out, **settings)
+
+
+def no_room_for_gradients(out, **settings):
+    with patch.object(fsdp, "free_memory", lambda device: 0):
+        return _reductions(out, **settings)
 
 
 def rolled_back_to_the_start(out, **settings):
@@ -200,7 +232,8 @@ def run(name, out, **settings):
 
     with patch.object(Optimizer, "step", measured), patch("kleash.evaluation.conclusion.write_report"):
         try:
-            globals()[name](out, dtype="float32", **settings)
+            counts = globals()[name](out, dtype="float32", **settings)
+            outcome |= counts if isinstance(counts, dict) else {}
         except (kleash.KleashError, KeyboardInterrupt) as error:
             outcome["error"] = f"{type(error).__name__}: {error}"
     return outcome

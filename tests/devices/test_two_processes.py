@@ -8,6 +8,8 @@ import scenarios
 from filelock import FileLock
 from launching import assert_same_work, run_on_two_processes
 from outputs import metrics
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 EQUAL_TO_ONE_PROCESS = [
     "ppo:ddp",
@@ -25,9 +27,14 @@ EQUAL_TO_ONE_PROCESS = [
     "dpo:ddp",
     "dpo:fsdp",
     "generate:fsdp",
+    "over_a_4_bit_base:ddp",
 ]
 OTHERS = [
     "half_precision:fsdp",
+    "half_precision_with_lora_and_layer_norms:fsdp",
+    "exported_in_bfloat16:fsdp",
+    "room_for_gradients:fsdp",
+    "no_room_for_gradients:fsdp",
     "reward_fails:ddp",
     "resumed:fsdp:reward_fails-ddp",
     "reward_fails:fsdp",
@@ -87,9 +94,25 @@ def test_the_known_optimum_is_reached(tmp_path):
         assert after < 0.02
 
 
-def test_half_precision_works_in_shards(made, tmp_path):
-    scenarios.run("half_precision", tmp_path / "alone")
-    (sharded,), (alone,) = metrics(made / "half_precision-fsdp"), metrics(tmp_path / "alone")
+def test_gradients_are_reduced_once_where_there_is_room(made):
+    once, always = (outcomes(made, f"{job}_for_gradients-fsdp")[0] for job in ("room", "no_room"))
+    assert once["reductions"] == 3  # Two blocks, and what lies outside them.
+    assert always["reductions"] > 2 * once["reductions"]
+    assert_same_work(made / "room_for_gradients-fsdp", made / "no_room_for_gradients-fsdp")
+
+
+def test_shards_are_exported_file_by_file(made, tmp_path):
+    scenarios.run("exported_in_bfloat16", tmp_path / "alone")
+    folders = made / "exported_in_bfloat16-fsdp" / "model", tmp_path / "alone" / "model"
+    assert len(list(folders[0].glob("*.safetensors"))) > 1
+    sharded, alone = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in folders)
+    assert_close(sharded, alone, atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("job", ["half_precision", "half_precision_with_lora_and_layer_norms"])
+def test_half_precision_works_in_shards(made, job, tmp_path):
+    scenarios.run(job, tmp_path / "alone")
+    (sharded,), (alone,) = metrics(made / f"{job}-fsdp"), metrics(tmp_path / "alone")
     assert sharded["kl"] < 1e-6
     assert sharded["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.1)
 

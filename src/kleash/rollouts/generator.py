@@ -21,8 +21,12 @@ class RolloutGenerator:
         """`temperature`, which may be 0, replaces the policy's own. Training must not use it."""
         self.policy = policy
         self.is_greedy = temperature == 0
-        self._stop = stop
+        self._stop, self._temperature = stop, temperature
         self._sampler = sampler or LocalSampler(policy, stop, temperature)
+
+    def for_model(self, model: LanguageModel) -> "RolloutGenerator":
+        """The same settings for another model, which is sampled locally."""
+        return RolloutGenerator(model, self._stop, temperature=self._temperature)
 
     def sample(
         self,
