@@ -152,6 +152,25 @@ def resumed(out, **settings):
     stopping(out, **settings)
 
 
+def adapters_on_vllm(out, **settings):
+    ppo(out, sampler="vllm", lora_rank=2, max_staleness=1, steps=3, lr=1e-2, **settings)
+
+
+def weights_on_vllm(out, **settings):
+    ppo(out, sampler="vllm", reference=tiny.language_model(seed=1), **settings)
+
+
+def generate_on_vllm(out, **settings):
+    generate(out, sampler="vllm", **settings)
+
+
+def vllm_dies(out, **settings):
+    def kill():
+        os.kill(int((out / "vllm.log").read_text(encoding="utf-8").split("pid ")[1].split()[0]), signal.SIGKILL)
+
+    stopping(out, kill, sampler="vllm", **settings)
+
+
 def other_data(out, **settings):
     ppo(out, prompts=UNEVEN[RANK:], **settings)
 

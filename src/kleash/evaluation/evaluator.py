@@ -52,14 +52,15 @@ class Evaluator:
         self, model: LanguageModel, prompts: Sequence[EncodedPrompt], rollout: Rollout, by_token: bool
     ) -> Iterator[EvalRecord]:
         stats = None
-        if self.reference is not None and model is not self.reference:
+        # A sampler that keeps no hidden states may be a server, whose log-probabilities are not our own.
+        if self.reference is not None and (model is not self.reference or rollout.hidden_states is None):
             stats = compute_token_stats(rollout, model, self.reference)
             kl, logprobs = stats.kl.sum(1).tolist(), stats.ref_logprobs.sum(1).tolist()
             log_ratios = stats.reference_log_ratio.tolist()
         for row, (prompt, trajectory) in enumerate(zip(prompts, rollout.trajectories, strict=True)):
             tokens, text = trajectory.tokens, trajectory.reply.text
             record = EvalRecord(prompt.prompt.text, text, trajectory.finished, len(tokens))
-            if model is self.reference:
+            if stats is None and model is self.reference:
                 record = replace(
                     record, kl=0.0, reference_logprob=torch.tensor(trajectory.logprobs).mean().item()
                 )

@@ -54,8 +54,8 @@ def build_experience(
         advantages = GROUP_ADVANTAGES[settings.advantage](by_prompt).view(-1, 1) * mask
         returns = torch.zeros_like(token_rewards)
 
-    # Truncated importance sampling. The tokens came from the sampler, which in bf16 differs slightly from
-    # the old policy. In float32 the weight is 1, up to rounding.
+    # Truncated importance sampling. The tokens came from the sampler, which differs from the old policy by
+    # bf16 rounding, and under --max-staleness 1 by one update. Otherwise the weight is 1.
     sampler_logprobs = pad_sequence(
         [values.new_tensor(one.logprobs) for one in trajectories], batch_first=True
     )

@@ -49,6 +49,8 @@ class StepMetrics:
     update: UpdateMetrics
     seconds: dict[str, float]
     """For each phase of the step."""
+    staleness: int | None
+    """Under --max-staleness 1: how many updates the policy that sampled the rollout was behind."""
 
     def to_row(self) -> dict[str, Any]:
         """A line of `metrics.jsonl`."""
@@ -65,6 +67,7 @@ class StepMetrics:
             "beta": self.beta,
             "lr": self.lr,
             **asdict(self.update),
+            **({} if self.staleness is None else {"staleness": self.staleness}),
             "seconds": sum(self.seconds.values()),
         }
         # What a reward function logged must not replace one of our own metrics.

@@ -5,7 +5,7 @@ belong to the caller, `stages/ppo_loop.py`. docs/guides/code-tour.md tells the t
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kleash.models.language_model import LanguageModel
 from kleash.objectives.kl import adaptive_kl_beta
@@ -41,6 +41,8 @@ class PPOTrainer:
     critic: Critic | None
     reward: Reward
     optimizer: Optimizer
+    _begun: dict[int, Callable[[], Rollout]] = field(default_factory=dict)
+    """Under --max-staleness 1, the next step's rollout, which a server is sampling."""
 
     def ppo_step(self, step: int, state: RLState, before_update: Callable[[], None]) -> StepMetrics:
         """Take step number `step`, counted from 1.
@@ -50,8 +52,11 @@ class PPOTrainer:
         """
         settings, beta, timer = self.settings, state.beta, PhaseTimer()
 
-        # 1. Sample a batch of replies from the policy.
+        # 1. Sample a batch of replies from the policy. A server may go on to the next step's batch, which
+        #    will then be one update stale.
         rollout = self.sample_rollout(step)
+        if settings.max_staleness and step < settings.steps:
+            self._begun[step + 1] = self._begin_rollout(step + 1, policy_step=step - 1)
         timer.lap("sampling")
 
         # 2. Without gradients, compute each token's old log-probability, its reference log-probability
@@ -81,16 +86,23 @@ class PPOTrainer:
         state.kl = stats.mean_kl
         if (target := settings.effective_target_kl) is not None:
             state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, settings.steps)
-        return StepMetrics(step, rollout.trajectories, raw_scores, stats, beta, lr, update, timer.seconds)
+        staleness = step - 1 - rollout.policy_step if settings.max_staleness else None
+        return StepMetrics(
+            step, rollout.trajectories, raw_scores, stats, beta, lr, update, timer.seconds, staleness
+        )
 
     def sample_rollout(self, step: int) -> Rollout:
+        finish = self._begun.pop(step, None) or self._begin_rollout(step, policy_step=step - 1)
+        return finish()
+
+    def _begin_rollout(self, step: int, policy_step: int) -> Callable[[], Rollout]:
         """`group_size` replies to each of the next prompts. A prompt's replies are adjacent."""
         seed, group_size = self.settings.seed, self.settings.group_size
         count = self.settings.batch_size // group_size
         prompts = cycle_shuffled(self.prompts, seed, (step - 1) * count, count)
         repeated = [prompt for prompt in prompts for _ in range(group_size)]
-        return self.rollouts.sample(
-            repeated, (seed, Purpose.ROLLOUT, step), group_size=group_size, policy_step=step - 1
+        return self.rollouts.begin(
+            repeated, (seed, Purpose.ROLLOUT, step), group_size=group_size, policy_step=policy_step
         )
 
     def check_max_kl(self, stats: TokenStats) -> None:

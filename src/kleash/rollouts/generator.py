@@ -1,11 +1,12 @@
-"""The one place where a sampler is chosen, and where prompts become trajectories."""
+"""The one place where prompts become trajectories."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from kleash.data.records import Reply
 from kleash.models.language_model import LanguageModel
 from kleash.rollouts.local_sampler import LocalSampler
-from kleash.rollouts.trajectory import Completion, Request, Rollout, Sampler, Trajectory
+from kleash.rollouts.trajectory import BackgroundSampler, Completion, Request, Rollout, Sampler, Trajectory
 from kleash.tokenization.prompts import EncodedPrompt
 from kleash.world import world
 
@@ -33,7 +34,23 @@ class RolloutGenerator:
         group_size: int = 1,
         policy_step: int = 0,
     ) -> Rollout:
-        """One reply to each prompt. Each process samples a slice, in whole groups of `group_size`.
+        """One reply to each prompt."""
+        return self.begin(
+            prompts, seed, first_index=first_index, group_size=group_size, policy_step=policy_step
+        )()
+
+    def begin(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        seed: Sequence[int],
+        *,
+        first_index: int = 0,
+        group_size: int = 1,
+        policy_step: int = 0,
+    ) -> Callable[[], Rollout]:
+        """Returns a function that gives the rollout. A `BackgroundSampler` starts on it at once.
+
+        Each process samples a slice, in whole groups of `group_size`.
 
         A reply's random numbers come from `seed` and its own index, counted from `first_index`. So it does
         not depend on its batch, and a resumed run has no random state to restore.
@@ -43,10 +60,19 @@ class RolloutGenerator:
             Request(prompt.tokens, prompt.max_new_tokens, (*seed, first_index + index), prompt.continues_text)
             for index, prompt in enumerate(prompts[local.start : local.stop], local.start)
         ]
-        self._sampler.sync_weights(policy_step)
-        completions = world().all_gather_concat(lambda: self._sampler.generate(requests))
-        trajectories = list(map(self._trajectory, prompts, completions))
-        return Rollout(trajectories, local, self._sampler.take_hidden_states())
+        sampler = self._sampler
+        sampler.sync_weights(policy_step)
+        generate = (
+            sampler.submit(requests)
+            if isinstance(sampler, BackgroundSampler)
+            else partial(sampler.generate, requests)
+        )
+
+        def rollout() -> Rollout:
+            trajectories = list(map(self._trajectory, prompts, world().all_gather_concat(generate)))
+            return Rollout(trajectories, local, sampler.take_hidden_states())
+
+        return rollout
 
     def _trajectory(self, prompt: EncodedPrompt, completion: Completion) -> Trajectory:
         """The reply's text leaves out the stop token or stop text, which its tokens keep."""

@@ -1,8 +1,8 @@
 """Sampled replies as plain data, and the protocol of whatever samples them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -46,6 +46,14 @@ class Sampler(Protocol):
         """The [tokens, hidden_size] states that the last completions were sampled from, if it kept them."""
 
 
+@runtime_checkable
+class BackgroundSampler(Sampler, Protocol):
+    """A sampler with its own copy of the weights, which can work while the policy is being updated."""
+
+    def submit(self, requests: Sequence[Request]) -> Callable[[], list[Completion]]:
+        """Begin to `generate`, and return a function that waits for the result."""
+
+
 @dataclass(frozen=True, slots=True)
 class Trajectory:
     turns: tuple[tuple[Tokens, Completion], ...]
@@ -86,6 +94,11 @@ class Rollout:
     """The indices of those that this process sampled."""
     hidden_states: list[Tensor] | None
     """The sampler's, for the local trajectories. They save the old policy a forward pass."""
+
+    @property
+    def policy_step(self) -> int:
+        """That of the oldest policy that wrote any of it."""
+        return min(turn.policy_step for one in self.trajectories for _, turn in one.turns)
 
     @property
     def replies(self) -> list[Reply]:

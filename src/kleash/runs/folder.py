@@ -62,6 +62,8 @@ FREE_TO_CHANGE = (
     "checkpoint_every",
     "keep_checkpoints",
     "server_timeout",
+    "sampler",
+    "max_staleness",
     "trust_remote_code",
     "trackers",
 )

@@ -55,7 +55,7 @@ class Server:
         self.key_variable = next((name for name in key_variables if os.environ.get(name, "").strip()), None)
         key = os.environ[self.key_variable].strip() if self.key_variable else ""
         parts = httpx.URL(url)
-        self._secrets = [one for one in (key, parts.password, *parts.params.values()) if len(one) > 3]
+        self._secrets = [key, parts.password, *parts.params.values()]
         self._client = httpx.Client(
             timeout=timeout, headers={"Authorization": f"Bearer {key}"} if key else {}
         )
@@ -125,12 +125,16 @@ class Server:
         return answer.result(self._timeout)
 
     def error_text(self, body: str) -> str:
-        """The server's own words for an error, without any secret of the request that it quotes."""
-        with suppress(ValueError, RecursionError):
-            body = _message(json.loads(body)) or body
-        for secret in self._secrets:
-            body = body.replace(secret, "***")
-        return excerpt(without_secrets(body), _LONGEST_ERROR)
+        return error_text(body, self._secrets)
+
+
+def error_text(body: str, secrets: Iterable[str]) -> str:
+    """A server's own words for an error, without any secret of the request that it quotes."""
+    with suppress(ValueError, RecursionError):
+        body = _message(json.loads(body)) or body
+    for secret in (one for one in secrets if len(one) > 3):
+        body = body.replace(secret, "***")
+    return excerpt(without_secrets(body), _LONGEST_ERROR)
 
 
 def _message(error: Any) -> str | None:

@@ -17,11 +17,11 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Comparisons, Reading
-from kleash.settings.shared import Judging, Sampling, Scoring, Seeded, Spreading
+from kleash.settings.shared import Judging, Sampling, Scoring, Seeded, Serving, Spreading
 
 
 @dataclass(frozen=True, config=CONFIG)
-class GenerateSettings(Reading, Scoring, Sampling, Seeded, Spreading):
+class GenerateSettings(Reading, Serving, Scoring, Sampling, Seeded, Spreading):
     policy: ModelSource
     """The model to sample from: a hub name, a model or adapter folder, or a run's folder."""
     prompts: DataSource

@@ -19,7 +19,7 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Judging, Sampling, Scoring, Spreading, Training
+from kleash.settings.shared import Judging, Sampling, Scoring, Serving, Spreading, Training
 
 DEFAULT_BETA = 0.1
 
@@ -27,7 +27,7 @@ DEFAULT_TARGET_KL = 6.0
 
 
 @dataclass(frozen=True, config=CONFIG)
-class Optimizing(Reading, Judging, Scoring, Sampling, Training):
+class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     """Every setting of a PPO run except its KL coefficient, which `sweep` varies."""
 
     policy: ModelSource
@@ -50,6 +50,9 @@ class Optimizing(Reading, Judging, Scoring, Sampling, Training):
     """The number of PPO epochs: passes over each rollout."""
     minibatches: PositiveInt | None = None
     """The number of minibatches in each epoch. Each is one optimizer step. By default it is 2."""
+    max_staleness: Annotated[int, Field(ge=0, le=1)] = 0
+    """With a server as --sampler, 1 samples the next rollout during this update, so that it comes from a
+    policy that is one step old."""
     max_update_kl: PositiveFloat | None = None
     """Stop a rollout's epochs early once the approximate KL between the old and the current policy exceeds
     this, in nats per reply."""

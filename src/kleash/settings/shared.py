@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
+from urllib.parse import urlsplit
 
 from pydantic import (
     Field,
@@ -16,7 +17,7 @@ from pydantic import (
 )
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, refuse_unused
+from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, flag_name, refuse_unused
 
 if TYPE_CHECKING:
     Trackers: TypeAlias = str | Sequence[str]
@@ -116,7 +117,56 @@ class Calling(Running):
     """Servers."""
 
     server_timeout: PositiveFloat = 30.0
-    """How many seconds a reward or judge server has for its whole answer, before the request is retried."""
+    """How many seconds a reward or judge server has for its whole answer, before the request is retried. A
+    vLLM server may make no progress for this long."""
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Serving(Calling):
+    """Sampler."""
+
+    sampler: Annotated[str, Flag("local|vllm|URL")] = "local"
+    """What samples the replies. local is kleash's own sampler. vllm starts the vllm command on PATH, and
+    stops it at the end. A URL is a vLLM server that is running."""
+
+    @field_validator("sampler")
+    @classmethod
+    def _is_a_sampler(cls, sampler: str) -> str:
+        if sampler not in ("local", "vllm") and not _is_url(sampler):
+            raise ValueError("give local, vllm, or a server's URL such as http://localhost:8000")
+        return sampler
+
+    @model_validator(mode="after")
+    def _suits_vllm(self) -> Self:
+        if self.sampler == "local":
+            refuse_unused(self, ["max_staleness"], "the local sampler cannot work during the update")
+            return self
+        for name in ("temperature", "eval_temperature"):
+            # vLLM refuses a higher one, and silently raises a lower one.
+            if (value := getattr(self, name, None)) and not 0.01 <= value <= 2:
+                raise ValueError(
+                    f"{flag_name(name)} is {value:g}, and vLLM samples only at 0.01 to 2. Change it, or pass "
+                    "--sampler local."
+                )
+        if getattr(self, "quantize", None):
+            raise ValueError(
+                "--quantize cannot be used with a server, which would hold other weights than the quantized "
+                "ones that are trained on. Leave it out, or pass --sampler local."
+            )
+        return self
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return (
+            parts.scheme in ("http", "https")
+            and bool(parts.hostname)
+            and parts.port != 0
+            and text.isprintable()
+        )
+    except ValueError:
+        return False
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)

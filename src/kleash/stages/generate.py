@@ -16,7 +16,7 @@ from kleash.devices.launch import distributed
 from kleash.errors import InputError
 from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
-from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.samplers import frozen_samplers
 from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.scoring.reward import Reward, none_if_nan
@@ -29,7 +29,7 @@ from kleash.tokenization.prompts import EncodedPrompt, encode_prompt
 from kleash.tokenization.templates import UnusableRow
 from kleash.world import world
 
-_REPLIES_AT_ONCE = 128
+_REPLIES_AT_ONCE, _REPLIES_AT_ONCE_ON_A_SERVER = 128, 1024
 _OUTDATED = ("chosen", "rejected", "messages", "replies", "ranked", "scores")
 
 
@@ -58,7 +58,11 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     require_same_rows(settings, "prompts", (row.raw for row in stream))
     # A first pass, so that a bad row stops the command before the long work and not in the middle of it.
     skipped: Counter[str] = Counter()
-    total = sum(1 for _ in _prompts(stream, tokenizer, settings, skipped))
+    first: list[EncodedPrompt] = []
+    total = longest = 0
+    for prompt in _prompts(stream, tokenizer, settings, skipped):
+        first += [prompt] if total < _REPLIES_AT_ONCE else []
+        total, longest = total + 1, max(longest, len(prompt.tokens) + prompt.max_new_tokens)
     if not total:
         raise InputError(f"No prompt is left in {stream.name}: skipped {counted(skipped)}.")
     note("; ".join([f"{stream.name}: {stream.layout}; {total:,} prompts", *stream.notes]))
@@ -67,10 +71,15 @@ def generate(settings: GenerateSettings) -> GenerateResult:
 
     reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else None
     (policy,) = loader.load_frozen(settings.temperature or 1.0)
-    rollouts = RolloutGenerator(policy, settings.stop, temperature=settings.temperature)
-    count = max(_REPLIES_AT_ONCE // settings.best_of, 1) * world().size
+    at_once = _REPLIES_AT_ONCE if settings.sampler == "local" else _REPLIES_AT_ONCE_ON_A_SERVER
+    count = max(at_once // settings.best_of, 1) * world().size
     done = finished = 0
-    with row_writer(out) as write, progress("prompt", total) as bar:
+    with (
+        frozen_samplers(settings, loader.spec, policy, first, longest, out) as samplers,
+        row_writer(out) as write,
+        progress("prompt", total) as bar,
+    ):
+        rollouts = samplers.generator(policy, settings.temperature)
         for batch in batches(_prompts(stream, tokenizer, settings, Counter()), count):
             candidates = [prompt for prompt in batch for _ in range(settings.best_of)]
             seed = (settings.seed, Purpose.GENERATION)

@@ -20,7 +20,7 @@ from kleash.rl.critic import Critic
 from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
-from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.samplers import Samplers, training_samplers
 from kleash.runs.folder import Rules, Run, digest, open_run
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
@@ -81,8 +81,9 @@ def ppo(settings: PPOSettings) -> PPOResult:
         check_scorers(run, assessor)
         if run.result is None:
             split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
-            loop = _resumed_loop(settings, run, split, policies, reward, assessor)
-            _finish(loop, loop.train(), policies)
+            with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
+                loop = _resumed_loop(settings, run, split, policies, samplers, reward, assessor)
+                _finish(loop, loop.train(), policies)
         else:
             note(f"{run.path} is finished already.")
         return PPOResult(**verdict_fields(run))
@@ -115,7 +116,13 @@ def _eval_schedule(settings: PPOSettings) -> EvalSchedule:
 
 
 def _resumed_loop(
-    settings: PPOSettings, run: Run, split: Split, policies: Policies, reward: Reward, assessor: Assessor
+    settings: PPOSettings,
+    run: Run,
+    split: Split,
+    policies: Policies,
+    samplers: Samplers,
+    reward: Reward,
+    assessor: Assessor,
 ) -> PPOLoop:
     policy, reference, lr = policies.policy, policies.reference, run.resolved["lr"]
     parameters = policies.trainable.parameters
@@ -135,7 +142,7 @@ def _resumed_loop(
     tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
     checkpoints = Checkpoints(run, tensors, optimizer, settings, settings.steps)
 
-    rollouts, reference_rollouts = (RolloutGenerator(model, settings.stop) for model in (policy, reference))
+    rollouts, reference_rollouts = map(samplers.generator, (policy, reference))
     if (state := checkpoints.resume(RLState.from_dict)) is not None:
         reward.use_scales(state.member_scales)
     else:
@@ -144,10 +151,7 @@ def _resumed_loop(
         run.resolve(**normalizer.to_dict())
 
     evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
-    tuned, untuned = (
-        RolloutGenerator(model, settings.stop, temperature=settings.eval_temperature)
-        for model in (policy, reference)
-    )
+    tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
     if run.conventions.rules is Rules.FIRST:
         evaluation.choose_only_among(checkpoints.on_disk())

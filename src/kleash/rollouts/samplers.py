@@ -1,0 +1,114 @@
+"""--sampler: whether a command's models are sampled from in this process, or on a server."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from kleash.models.language_model import LanguageModel
+from kleash.models.loader import Policies
+from kleash.models.spec import ModelSpec
+from kleash.models.trainable import TrainableModel
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.server.opening import ServerJob, open_session
+from kleash.rollouts.server.session import ServerSampler, Session
+from kleash.rollouts.server.weights import START, Version
+from kleash.rollouts.stopping import StopRule
+from kleash.settings.inference import GenerateSettings
+from kleash.settings.ppo import PPOSettings
+from kleash.terminal import note
+from kleash.tokenization.prompts import EncodedPrompt
+from kleash.world import world
+
+# Entries of a model's config that play no part in its forward pass.
+_INCIDENTAL = ("_name_or_path", "_version", "dtype", "_token_id", "use_cache", "architectures")
+
+
+@dataclass(frozen=True)
+class Samplers:
+    stop: Sequence[str]
+    session: Session | None = None
+    versions: dict[int, Callable[[int], Version]] = field(default_factory=dict)
+    """For the `id` of each model that the server can hold: its version after so many steps."""
+
+    def generator(self, model: LanguageModel, temperature: float | None = None) -> RolloutGenerator:
+        sampler = None
+        if self.session and (version_at := self.versions.get(id(model))):
+            sampled_at = model.temperature if temperature is None else temperature
+            sampler = ServerSampler(
+                self.session, version_at, StopRule(model.tokenizer, self.stop), sampled_at
+            )
+        return RolloutGenerator(model, self.stop, sampler, temperature)
+
+
+@contextmanager
+def training_samplers(
+    settings: PPOSettings, policies: Policies, prompts: Sequence[EncodedPrompt], folder: Path
+) -> Iterator[Samplers]:
+    """For the policy and the reference. `prompts` are all that will be sampled for, in a run's `folder`."""
+    if settings.sampler == "local":
+        yield Samplers(settings.stop)
+        return
+    policy, reference, trained = policies.policy, policies.reference, policies.trainable
+    start = _frozen(START, policies.start)
+    parameters = sum(weight.nbytes for weight in trained.parameters.values())
+    copies = 3 * (2 if policies.critic_body else 1)  # Gradients, and Adam's two moments.
+    job = ServerJob(
+        settings.sampler,
+        settings.server_timeout,
+        folder / "sampler",
+        folder / "vllm.log",
+        policies.spec,
+        start,
+        [prompt.tokens for prompt in prompts],
+        max(len(prompt.tokens) + prompt.max_new_tokens for prompt in prompts),
+        trained,
+        reserved=copies * parameters // (world().size if policy.placement.sharded else 1),
+        overlaps=settings.max_staleness > 0,
+    )
+
+    def policy_at(step: int) -> Version:
+        # An adapter is sent even before the first update, so that a refusal costs no work.
+        is_start = step == 0 and trained.adapted is None
+        return start if is_start else Version(f"the policy of step {step}", policy, trained)
+
+    with open_session(job) as (session, weights):
+        versions: dict[int, Callable[[int], Version]] = {id(policy): policy_at}
+        if not policies.starts_off_reference:
+            versions[id(reference)] = lambda _: start
+        elif _architecture(reference) == _architecture(policies.start) and weights.can_reload():
+            versions[id(reference)] = lambda _: _frozen("the reference", reference)
+        else:
+            note("The server cannot load --reference in the policy's place, so that is sampled locally.")
+        yield Samplers(settings.stop, session, versions)
+
+
+@contextmanager
+def frozen_samplers(
+    settings: GenerateSettings,
+    spec: ModelSpec,
+    model: LanguageModel,
+    prompts: Sequence[EncodedPrompt],
+    max_tokens: int,
+    out: Path,
+) -> Iterator[Samplers]:
+    """For one model, whose replies go to the file `out`. `prompts` are the first few."""
+    if settings.sampler == "local":
+        yield Samplers(settings.stop)
+        return
+    # Nothing uses the log-probabilities, so a server whose own ignore the temperature will do.
+    start = _frozen(START, replace(model, temperature=1.0))
+    folder, log = out.with_name(f".{out.name}.sampler"), out.with_name(f"{out.stem}.vllm.log")
+    tokens = [prompt.tokens for prompt in prompts]
+    job = ServerJob(settings.sampler, settings.server_timeout, folder, log, spec, start, tokens, max_tokens)
+    with open_session(job) as (session, _):
+        yield Samplers(settings.stop, session, {id(model): lambda _: start})
+
+
+def _frozen(name: str, model: LanguageModel) -> Version:
+    return Version(name, model, TrainableModel(model.network, None))
+
+
+def _architecture(model: LanguageModel) -> dict[str, Any]:
+    return {k: v for k, v in model.network.config.to_dict().items() if not k.endswith(_INCIDENTAL)}
