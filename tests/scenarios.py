@@ -166,7 +166,9 @@ def generate_on_vllm(out, **settings):
 
 def vllm_dies(out, **settings):
     def kill():
-        os.kill(int((out / "vllm.log").read_text(encoding="utf-8").split("pid ")[1].split()[0]), signal.SIGKILL)
+        os.kill(
+            int((out / "vllm.log").read_text(encoding="utf-8").split("pid ")[1].split()[0]), signal.SIGKILL
+        )
 
     stopping(out, kill, sampler="vllm", **settings)
 

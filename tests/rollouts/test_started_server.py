@@ -102,7 +102,9 @@ def assert_all_end(log):
 
 
 @pytest.mark.parametrize(("architecture", "takes_adapters"), [("llama", True), ("gpt2", False)])
-def test_a_loaded_model_is_served_with_adapters_where_vllm_has_them(train, servers, architecture, takes_adapters):
+def test_a_loaded_model_is_served_with_adapters_where_vllm_has_them(
+    train, servers, architecture, takes_adapters
+):
     policy = tiny.language_model(architecture, num_hidden_layers=1, max_position_embeddings=8)
     result = train(policy=policy, lora_rank=9, temperature=0.7)
     assert max(column(result, "sampler_gap")) < 1e-4
@@ -115,12 +117,16 @@ def test_the_rows_of_new_tokens_reach_the_server_in_whole_weights(train, servers
     network, tokenizer = tiny.language_model(num_hidden_layers=1, max_position_embeddings=8)
     tokenizer.add_tokens(["<keep>"])
     network.resize_token_embeddings(len(tokenizer))
-    result = train(policy=(network, tokenizer), lora_rank=2, reward=lambda completions: list(map(len, completions)))
+    result = train(
+        policy=(network, tokenizer), lora_rank=2, reward=lambda completions: list(map(len, completions))
+    )
     assert max(column(result, "sampler_gap")) < 1e-4
     assert not servers[0].flags.enable_lora
 
 
-def test_a_runs_folder_is_served_from_where_it_is_and_a_finished_run_starts_no_server(train, servers, tmp_path):
+def test_a_runs_folder_is_served_from_where_it_is_and_a_finished_run_starts_no_server(
+    train, servers, tmp_path
+):
     first = train(sampler="local", lora_rank=2, out=tmp_path / "first")
     train(lora_rank=2, out=first.out)
     assert not servers
@@ -192,8 +198,8 @@ def test_they_are_stopped_when_the_trainer_is_killed(command):
     ("source", "message"),
     [
         (
-            "print('ValueError: No memory for the cache')\nraise RuntimeError('Engine core initialization failed')",
-            r'exited with code 1 as it started \("ValueError: No memory for the cache"\)',
+            "print('ValueError: No memory')\nraise RuntimeError('Engine core initialization failed')",
+            r'exited with code 1 as it started \("ValueError: No memory"\)',
         ),
         ("raise ValueError('GPT2 does not support LoRA yet.')", "does not support LoRA"),
         ("import time; time.sleep(600)", "has stalled as it started"),
@@ -203,7 +209,10 @@ def test_they_are_stopped_when_the_trainer_is_killed(command):
 def test_a_server_that_does_not_start_is_explained(command, source, message):
     log = command(source)
     timeout = 0.02 if "sleep" in source else 30
-    with pytest.raises(kleash.KleashError, match=message) as raised, process.running_vllm(LAUNCH, log, timeout):
+    with (
+        pytest.raises(kleash.KleashError, match=message) as raised,
+        process.running_vllm(LAUNCH, log, timeout),
+    ):
         pass
     assert str(log) in str(raised.value)
     assert isinstance(raised.value, process.NoLoRASupport) == ("LoRA" in source)
@@ -219,11 +228,16 @@ def test_a_missing_command_is_explained(train, monkeypatch, tmp_path):
 def test_the_command_line_stops_its_server_on_sigterm_and_resumes_with_a_new_one(tmp_path):
     policy, out = tiny.save(tiny.language_model(), tmp_path / "base"), tmp_path / "run"
     (tmp_path / "prompts.txt").write_text("a b\nc d\n", encoding="utf-8")
-    flags = "--prompts prompts.txt --reward enumerable:order_reward --max-new-tokens 4 --steps 12 --lora-rank 2"
+    flags = (
+        "--prompts prompts.txt --reward enumerable:order_reward --max-new-tokens 4 --steps 12 --lora-rank 2"
+    )
     words = [sys.executable, "-m", "kleash", "ppo", "--policy", policy, "--out", out, *flags.split()]
     words += ["--sampler", "vllm", "--max-staleness", "1"]
     paths = os.pathsep.join(map(os.path.abspath, filter(None, sys.path)))
-    options = {"cwd": tmp_path, "env": {**os.environ, "PATH": fake_vllm.install(tmp_path), "PYTHONPATH": paths}}
+    options = {
+        "cwd": tmp_path,
+        "env": {**os.environ, "PATH": fake_vllm.install(tmp_path), "PYTHONPATH": paths},
+    }
     with subprocess.Popen(words, **options) as run:
         eventually(lambda: (out / "metrics.jsonl").exists() and (out / "metrics.jsonl").stat().st_size)
         run.send_signal(signal.SIGTERM)
@@ -239,7 +253,9 @@ def test_the_command_line_stops_its_server_on_sigterm_and_resumes_with_a_new_one
 def test_two_processes_share_one_server_and_do_what_one_does(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", fake_vllm.install(tmp_path))
     jobs = ["adapters_on_vllm:ddp", "adapters_on_vllm:fsdp", "weights_on_vllm:fsdp", "generate_on_vllm:fsdp"]
-    run_on_two_processes(tmp_path, [*jobs, "vllm_dies:fsdp", "resumed:ddp:vllm_dies-fsdp"], CUDA_VISIBLE_DEVICES="")
+    run_on_two_processes(
+        tmp_path, [*jobs, "vllm_dies:fsdp", "resumed:ddp:vllm_dies-fsdp"], CUDA_VISIBLE_DEVICES=""
+    )
     for name, parallel in (job.split(":") for job in jobs):
         found, alone = tmp_path / f"{name}-{parallel}", tmp_path / name
         assert json.loads(Path(f"{found}-1.json").read_bytes()) == {}

@@ -43,7 +43,8 @@ class Mismatch:
 class PolicyCheck:
     def __init__(self, prompts: Sequence[Tokens], context: int) -> None:
         some = [
-            tokens[: max(context - PROBE_TOKENS, context // 2)] for tokens in list(dict.fromkeys(prompts))[:_PROMPTS]
+            tokens[: max(context - PROBE_TOKENS, context // 2)]
+            for tokens in list(dict.fromkeys(prompts))[:_PROMPTS]
         ]
         self.requests = [
             Request(tokens, min(PROBE_TOKENS, context - len(tokens)), (index,), False)
