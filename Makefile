@@ -32,9 +32,9 @@ surface: install
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
 
-HAS_CUDA = $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
+# A GPU machine often has the packages and no network, so this installs only where there is no torch at all.
+HAS_TORCH = $(PYTHON) -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
 
-test-gpu: install
-	$(BIN)/pytest -m gpu tests/test_devices.py
-	@if $(HAS_CUDA); then $(BIN)/python -m benchmarks --device cuda $(ARGS); \
-	else echo "Skipped the benchmark: torch sees no CUDA device."; fi
+test-gpu:
+	@test -e $(INSTALLED) || $(HAS_TORCH) || $(MAKE) install
+	@python=$(PYTHON); test ! -e $(INSTALLED) || python=$(BIN)/python; $$python -m benchmarks.gpu $(ARGS)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 import time
 from dataclasses import replace
@@ -11,8 +10,9 @@ from typing import Any
 
 from benchmarks import results
 from benchmarks.data import require_data
+from benchmarks.environments import python_for
 from benchmarks.job import Job
-from benchmarks.launch import launch
+from benchmarks.launch import cores, launch
 from benchmarks.parts import MACHINE, PARTS
 from benchmarks.places import DATA, RESULTS
 from benchmarks.summary import summary
@@ -53,16 +53,12 @@ def _flags() -> argparse.Namespace:
             help=f"settings for {whose}",
         )
     add("--device", choices=("cpu", "cuda"), default="cpu")
-    add("--threads", type=int, default=_cores(), help="by default, one for each core")
+    add("--threads", type=int, default=cores(), help="by default, one for each core")
     add("--data", type=Path, default=DATA, help="the folder of public data; by default ../shared/data")
     add("--results", type=Path, default=RESULTS, help="the file that results are appended to")
     add("--resume", action="store_true", help="skip jobs that have a result, from whichever commit")
     add("--summary", action="store_true", help="measure nothing: print the stored results")
     return parser.parse_args()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _labelled(label: str, changes: list[tuple[str, Any]]) -> str:
@@ -94,7 +90,7 @@ def _measure(flags: argparse.Namespace) -> list[Job]:
     failed = []
     for number, job in enumerate(jobs, 1):
         print(f"{time.strftime('%H:%M:%S')} [{number}/{len(jobs)}] {job.title}", file=sys.stderr)
-        if result := launch(job, inputs_for(job, flags.data)):
+        if result := launch(job, inputs_for(job, flags.data), python_for(job)):
             results.append(flags.results, result)
             seconds = sum(result.column("seconds"))
             print(

@@ -34,7 +34,10 @@ class Job:
     lr: float = 1e-5
     seed: int = 0
     device: str = "cpu"
+    dtype: str = "float32"
     threads: int = 1
+    card_bytes: int | None = None
+    """Leave only this much of a GPU's memory, so that a large card stands in for a small one."""
 
     critic: str = "head"
     """kleash only."""

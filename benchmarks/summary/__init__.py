@@ -9,7 +9,7 @@ from benchmarks.summary.speed import speed_tables
 
 
 def summary(results: Sequence[Result], parts: Sequence[str]) -> str:
-    rates = {_placement(one): _rate(one) for one in results if one.job.part == "machine"}
+    rates = {_placement(one): best_rate(one) for one in results if one.job.part == "machine"}
     blocks = [f"Matrix products on {place}: {rate / 1e9:.0f} GFLOP/s." for place, rate in rates.items()]
     for part in parts:
         of_part = [one for one in results if one.job.part == part]
@@ -22,7 +22,7 @@ def summary(results: Sequence[Result], parts: Sequence[str]) -> str:
                 tables = scaling_tables(own)
             else:
                 tables = speed_tables(own, rates.get(place))
-            blocks += [f"### {part}", *tables, f"On {place}. {_provenance(own)}"]
+            blocks += [f"### {part}", *tables, f"On {place}. {provenance(own)}"]
     return "\n\n".join(blocks)
 
 
@@ -30,11 +30,11 @@ def _placement(result: Result) -> str:
     return f"{result.job.device}, threads: {result.job.threads}"
 
 
-def _rate(machine: Result) -> float:
+def best_rate(machine: Result) -> float:
     return max(step["flops"] / step["seconds"] for step in machine.steps)
 
 
-def _provenance(results: Sequence[Result]) -> str:
+def provenance(results: Sequence[Result]) -> str:
     def line(result: Result) -> str:
         who = f"kleash at {', '.join(commits)}" if result.job.side == "kleash" else "The peer"
         return f"{who}: {', '.join(f'{name} {version}' for name, version in result.versions.items())}."

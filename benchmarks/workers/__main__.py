@@ -32,7 +32,7 @@ _MODULES = {
 
 def _versions() -> dict[str, str]:
     found = {}
-    for package in ("torch", "transformers", "peft", "trl"):
+    for package in ("torch", "transformers", "peft", "trl", "vllm", "bitsandbytes"):
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     return found

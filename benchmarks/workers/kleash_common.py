@@ -20,7 +20,7 @@ def training_settings(job: Job, out: Path) -> dict[str, Any]:
         "lr": job.lr,
         "seed": job.seed,
         "device": job.device,
-        "dtype": "float32",
+        "dtype": job.dtype,
         "checkpoint_every": job.steps,
         **job.options,
     }

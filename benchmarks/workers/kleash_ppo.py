@@ -11,7 +11,7 @@ from benchmarks.workers.arithmetic import Arithmetic
 from benchmarks.workers.kleash_common import Ids, count_rollout, logged, training_settings
 from benchmarks.workers.meter import Meter
 from benchmarks.workers.sentiment import Sentiment
-from benchmarks.workers.tokens import prompt_ids
+from benchmarks.workers.tokens import checksum_reward, prompt_ids
 
 
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
@@ -26,6 +26,7 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
             seconds=row["seconds"],
             phases=phases,
             flops=arithmetic.ppo(reading, inputs.reward_model is not None),
+            update_flops=job.epochs * arithmetic.training(reading),
             kl=row["kl"],
             objective=row["reward"] - BETA * row["kl"],
             **counts,
@@ -62,9 +63,4 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
 def _reward(job: Job, inputs: Inputs) -> Any:
     if inputs.sentiment is not None:
         return Sentiment(**inputs.sentiment, device=job.device).score
-    return inputs.reward_model or _share_of_ones
-
-
-def _share_of_ones(completions: list[str]) -> list[float]:
-    """A reward that costs nothing, for the random workload, whose words are numbered."""
-    return [completion.count("1") / (len(completion) + 1) for completion in completions]
+    return inputs.reward_model or checksum_reward

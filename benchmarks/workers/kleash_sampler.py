@@ -17,7 +17,7 @@ from benchmarks.workers.tokens import prompt_ids
 
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
     arithmetic, tokenizer = Arithmetic(inputs.policy, job), AutoTokenizer.from_pretrained(inputs.policy)
-    settings = {"max_new_tokens": job.max_new_tokens, "device": job.device, "dtype": "float32", **job.options}
+    settings = {"max_new_tokens": job.max_new_tokens, "device": job.device, "dtype": job.dtype, **job.options}
 
     def sample(step: int, batch: list[dict[str, Any]]) -> None:
         prompts, replies = [prompt_ids(tokenizer, row) for row in batch], []
@@ -45,5 +45,7 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
 
 
 def _holds_any(ids: torch.Tensor, prompts: list[list[int]]) -> bool:
+    if ids.shape[-1] < min(map(len, prompts)):
+        return False  # A decoding step, which may be inside a CUDA graph, where nothing can be read.
     row = ids.flatten().tolist()
     return any(row[start : start + len(prompt)] == prompt for prompt in prompts for start in range(len(row)))

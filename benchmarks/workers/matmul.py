@@ -1,4 +1,4 @@
-"""This machine's rate for large float32 matrix products."""
+"""This machine's rate for large matrix products."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from benchmarks.workers.meter import Meter
 
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
     size = 2048 if job.device == "cpu" else 8192
-    left, right, product = torch.randn(3, size, size, device=job.device)
+    left, right, product = torch.randn(3, size, size, device=job.device, dtype=getattr(torch, job.dtype))
     for _ in range(job.steps):
         meter.begin_step("product")
         torch.mm(left, right, out=product)

@@ -41,6 +41,7 @@ class Meter:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._on_cuda = job.device.startswith("cuda")
+        self._ballast = _ballast(job.card_bytes) if self._on_cuda and job.card_bytes else torch.empty(0)
         self.steps: list[dict[str, Any]] = []
         self.reached = False
         self.begin_step("setup")
@@ -78,17 +79,23 @@ class Meter:
             raise Done
 
     def memory(self) -> dict[str, int]:
-        in_use = torch.cuda.memory_allocated() if self._on_cuda else _resident()
+        in_use = torch.cuda.memory_allocated() - self._ballast.nbytes if self._on_cuda else _resident()
         return {"memory": in_use, "peak": self.peak()}
 
     def peak(self) -> int:
-        return torch.cuda.max_memory_allocated() if self._on_cuda else _peak_resident()
+        return torch.cuda.max_memory_allocated() - self._ballast.nbytes if self._on_cuda else _peak_resident()
 
     def _has_reached_target(self) -> bool:
         window = max(SMOOTHING_REPLIES // self._job.batch_size, 1)
         if self._job.target is None or len(self.steps) < window:
             return False
         return fmean(step["objective"] for step in self.steps[-window:]) >= self._job.target
+
+
+def _ballast(card_bytes: int) -> torch.Tensor:
+    """Takes up the memory that a smaller card would not have. A mere limit would leave it looking free."""
+    spare = torch.cuda.mem_get_info()[1] - card_bytes
+    return torch.empty(max(spare, 0), dtype=torch.uint8, device="cuda")
 
 
 def _resident() -> int:

@@ -16,3 +16,8 @@ def generated_tokens(replies: Tensor, end: int) -> int:
     """In a padded batch: those up to each reply's first end token, which counts."""
     is_end = (replies == end).long()
     return int((is_end.cumsum(1) - is_end == 0).sum())
+
+
+def checksum_reward(completions: list[str], **_: Any) -> list[float]:
+    """A reward that costs nothing, for random models."""
+    return [sum(completion.encode()) % 8 / 8 for completion in completions]

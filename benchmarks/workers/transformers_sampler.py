@@ -13,7 +13,7 @@ from benchmarks.workers.tokens import generated_tokens, prompt_ids
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(inputs.policy, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(inputs.policy, dtype=torch.float32).to(job.device)
+    model = AutoModelForCausalLM.from_pretrained(inputs.policy, dtype=job.dtype).to(job.device)
     settings = {"do_sample": True, "top_k": 0, "max_new_tokens": job.max_new_tokens, **job.options}
     torch.manual_seed(job.seed)
     for batch in inputs.batches:

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from benchmarks.job import Job
 
 
-def language_model(source: str) -> Any:
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def language_model(source: str, dtype: str = "float32") -> Any:
+    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
 
 
 def classifier(source: str) -> Any:
@@ -40,7 +40,7 @@ def trainer_settings(job: Job, out: Path, minibatch: int) -> dict[str, Any]:
         "optim": "adamw_torch_fused",
         "seed": job.seed,
         "use_cpu": job.device == "cpu",
-        "bf16": False,
+        "bf16": job.dtype == "bfloat16",
         "gradient_checkpointing": False,
         "save_strategy": "no",
         "logging_strategy": "no",

@@ -10,11 +10,11 @@ from trl import RLOOConfig, RLOOTrainer
 
 from benchmarks.job import BETA, RLOO_GROUP, Inputs, Job
 from benchmarks.workers.meter import Meter, spy
+from benchmarks.workers.tokens import checksum_reward
 from benchmarks.workers.trl_common import adapters, callback, classifier, language_model, trainer_settings
 
 
 def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
-    assert inputs.reward_model is not None
     updates = job.epochs * job.minibatches
     settings = {
         "max_steps": job.steps * updates,
@@ -29,8 +29,8 @@ def run(job: Job, inputs: Inputs, meter: Meter, out: Path) -> None:
         **trainer_settings(job, out, job.batch_size // job.minibatches),
     }
     trainer = RLOOTrainer(
-        model=language_model(inputs.policy),
-        reward_funcs=classifier(inputs.reward_model),
+        model=language_model(inputs.policy, job.dtype),
+        reward_funcs=classifier(inputs.reward_model) if inputs.reward_model else checksum_reward,
         args=RLOOConfig(**settings),
         train_dataset=Dataset.from_list([row for batch in inputs.batches for row in batch]),
         processing_class=AutoTokenizer.from_pretrained(inputs.policy, padding_side="left"),

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from kleash.workflows.run import run
     from kleash.workflows.sweep import sweep
 
+__version__ = "0.1.0"
+
 __all__ = [
     "InputError",
     "KleashError",
@@ -49,8 +51,6 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "__version__":
-            return importlib.import_module("importlib.metadata").version("kleash")
         if name not in __all__:
             raise AttributeError(f"module 'kleash' has no attribute {name!r}")
         # Imported on first use, since most commands import torch.

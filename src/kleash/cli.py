@@ -111,7 +111,7 @@ def _print_result(result: object) -> None:
 
 def _run(arguments: list[str]) -> int:
     if arguments[:1] == ["--version"]:
-        print("kleash", getattr(kleash, "__version__"))  # noqa: B009
+        print("kleash", kleash.__version__)
         return 0
     if not arguments:
         _overview().print_help(sys.stderr)

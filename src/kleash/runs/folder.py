@@ -14,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from kleash import __version__
 from kleash.data.first_rules import reading_rules
 from kleash.errors import InputError, brief
 from kleash.runs.checksums import checksums, find_damage
@@ -199,7 +200,7 @@ class Run:
             changed = [name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name)]
             self._refuse([f"{flag_name(name)} has changed" for name in sorted(changed)])
             return
-        packages = {name: version(name) for name in ("kleash", "torch", "transformers", "peft")}
+        packages = {name: version(name) for name in ("torch", "transformers", "peft")}
         record = {
             "command": self._command,
             "rules": Rules.CURRENT.value,
@@ -207,7 +208,7 @@ class Run:
             "settings": self.settings,
             "resolved": resolved,
             "inputs": inputs,
-            "versions": {**packages, "python": platform.python_version()},
+            "versions": {"kleash": __version__, **packages, "python": platform.python_version()},
         }
         write_json(self.path / RECORD, record)
 

@@ -1,0 +1,1 @@
+"""`make test-gpu`: the exactness tests on a GPU, then its speed at real shapes, offline and to a deadline."""
