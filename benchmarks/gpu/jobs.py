@@ -21,7 +21,7 @@ _JOB = Job(part="", dtype="bfloat16", steps=2, max_new_tokens=256)
 RATE = replace(_JOB, case="matrix products", task="matmul", steps=20)
 SAMPLER = replace(_JOB, case="1.5B sampling", task="sampler", policy="1.5B", batch_size=256)
 GENERATE = replace(SAMPLER, side="peer", name="transformers")
-UPDATE = replace(_JOB, case="8B PPO", policy="8B", batch_size=64)
+UPDATE = replace(_JOB, case="8B PPO", policy="8B", batch_size=64, max_new_tokens=192)
 QUANTIZED = replace(
     UPDATE,
     case="8B PPO in 24 GB",
@@ -72,13 +72,15 @@ def words(count: int) -> list[str]:
     return [" " + "".join(letters) for letters in islice(spellings, count)]
 
 
+def prompts(count: int, seed: int) -> list[dict[str, str]]:
+    """They have one length and little in common, so that any of them make an equal batch."""
+    choices, known = random.Random(seed).choices, words(_WORDS_IN_PROMPTS)
+    return [{"prompt": "".join(choices(known, k=PROMPT_TOKENS))} for _ in range(count)]
+
+
 def inputs_for(job: Job, models: Path) -> Inputs:
-    """Prompts of one length, with little in common, so that any of them make an equal batch."""
     if not job.policy:
         return Inputs()
-    choices, known = random.Random(job.seed).choices, words(_WORDS_IN_PROMPTS)
-    batches = [
-        [{"prompt": "".join(choices(known, k=PROMPT_TOKENS))} for _ in range(job.prompts_per_step)]
-        for _ in range(job.steps)
-    ]
-    return Inputs(str(models / job.policy), rows=[row for batch in batches for row in batch], batches=batches)
+    rows, count = prompts(job.steps * job.prompts_per_step, job.seed), job.prompts_per_step
+    batches = [rows[start : start + count] for start in range(0, len(rows), count)]
+    return Inputs(str(models / job.policy), rows=rows, batches=batches)

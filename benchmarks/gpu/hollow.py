@@ -1,0 +1,86 @@
+"""Run torch's operators without their arithmetic, so that a model of any size can be traced on a laptop.
+
+On the meta device no result could be read, and the sampler needs its tokens and positions. So integers and
+small tensors are computed for real. A large float tensor gets its shape from the meta device, and is a window
+on one stretch of zeros that is never written and takes no memory.
+"""
+
+import itertools
+import mmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tests.pretend_cuda import tensors_in
+
+aten = torch.ops.aten
+
+_LARGE_BYTES = 2**18
+_ZEROS_BYTES = 2**36
+_MAP_NORESERVE = 0x4000
+_DRAWS = (aten.searchsorted, aten.argmax)
+
+
+class Hollow:
+    def __init__(self, token: int) -> None:
+        """Every draw gives `token`."""
+        self._token = token
+        self._zeros = mmap.mmap(-1, _ZEROS_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self._offsets = itertools.count(0, 64)  # Equal addresses would look like tied weights.
+        self._layouts: dict[Any, Any] = {}
+
+    def __call__(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = tensors_in([*args, *kwargs.values()])
+        if op.is_view or op.overloadpacket is aten._unsafe_view or any(one.is_meta for one in inputs):
+            return op(*args, **kwargs)
+        is_skipped = any(map(_is_large, inputs)) or op.namespace == "torch_attn"
+        if op._schema.is_mutable:
+            return op(*args, **kwargs) if not is_skipped else args[0] if op._schema.returns else None
+        if is_skipped and op.overloadpacket is aten.equal:
+            return True
+        layout = None if str(kwargs.get("device")) == "meta" else self._layout(op, args, kwargs)
+        outputs = tensors_in([layout])
+        if outputs and op.overloadpacket in _DRAWS:
+            return torch.full(layout.shape, self._token)
+        if outputs and (is_skipped or any(map(_is_large, outputs))):
+            return self._filled(layout)
+        return op(*args, **kwargs)
+
+    def _layout(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The output on the meta device, or None if its shape depends on the data."""
+        key = op, _described(args), _described(list(kwargs.items()))
+        if key not in self._layouts:
+            named = {name: "meta" if name == "device" else _on_meta(one) for name, one in kwargs.items()}
+            try:
+                self._layouts[key] = op(*_on_meta(args), **named)
+            except (RuntimeError, NotImplementedError):
+                self._layouts[key] = None
+        return self._layouts[key]
+
+    def _filled(self, layout: Any) -> Any:
+        if not isinstance(layout, Tensor):
+            return type(layout)(map(self._filled, layout)) if isinstance(layout, list | tuple) else layout
+        if not _is_large(layout):
+            # A test of floats, such as `isfinite`, passes.
+            empty = torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype)
+            return empty.fill_(layout.dtype == torch.bool)
+        count = layout.untyped_storage().nbytes() // layout.element_size()
+        window = torch.frombuffer(self._zeros, dtype=layout.dtype, count=count, offset=next(self._offsets))
+        return window.set_(window.untyped_storage(), 0, layout.shape, layout.stride())
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.untyped_storage().nbytes() > _LARGE_BYTES
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return list(map(_on_meta, value)) if isinstance(value, list | tuple) else value
