@@ -19,7 +19,7 @@ from benchmarks.places import LOGS, ROOT
 from benchmarks.results import Result
 
 _LINES_OF_FAILURE = 12
-_SECONDS_TO_DIE = 5
+_SECONDS_TO_DIE = 3
 
 
 def launch(

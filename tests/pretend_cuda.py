@@ -181,7 +181,7 @@ class _Functions(TorchFunctionMode):
 
 
 def _takes_math_kernel(query, key, value, attn_mask=None, *_, enable_gqa=False, **__):
-    """Only FlashAttention and the math kernel have grouped queries, and the first takes no mask or float32."""
+    """The only fused kernel with grouped queries is FlashAttention, which takes no mask or float32."""
     is_half = torch.is_autocast_enabled("cpu") or query.dtype != torch.float32
     return enable_gqa and not (is_half and attn_mask is None)
 

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,7 +75,7 @@ class Session:
 
 def gpu_test_files() -> list[Path]:
     """Only these are collected, since the others may import packages that a GPU machine lacks."""
-    marked = re.compile(r"mark\.gpu|NEEDS_A_GPU|NEEDS_CUDA|on_each_device")
+    marked = re.compile(r"mark\.gpu|NEEDS_A_GPU|on_each_device")
     files = sorted((ROOT / "tests").rglob("test_*.py"))
     return [path for path in files if marked.search(path.read_text(encoding="utf-8"))]
 
@@ -126,12 +127,15 @@ def run(session: Session, jobs: Sequence[Job], models: Path, with_tests: bool) -
             session.note(f"{job.title}: not run, since it needs {' and '.join(missing)}.")
     jobs = [job for job in jobs if not missing_for(job)]
     unbuilt = dict.fromkeys(job.policy for job in jobs if not (models / job.policy).exists())
-    log = session.logs / "models.log"
+    build, log = (
+        [sys.executable, "-m", "benchmarks.gpu.shapes", models, *unbuilt],
+        session.logs / "models.log",
+    )
     # The models are built during the tests, which are not timed.
-    with started([sys.executable, "-m", "benchmarks.gpu.shapes", models, *unbuilt], log) as building:
+    with started(build, log) if unbuilt else nullcontext() as building:
         if with_tests:
             _test(session)
-        if unbuilt:
+        if building is not None:
             succeeds(building, log, session.allowance)
     for job in jobs:
         _measure(session, job, models)

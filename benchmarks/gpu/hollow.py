@@ -34,7 +34,7 @@ class Hollow:
         inputs = tensors_in([*args, *kwargs.values()])
         if op.is_view or op.overloadpacket is aten._unsafe_view or any(one.is_meta for one in inputs):
             return op(*args, **kwargs)
-        is_skipped = any(map(_is_large, inputs)) or op.namespace == "torch_attn"
+        is_skipped = any(map(_is_large, inputs)) or _is_always_skipped(op)
         if op._schema.is_mutable:
             return op(*args, **kwargs) if not is_skipped else args[0] if op._schema.returns else None
         if is_skipped and op.overloadpacket is aten.equal:
@@ -68,6 +68,11 @@ class Hollow:
         count = layout.untyped_storage().nbytes() // layout.element_size()
         window = torch.frombuffer(self._zeros, dtype=layout.dtype, count=count, offset=next(self._offsets))
         return window.set_(window.untyped_storage(), 0, layout.shape, layout.stride())
+
+
+def _is_always_skipped(op: Any) -> bool:
+    """FlashAttention has no CPU kernel, and the norm of a gradient made of zeros and leftovers may be NaN."""
+    return op.namespace == "torch_attn" or op.overloadpacket in (aten.linalg_vector_norm, aten._foreach_norm)
 
 
 def _is_large(tensor: Tensor) -> bool:
