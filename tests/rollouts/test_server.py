@@ -384,15 +384,15 @@ def test_the_key_and_a_url_that_ends_in_v1_are_taken(generate, serve, monkeypatc
     [
         ("/v1/models", "<html>", "Give --sampler a vLLM's address"),
         ("/v1/models", {"data": [{"id": "m", "max_model_len": 7}]}, "Raise its --max-model-len"),
-        (COMPLETE, {"choices": [{"text": "a"}] * 4}, "returns token_ids and logprobs"),
-        (COMPLETE, {"choices": [{"token_ids": [], "logprobs": {"token_logprobs": []}}] * 4}, "no token"),
+        (COMPLETE, {"choices": [{"text": "a"}] * 32}, "returns token_ids and logprobs"),
+        (COMPLETE, {"choices": [{"token_ids": [], "logprobs": {"token_logprobs": []}}] * 32}, "no token"),
     ],
 )
 def test_a_server_that_will_not_do_is_explained(generate, serve, tmp_path, route, answer, message):
     server = serve()
     server.before = lambda asked, _: answer if asked == route else None
     with pytest.raises(kleash.KleashError, match=message):
-        generate(server)
+        generate(server, prompts=["a b c d"], max_new_tokens=4)
     assert [path.name for path in Path(tmp_path).iterdir()] == ["base"]
 
 

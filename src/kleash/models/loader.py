@@ -60,10 +60,14 @@ class Loaded(Generic[M]):
     frozen: list[M]
     fingerprints: list[str]
     """One for each frozen model, taken before it was sharded."""
-    start: TrainableModel
-    """The first frozen model, in the form that can be gathered and saved."""
+    savable: list[TrainableModel]
+    """The frozen models, in the form that can be gathered and saved."""
     trainable: list[TrainableModel]
     lora_rank: int
+
+    @property
+    def start(self) -> TrainableModel:
+        return self.savable[0]
 
 
 def load_models(
@@ -91,7 +95,7 @@ def load_models(
         models = [*(TrainableModel(model.network, None) for model in frozen), *copies]
         if plan.placement.sharded:
             models = apply_fsdp(models, plan.placement)
-        return Loaded(frozen, fingerprints, models[0], models[len(frozen) :], rank)
+        return Loaded(frozen, fingerprints, models[: len(frozen)], models[len(frozen) :], rank)
 
     return plan.load(load)
 
@@ -115,6 +119,8 @@ class Policies:
     start: LanguageModel
     """The policy as it began, frozen. Under LoRA the two share their base weights."""
     reference: LanguageModel
+    savable: list[TrainableModel]
+    """The start, and any other reference, in the form that can be gathered and saved."""
     starts_off_reference: bool
     critic_body: TrainableModel | None
     """A second trainable copy of the start, for a separate critic."""
@@ -175,7 +181,11 @@ class PolicyLoader:
 
     def load_frozen(self, temperature: float) -> list[LanguageModel]:
         """The model to sample from, followed by the reference if one was given."""
-        return self._load(temperature, samples=True).frozen
+        return self.load_savable(temperature).frozen
+
+    def load_savable(self, temperature: float) -> Loaded[LanguageModel]:
+        """`load_frozen`, for a caller that may have to write the weights out."""
+        return self._load(temperature, samples=True)
 
     def load_trainable(
         self, settings: Training, temperature: float = 1.0, samples: bool = True, with_critic: bool = False
@@ -189,6 +199,7 @@ class PolicyLoader:
             trainable=loaded.trainable[0],
             start=start,
             reference=loaded.frozen[-1],
+            savable=loaded.savable,
             starts_off_reference=own != theirs,
             critic_body=loaded.trainable[1] if with_critic else None,
             lora_rank=loaded.lora_rank,

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kleash.models.language_model import LanguageModel
-from kleash.models.loader import Policies
+from kleash.models.loader import Loaded, Policies
 from kleash.models.spec import ModelSpec
-from kleash.models.trainable import TrainableModel
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.server.opening import ServerJob, open_session
 from kleash.rollouts.server.session import ServerSampler, Session
@@ -51,7 +50,7 @@ def training_samplers(
         yield Samplers(settings.stop)
         return
     policy, reference, trained = policies.policy, policies.reference, policies.trainable
-    start = _frozen(START, policies.start)
+    start = Version(START, policies.start, policies.savable[0])
     parameters = sum(weight.nbytes for weight in trained.parameters.values())
     copies = 3 * (2 if policies.critic_body else 1)  # Gradients, and Adam's two moments.
     job = ServerJob(
@@ -78,7 +77,7 @@ def training_samplers(
         if not policies.starts_off_reference:
             versions[id(reference)] = lambda _: start
         elif _architecture(reference) == _architecture(policies.start) and weights.can_reload():
-            versions[id(reference)] = lambda _: _frozen("the reference", reference)
+            versions[id(reference)] = lambda _: Version("the reference", reference, policies.savable[-1])
         else:
             note("The server cannot load --reference in the policy's place, so that is sampled locally.")
         yield Samplers(settings.stop, session, versions)
@@ -88,7 +87,7 @@ def training_samplers(
 def frozen_samplers(
     settings: GenerateSettings,
     spec: ModelSpec,
-    model: LanguageModel,
+    loaded: Loaded[LanguageModel],
     prompts: Sequence[EncodedPrompt],
     max_tokens: int,
     out: Path,
@@ -98,16 +97,13 @@ def frozen_samplers(
         yield Samplers(settings.stop)
         return
     # Nothing uses the log-probabilities, so a server whose own ignore the temperature will do.
-    start = _frozen(START, replace(model, temperature=1.0))
+    (model,) = loaded.frozen
+    start = Version(START, replace(model, temperature=1.0), loaded.start)
     folder, log = out.with_name(f".{out.name}.sampler"), out.with_name(f"{out.stem}.vllm.log")
     tokens = [prompt.tokens for prompt in prompts]
     job = ServerJob(settings.sampler, settings.server_timeout, folder, log, spec, start, tokens, max_tokens)
     with open_session(job) as (session, _):
         yield Samplers(settings.stop, session, {id(model): lambda _: start})
-
-
-def _frozen(name: str, model: LanguageModel) -> Version:
-    return Version(name, model, TrainableModel(model.network, None))
 
 
 def _architecture(model: LanguageModel) -> dict[str, Any]:

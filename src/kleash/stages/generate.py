@@ -70,16 +70,16 @@ def generate(settings: GenerateSettings) -> GenerateResult:
         warn(f"Skipped {counted(skipped)}.")
 
     reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else None
-    (policy,) = loader.load_frozen(settings.temperature or 1.0)
+    loaded = loader.load_savable(settings.temperature or 1.0)
     at_once = _REPLIES_AT_ONCE if settings.sampler == "local" else _REPLIES_AT_ONCE_ON_A_SERVER
     count = max(at_once // settings.best_of, 1) * world().size
     done = finished = 0
     with (
-        frozen_samplers(settings, loader.spec, policy, first, longest, out) as samplers,
+        frozen_samplers(settings, loader.spec, loaded, first, longest, out) as samplers,
         row_writer(out) as write,
         progress("prompt", total) as bar,
     ):
-        rollouts = samplers.generator(policy, settings.temperature)
+        rollouts = samplers.generator(loaded.frozen[0], settings.temperature)
         for batch in batches(_prompts(stream, tokenizer, settings, Counter()), count):
             candidates = [prompt for prompt in batch for _ in range(settings.best_of)]
             seed = (settings.seed, Purpose.GENERATION)

@@ -1,4 +1,4 @@
-"""Check that a server holds our model: it samples a few hundred tokens, and we compute their probabilities.
+"""Check that a server holds our model: it samples a hundred tokens or so, and we compute their probabilities.
 
 The prompts and seeds never change. So a server that has missed an update repeats its earlier samples, with
 log-probabilities that fit the earlier policy better than this one. That shows even when the update is small.
@@ -19,7 +19,7 @@ from kleash.tokenization.sequences import Example, Tokens
 from kleash.world import world
 
 PROBE_TOKENS = 16
-_PROMPTS, _REPLIES = 4, 16
+_PROMPTS, _ALL_TOKENS = 4, 128
 
 # The mean difference in a token's log-probability, in nats, that bf16 rounding stays under.
 _MOST_ROUNDING = {torch.float32: 0.05, torch.bfloat16: 0.1}
@@ -46,9 +46,10 @@ class PolicyCheck:
             tokens[: max(context - PROBE_TOKENS, context // 2)]
             for tokens in list(dict.fromkeys(prompts))[:_PROMPTS]
         ]
+        length = min(PROBE_TOKENS, context - max(map(len, some)))
         self.requests = [
-            Request(tokens, min(PROBE_TOKENS, context - len(tokens)), (index,), False)
-            for index, tokens in enumerate((some * _REPLIES)[:_REPLIES])
+            Request(some[index % len(some)], length, (index,), False)
+            for index in range(_ALL_TOKENS // length)
         ]
         self._earlier: dict[str, Logprobs] = {}
         self.gap = 0.0

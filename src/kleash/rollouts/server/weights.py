@@ -19,12 +19,14 @@ import torch
 from peft import PeftConfig
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
+from transformers import GenerationConfig
 
 from kleash.errors import InputError, KleashError
 from kleash.models.adapters import Adapter, include_start
 from kleash.models.export import merged_copy, saving
 from kleash.models.language_model import LanguageModel
-from kleash.models.trainable import TrainableModel
+from kleash.models.shards import save_model
+from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.rollouts.server.client import Client, Refusal
 from kleash.runs.files import writing
 from kleash.terminal import warn
@@ -58,14 +60,15 @@ def is_plain_lora(trainable: TrainableModel) -> bool:
 
 def write_weights(folder: Path, version: Version) -> None:
     """A model folder, with any adapters merged. Every process must call this."""
-    whole = version.weights.gather_full()
 
-    def write() -> None:
+    def write(whole: TrainableModel) -> None:
         with saving(folder) as partial:
-            merged_copy(whole).to(version.model.placement.dtype).save_pretrained(partial)
+            merged = merged_copy(whole)
+            merged.generation_config = GenerationConfig()  # Nothing reads it, and not every one can be saved.
+            save_model(merged, partial, version.model.placement.dtype)
             version.model.tokenizer.pretrained.save_pretrained(partial)
 
-    run_on_rank0(write)
+    with_whole_models([version.weights], write)
 
 
 class ServerWeights:
