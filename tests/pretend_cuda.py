@@ -74,8 +74,9 @@ class Card:
             storage = tensor.untyped_storage()
         if not hasattr(storage, "is_on_card"):
             storage.is_on_card = True
-            self._hold(storage.nbytes())
-            weakref.finalize(storage, self._hold, -storage.nbytes())
+            size = 0 if tensor._python_dispatch else storage.nbytes()  # A lazy weight has no memory.
+            self._hold(size)
+            weakref.finalize(storage, self._hold, -size)
         return tensor
 
     def _hold(self, size):
@@ -234,6 +235,11 @@ def pretend_cuda(capacity=80 * 10**9, execute=None):
     def set_sync_debug_mode(mode):
         card.sync_debug_mode = mode
 
+    def make_lazy(cls, shape, *args, device=None, make=Tensor._make_wrapper_subclass, **kwargs):
+        with torch._C.DisableTorchFunction():
+            tensor = make(cls, shape, *args, device="cpu" if _is_cuda(device) else device, **kwargs)
+        return card.put(tensor) if _is_cuda(device) else tensor
+
     def refuse_to_compile(*_, **__):
         raise RuntimeError("the pretend device has no compiler")
 
@@ -255,6 +261,7 @@ def pretend_cuda(capacity=80 * 10**9, execute=None):
             self, "cpu", *args, **kwargs
         ),
         "is_autocast_enabled": lambda *_: is_autocast_enabled("cpu"),
+        "Tensor._make_wrapper_subclass": make_lazy,
         "compile": refuse_to_compile,
     }
     with ExitStack() as stack:

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import kleash
 from benchmarks.gpu.hollow import Hollow
-from benchmarks.gpu.jobs import PROMPT_TOKENS, prompts, words
+from benchmarks.gpu.jobs import PROMPT_TOKENS, QUANTIZED, prompts, words
 from benchmarks.gpu.shapes import SHAPES, config_of, tokenizer_of
 from benchmarks.summary.tables import Row, figure, table
 from benchmarks.workers.meter import Done
@@ -57,7 +57,7 @@ def _take_cost(card: Card) -> Cost:
     return cost
 
 
-def trace(shape: str, replies: int, new_tokens: int, capacity: int) -> dict[str, Cost]:
+def trace(shape: str, replies: int, new_tokens: int, capacity: int, **settings: Any) -> dict[str, Cost]:
     """For each token of sampling, and for the phases after it. The step has LoRA and a single epoch."""
     config, costs = config_of(shape), dict[str, Cost]()
     tokenizer = tokenizer_of(config.vocab_size)
@@ -93,7 +93,9 @@ def trace(shape: str, replies: int, new_tokens: int, capacity: int) -> dict[str,
         *rows, held_out = prompts(replies + 1, seed=0)
         sizes = {"batch_size": replies, "max_new_tokens": new_tokens, "lora_rank": 16, "epochs": 1}
         brief = {"steps": 1, "eval_prompts": [held_out], "stop": _WORD * 2}
-        kleash.ppo((network, tokenizer), rows, checksum_reward, out, device="cuda", **sizes, **brief)
+        kleash.ppo(
+            (network, tokenizer), rows, checksum_reward, out, device="cuda", **sizes, **brief, **settings
+        )
     return costs
 
 
@@ -121,12 +123,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--replies", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=512)
     parser.add_argument("--gigabytes", type=int, default=80, help="the card's memory")
+    parser.add_argument("--quantize", choices=["4bit"], help="with gradient checkpointing")
     flags = parser.parse_args(arguments)
     if flags.replies < 2 or flags.new_tokens <= _LONG:
         parser.error(f"give at least 2 replies, of over {_LONG} tokens")
-    rows = []
+    rows, settings = [], QUANTIZED.options if flags.quantize else {}
     for shape in flags.shapes:
-        costs = trace(shape, flags.replies, flags.new_tokens, flags.gigabytes * 10**9)
+        costs = trace(shape, flags.replies, flags.new_tokens, flags.gigabytes * 10**9, **settings)
         rows += [_row(shape, title, costs[phase]) for phase, title in _PHASES.items()]
     print(f"Computed for {flags.replies} replies of {PROMPT_TOKENS} + {flags.new_tokens} tokens.\n")
     print(table(rows))

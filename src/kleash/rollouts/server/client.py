@@ -15,6 +15,7 @@ import httpx
 from kleash.errors import KleashError, brief
 from kleash.scoring.http import error_text
 from kleash.settings.base import without_secrets
+from kleash.world import WORKER_THREAD
 
 Body = Mapping[str, Any] | None
 
@@ -47,7 +48,7 @@ class Client:
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._tls = httpx.create_ssl_context()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="kleash sampler", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name=WORKER_THREAD, daemon=True)
         self._thread.start()
 
     def get(self, route: str) -> Any:
