@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
-_CUDA = torch.device("cuda", 0)
+_ANSWERS = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
 _NO_KERNEL = {
@@ -135,11 +135,10 @@ class _Functions(TorchFunctionMode):
         self._card = card
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        card, name, kwargs = self._card, getattr(function, "__name__", ""), dict(kwargs or {})
+        card, name, kwargs = self._card, getattr(function, "__name__", ""), kwargs or {}
         if name == "__get__":
-            answers = {"device": _CUDA, "is_cuda": True, "is_cpu": False}
             field = getattr(function.__self__, "__name__", "")
-            return answers[field] if field in answers and _is_there(args[0]) else function(*args)
+            return _ANSWERS[field] if field in _ANSWERS and _is_there(args[0]) else function(*args)
         if name in ("to", "cpu", "cuda"):
             return self._move(name, *args, **kwargs)
         if _is_cuda(kwargs.get("device")) and name != "_parse_to":
@@ -193,6 +192,10 @@ class _Operators(TorchDispatchMode):
     def __init__(self, card):
         super().__init__()
         self._card = card
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Nothing is compiled here, and keeping the compiler out costs time at each operator.
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         card, kwargs = self._card, kwargs or {}

@@ -116,10 +116,10 @@ def test_every_job_runs_on_the_cpu(tmp_path, monkeypatch):
 
 @pytest.mark.long
 def test_at_a_real_shape_a_token_is_one_graph_and_memory_is_weights_and_cache():
-    costs = trace("0.5B", replies=32, new_tokens=2048, capacity=80 * 10**9)
+    costs = trace("0.5B", replies=64, new_tokens=512, capacity=80 * 10**9)
     token = costs["sampling"]
     assert token.launches < 10 < 24 * 20 < token.kernels
     # In bf16: the weights, and the keys and values of 24 layers with 2 heads of 64.
-    least = 2 * 494_032_768 + 32 * (128 + 2048) * 2 * (2 * 24 * 2 * 64)
+    least = 2 * 494_032_768 + 64 * (128 + 512) * 2 * (2 * 24 * 2 * 64)
     assert least < token.peak < 2 * least
     assert not any(cost.math_attention for cost in costs.values())

@@ -1,12 +1,13 @@
 """Run torch's operators without their arithmetic, so that a model of any size can be traced on a laptop.
 
-On the meta device no result could be read, and the sampler needs its tokens and positions. So integers and
-small tensors are computed for real. A large float tensor gets its shape from the meta device, and is a window
+On the meta device no result could be read, and the sampler needs its tokens and positions. So indices and
+small tensors are computed for real. A large tensor gets its shape from the meta device, and is a window
 on one stretch of zeros that is never written and takes no memory.
 """
 
 import itertools
 import mmap
+import warnings
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from tests.pretend_cuda import tensors_in
 aten = torch.ops.aten
 
 _LARGE_BYTES = 2**18
+_MOST_COMPUTED_BYTES = 2**22
 _ZEROS_BYTES = 2**36
-_MAP_NORESERVE = 0x4000
 _DRAWS = (aten.searchsorted, aten.argmax)
 
 
@@ -26,7 +27,8 @@ class Hollow:
     def __init__(self, token: int) -> None:
         """Every draw gives `token`."""
         self._token = token
-        self._zeros = mmap.mmap(-1, _ZEROS_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self._zeros = mmap.mmap(-1, _ZEROS_BYTES, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
         self._offsets = itertools.count(0, 64)  # Equal addresses would look like tied weights.
         self._layouts: dict[Any, Any] = {}
 
@@ -35,17 +37,22 @@ class Hollow:
         if op.is_view or op.overloadpacket is aten._unsafe_view or any(one.is_meta for one in inputs):
             return op(*args, **kwargs)
         is_skipped = any(map(_is_large, inputs)) or _is_always_skipped(op)
-        if op._schema.is_mutable:
-            return op(*args, **kwargs) if not is_skipped else args[0] if op._schema.returns else None
+        if op._schema.is_mutable and is_skipped:
+            return kwargs.get("out", args[0]) if op._schema.returns else None
+        if op._schema.is_mutable or str(kwargs.get("device")) == "meta":
+            return op(*args, **kwargs)
         if is_skipped and op.overloadpacket is aten.equal:
             return True
-        layout = None if str(kwargs.get("device")) == "meta" else self._layout(op, args, kwargs)
+        layout = self._layout(op, args, kwargs)
         outputs = tensors_in([layout])
         if outputs and op.overloadpacket in _DRAWS:
             return torch.full(layout.shape, self._token)
         if outputs and (is_skipped or any(map(_is_large, outputs))):
             return self._filled(layout)
-        return op(*args, **kwargs)
+        output = op(*args, **kwargs)
+        if any(one.nbytes > _MOST_COMPUTED_BYTES for one in tensors_in([output])):
+            raise NotImplementedError(f"{op} has no shape on the meta device, and is too large to compute.")
+        return output
 
     def _layout(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The output on the meta device, or None if its shape depends on the data."""
@@ -76,7 +83,8 @@ def _is_always_skipped(op: Any) -> bool:
 
 
 def _is_large(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.untyped_storage().nbytes() > _LARGE_BYTES
+    most = _LARGE_BYTES if tensor.is_floating_point() else _MOST_COMPUTED_BYTES
+    return tensor.untyped_storage().nbytes() > most
 
 
 def _described(value: Any) -> Any:

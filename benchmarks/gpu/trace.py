@@ -25,18 +25,20 @@ from benchmarks.workers.tokens import checksum_reward
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.trajectory import Rollout
+from kleash.training.optimizer import Optimizer
 from kleash.training.trackers import PhaseTimer
 from tests.pretend_cuda import Card, pretend_cuda
 
 # Tracing every token would take an hour. Replies are stopped at each of these lengths, in a cache that has
 # room for whole ones, and the difference gives the cost of a token.
 _SHORT, _LONG = 8, 24
+_MINIBATCH = 64
 _WORD = words(1)[0]
 
 _PHASES = {
     "sampling": "One more token for every reply",
     "reference": "Old policy and reference",
-    "update": "One epoch of the update",
+    "update": f"An optimizer step on {_MINIBATCH} replies",
 }
 
 
@@ -58,18 +60,18 @@ def _take_cost(card: Card) -> Cost:
 
 
 def trace(shape: str, replies: int, new_tokens: int, capacity: int, **settings: Any) -> dict[str, Cost]:
-    """For each token of sampling, and for the phases after it. The step has LoRA and a single epoch."""
+    """For each token of sampling, and for the phases after it. It trains LoRA with a value head."""
     config, costs = config_of(shape), dict[str, Cost]()
     tokenizer = tokenizer_of(config.vocab_size)
 
     def sample_rollout(trainer: PPOTrainer, step: int) -> Rollout:
-        def stopped_at(length: int) -> tuple[Rollout, Cost]:
+        def stopped_at(length: int, count: int = replies) -> tuple[Rollout, Cost]:
             _take_cost(card)
-            rollout = RolloutGenerator(trainer.policy, [_WORD * length]).sample(trainer.prompts, (0,))
+            rollout = RolloutGenerator(trainer.policy, [_WORD * length]).sample(trainer.prompts[:count], (0,))
             assert {len(one.tokens) for one in rollout.trajectories} == {length}
             return rollout, _take_cost(card)
 
-        stopped_at(_SHORT)  # The first rollout also checks its graph.
+        stopped_at(_SHORT, _MINIBATCH)  # The first rollout also checks its graph.
         short, (rollout, long) = stopped_at(_SHORT)[1], stopped_at(_LONG)
         rates = ((b - a) / (_LONG - _SHORT) for a, b in zip(short[:-1], long[:-1], strict=True))
         costs["sampling"] = Cost(*rates, long.peak)
@@ -77,8 +79,11 @@ def trace(shape: str, replies: int, new_tokens: int, capacity: int, **settings: 
 
     def lap(timer: PhaseTimer, phase: str) -> None:
         costs.setdefault(phase, _take_cost(card))
-        if phase == "update":
-            raise Done
+
+    def first_step(optimizer: Optimizer, step: Any = Optimizer.step) -> None:
+        step(optimizer)
+        costs["update"] = _take_cost(card)
+        raise Done
 
     with (
         pretend_cuda(capacity, Hollow(tokenizer(_WORD)["input_ids"][0])) as card,
@@ -86,13 +91,14 @@ def trace(shape: str, replies: int, new_tokens: int, capacity: int, **settings: 
         patch("kleash.forward.self_check.relative_difference", lambda *_: 0.0),
         patch.object(PPOTrainer, "sample_rollout", sample_rollout),
         patch.object(PhaseTimer, "lap", lap),
+        patch.object(Optimizer, "step", first_step),
         TemporaryDirectory() as out,
         suppress(Done),
     ):
         network = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         *rows, held_out = prompts(replies + 1, seed=0)
-        sizes = {"batch_size": replies, "max_new_tokens": new_tokens, "lora_rank": 16, "epochs": 1}
-        brief = {"steps": 1, "eval_prompts": [held_out], "stop": _WORD * 2}
+        sizes = {"batch_size": replies, "max_new_tokens": new_tokens, "minibatches": replies // _MINIBATCH}
+        brief = {"steps": 1, "lora_rank": 16, "eval_prompts": [held_out], "stop": _WORD * 2}
         kleash.ppo(
             (network, tokenizer), rows, checksum_reward, out, device="cuda", **sizes, **brief, **settings
         )
@@ -125,8 +131,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--gigabytes", type=int, default=80, help="the card's memory")
     parser.add_argument("--quantize", choices=["4bit"], help="with gradient checkpointing")
     flags = parser.parse_args(arguments)
-    if flags.replies < 2 or flags.new_tokens <= _LONG:
-        parser.error(f"give at least 2 replies, of over {_LONG} tokens")
+    if flags.replies < 1 or flags.replies % _MINIBATCH or flags.new_tokens <= _LONG:
+        parser.error(f"give a multiple of {_MINIBATCH} replies, of over {_LONG} tokens")
     rows, settings = [], QUANTIZED.options if flags.quantize else {}
     for shape in flags.shapes:
         costs = trace(shape, flags.replies, flags.new_tokens, flags.gigabytes * 10**9, **settings)
