@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 from kleash import InputError
 from kleash.data.records import Prompt, Reply
 from kleash.rl.critic import Critic
+from kleash.rollouts.drawing import sample_tokens
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.rollouts.local_sampler import sample_tokens
 from kleash.rollouts.token_stats import compute_token_stats
 from kleash.rollouts.trajectory import Completion, Trajectory
 from kleash.tokenization.prompts import encode_prompt, encode_prompts

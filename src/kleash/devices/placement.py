@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from kleash.devices.kernels import use_fast_layers
-from kleash.devices.memory import keep_freed_memory
+from kleash.devices.memory import free_memory, keep_freed_memory
 from kleash.errors import InputError, KleashError, brief
 from kleash.settings.shared import Running, Training
 from kleash.terminal import warn
@@ -18,8 +18,15 @@ from kleash.world import world
 
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 
-# KV-cache entries and logits allowed per micro-batch token. Both are far smaller than its activations.
-_CACHED_TOKENS, _LOGITS = 16, 8000
+# The logits allowed per micro-batch token. They are far smaller than its activations.
+_LOGITS = 8000
+
+_CACHED_TOKENS = 16_384
+# The share of free memory that the KV cache may take. The rest is for reading prompts, and for logits.
+_CACHE_SHARE = 0.7
+
+KEPT_HIDDEN_BYTES = 2**29
+"""The most that the sampler keeps of its float32 hidden states. No other pass keeps a whole rollout's."""
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
@@ -72,7 +79,13 @@ class Placement:
 
     @property
     def cached_tokens(self) -> int:
-        return _CACHED_TOKENS * self.micro_batch_tokens
+        """The size of KV cache to plan memory for. The real one adapts: see `cache_capacity`."""
+        return _CACHED_TOKENS
+
+    def cache_capacity(self, bytes_per_token: int) -> int:
+        """The tokens that a KV cache may hold now. Only on CUDA do ever more rows decode ever faster."""
+        fitting = int(_CACHE_SHARE * free_memory(self.device)) // max(bytes_per_token, 1)
+        return fitting if self.device.type == "cuda" else min(fitting, self.cached_tokens)
 
     @property
     def logits(self) -> int:

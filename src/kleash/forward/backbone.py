@@ -11,26 +11,31 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from kleash.devices.placement import Placement
-from kleash.forward.attention import KeyValueCache, PackedAttention, Prefill
+from kleash.forward.attention import AttentionBackend, PackedAttention
+from kleash.forward.kv_cache import CachedAttention, KeyValueCache, Prefill
 from kleash.forward.packing import Pack, by_length, micro_batches, pack
 from kleash.tokenization.sequences import Query, Tokens
 
 
 class Decoding(Protocol):
-    """A batch of sequences that is being decoded, one token at a time."""
+    """Sequences that are being decoded. It returns the [rows, hidden_size] that predict the next tokens."""
 
-    hidden: Tensor
-    """[rows, hidden_size]: the state that predicts each row's next token."""
+    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+        """Start a row for each prompt, after the others. Only on the fast path may there be others."""
 
-    def advance(self, rows: Sequence[int], tokens: Tensor) -> None:
-        """Keep only `rows`, in that order, and append one of `tokens` to each."""
+    def keep(self, rows: Sequence[int]) -> None:
+        """Keep only `rows`, in that order."""
+
+    def step(self, tokens: Tensor, positions: Tensor, span: range) -> Tensor:
+        """Append a token to each row. `positions` are the rows' lengths before that, and lie in `span`."""
 
 
 class Backbone(Protocol):
     def hidden(self, queries: Sequence[Query]) -> Tensor:
         """[queried positions, hidden_size], in the order of the queries."""
 
-    def decode(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding: ...
+    def decode(self, rows: int, columns: int) -> Decoding:
+        """Room to decode `rows` sequences at a time, of at most `columns` tokens."""
 
 
 class PackedBackbone:
@@ -43,10 +48,10 @@ class PackedBackbone:
     def hidden(self, queries: Sequence[Query]) -> Tensor:
         packed = pack([query.tokens for query in queries])
         wanted = [slots[list(query.positions)] for slots, query in zip(packed.slots, queries, strict=True)]
-        return self.run_pack(packed, PackedAttention(packed, self.placement.device), np.concatenate(wanted))
+        return self.run_pack(packed, PackedAttention(packed, self.placement), np.concatenate(wanted))
 
-    def decode(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding:
-        return _CachedDecoding(self, prompts, new_tokens)
+    def decode(self, rows: int, columns: int) -> "CachedDecoding":
+        return CachedDecoding(self, KeyValueCache(rows, columns, self.placement))
 
     def run_pack(self, packed: Pack, backend: PackedAttention, wanted: Any) -> Tensor:
         tokens, positions, wanted = (
@@ -55,7 +60,7 @@ class PackedBackbone:
         )
         return self.run(tokens[None], positions[None], backend)[0].index_select(0, wanted)
 
-    def run(self, tokens: Tensor, positions: Tensor, backend: PackedAttention | KeyValueCache) -> Tensor:
+    def run(self, tokens: Tensor, positions: Tensor, backend: AttentionBackend) -> Tensor:
         with self.placement.autocast():
             output = self._body(
                 input_ids=tokens, position_ids=positions, use_cache=False, attention_backend=backend
@@ -63,25 +68,36 @@ class PackedBackbone:
         return output[0]
 
 
-class _CachedDecoding:
-    def __init__(self, backbone: PackedBackbone, prompts: Sequence[Tokens], new_tokens: int) -> None:
-        device = backbone.placement.device
-        self._backbone = backbone
-        self._cache = KeyValueCache([len(prompt) for prompt in prompts], new_tokens, backbone.placement)
-        last: dict[int, Tensor] = {}
-        for rows in micro_batches([[prompt] for prompt in prompts], backbone.placement.micro_batch_tokens):
-            packed = pack([prompts[row] for row in rows])
-            backend = Prefill(packed, rows, self._cache, device)
-            last.update(
-                zip(rows, backbone.run_pack(packed, backend, [s[-1] for s in packed.slots]), strict=True)
-            )
-        self.hidden = torch.stack([last[row] for row in range(len(prompts))])
+class CachedDecoding:
+    """Decoding with our own KV cache. A step changes nothing but the cache, and is safe to repeat."""
 
-    def advance(self, rows: Sequence[int], tokens: Tensor) -> None:
-        if list(rows) != list(range(len(self.hidden))):
-            self._cache.keep(rows)
-        positions = self._cache.next_positions()
-        self.hidden = self._backbone.run(tokens[:, None], positions[:, None], self._cache)[:, 0]
+    def __init__(self, backbone: PackedBackbone, cache: KeyValueCache) -> None:
+        self.cache = cache
+        self._backbone = backbone
+        self._used = 0
+
+    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+        rows: dict[Tokens, list[int]] = {}
+        for row, prompt in enumerate(prompts, self._used):
+            rows.setdefault(prompt, []).append(row)
+        self._used += len(prompts)
+        distinct = list(rows)
+        last: dict[Tokens, Tensor] = {}
+        for group in micro_batches([[p] for p in distinct], self._backbone.placement.micro_batch_tokens):
+            batch = [distinct[index] for index in group]
+            packed = pack(batch)
+            backend = Prefill(packed, [rows[prompt] for prompt in batch], self.cache)
+            hidden = self._backbone.run_pack(packed, backend, [slots[-1] for slots in packed.slots])
+            last.update(zip(batch, hidden, strict=True))
+        return torch.stack([last[prompt] for prompt in prompts])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self.cache.keep(rows)
+        self._used = len(rows)
+
+    def step(self, tokens: Tensor, positions: Tensor, span: range) -> Tensor:
+        backend = CachedAttention(self.cache, positions, span)
+        return self._backbone.run(tokens[:, None], positions[:, None], backend)[:, 0]
 
 
 def padded_groups(
@@ -120,8 +136,8 @@ class PaddedBackbone:
             wanted.update((i, row[list(queries[i].positions)]) for i, row in zip(group, states, strict=True))
         return torch.cat([wanted[index] for index in range(len(queries))])
 
-    def decode(self, prompts: Sequence[Tokens], new_tokens: int) -> Decoding:
-        return _ModelCacheDecoding(self, prompts) if self._use_cache else _UncachedDecoding(self, prompts)
+    def decode(self, rows: int, columns: int) -> Decoding:
+        return _ModelCacheDecoding(self) if self._use_cache else _UncachedDecoding(self)
 
     def run(self, **inputs: Any) -> tuple[Tensor, Any]:
         """The LM head's input, and the model's output. To save memory, the head gets only one position."""
@@ -142,44 +158,49 @@ class PaddedBackbone:
 class _ModelCacheDecoding:
     """Decoding with the model's own KV cache. Its rows cannot always be dropped, so finished rows stay in."""
 
-    def __init__(self, backbone: PaddedBackbone, prompts: Sequence[Tokens]) -> None:
-        inputs = pad_batch(prompts, backbone.placement.device, side="left")
+    def __init__(self, backbone: PaddedBackbone) -> None:
         self._backbone = backbone
-        self._mask = inputs["attention_mask"]
-        self._live = list(range(len(prompts)))
         # The argument's name depends on the model and on the version of transformers.
         self._cache_name = next(
             n for n in ("cache", "past_key_values", "cache_params") if n in backbone.arguments
         )
-        self._cache = None
-        self._feed(inputs["input_ids"])
 
-    def advance(self, rows: Sequence[int], tokens: Tensor) -> None:
-        self._live = [self._live[row] for row in rows]
+    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+        inputs = pad_batch(prompts, self._backbone.placement.device, side="left")
+        self._mask, self._cache = inputs["attention_mask"], None
+        self._live = torch.arange(len(prompts), device=self._mask.device)
+        return self._feed(inputs["input_ids"])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._live = self._live[list(rows)]
+
+    def step(self, tokens: Tensor, positions: Tensor, span: range) -> Tensor:
         column = self._mask.new_zeros(len(self._mask), 1)
         column[self._live, 0] = tokens
         self._mask = torch.cat([self._mask, torch.ones_like(column)], dim=1)
-        self._feed(column)
+        return self._feed(column)
 
-    def _feed(self, tokens: Tensor) -> None:
+    def _feed(self, tokens: Tensor) -> Tensor:
         inputs = {"input_ids": tokens, "attention_mask": self._mask, self._cache_name: self._cache}
         if "position_ids" in self._backbone.arguments:
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         states, output = self._backbone.run(**inputs, use_cache=True)
         self._cache = getattr(output, self._cache_name)
-        self.hidden = states[self._live, -1]
+        return states[self._live, -1]
 
 
 class _UncachedDecoding:
     """The last resort, with no KV cache: each new token takes a forward pass over its whole sequence."""
 
-    def __init__(self, backbone: PaddedBackbone, prompts: Sequence[Tokens]) -> None:
+    def __init__(self, backbone: PaddedBackbone) -> None:
         self._backbone = backbone
-        self._read(list(prompts))
 
-    def advance(self, rows: Sequence[int], tokens: Tensor) -> None:
-        self._read([(*self._rows[row], token) for row, token in zip(rows, tokens.tolist(), strict=True)])
+    def add(self, prompts: Sequence[Tokens]) -> Tensor:
+        self._rows = list(prompts)
+        return self._backbone.hidden([Query(row, [len(row) - 1]) for row in self._rows])
 
-    def _read(self, rows: list[Tokens]) -> None:
-        self._rows = rows
-        self.hidden = self._backbone.hidden([Query(row, [len(row) - 1]) for row in rows])
+    def keep(self, rows: Sequence[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+
+    def step(self, tokens: Tensor, positions: Tensor, span: range) -> Tensor:
+        return self.add([(*row, token) for row, token in zip(self._rows, tokens.tolist(), strict=True)])

@@ -24,6 +24,8 @@ class ForwardMode:
     packed: bool
     cached: bool
     fast_head: bool
+    cache_bytes: int = 0
+    """What one token takes in the fast path's KV cache."""
 
     def backbone(self, network: Any, placement: Placement) -> Backbone:
         return (
@@ -71,7 +73,7 @@ def try_packing(
     # A window can be far longer than the trial sequences, so agreement on those says nothing about it.
     if mismatch is None and getattr(config, "sliding_window", None) and kinds != {"full_attention"}:
         one_token = pack([(0,)])
-        backend = attention.PackedAttention(one_token, placement.device)
+        backend = attention.PackedAttention(one_token, placement)
         backbone.run_pack(one_token, backend, [0])
         mismatch = None if any(backend.windows_seen) else "its attention is not told of its sliding window"
     if mismatch is not None:
@@ -97,13 +99,15 @@ def choose_forward_mode(
         ) from error
     expected = torch.cat(alone)
     last_two = torch.stack([alone[2][-2], alone[1][-2], alone[2][-1], alone[1][-1]])
+    span = range(max(map(len, sequences)))
 
     def decoded(backbone: Backbone) -> Tensor:
-        decoding = backbone.decode([tokens[:-2] for tokens in sequences], 2)
-        decoding.advance([2, 1], torch.tensor([sequences[2][-2], sequences[1][-2]], device=placement.device))
-        first = decoding.hidden
-        decoding.advance([0, 1], torch.tensor([sequences[2][-1], sequences[1][-1]], device=placement.device))
-        return torch.cat([first, decoding.hidden])
+        decoding = backbone.decode(len(sequences), span.stop)
+        decoding.add([tokens[:-2] for tokens in sequences])
+        decoding.keep([2, 1])
+        steps = [[(sequences[row][-n], len(sequences[row]) - n) for row in (2, 1)] for n in (2, 1)]
+        inputs = torch.tensor(steps, device=placement.device)
+        return torch.cat([decoding.step(*step.unbind(1), span) for step in inputs])
 
     def forward_mismatch(backbone: Backbone) -> str | None:
         return find_mismatch(expected, lambda: backbone.hidden(queries), placement)
@@ -125,7 +129,9 @@ def choose_forward_mode(
         network, placement, lambda packed: forward_mismatch(packed) or decoding_mismatch(packed)
     )
     if mismatch is None:
-        return ForwardMode(packed=True, cached=True, fast_head=True)
+        one_token = PackedBackbone(network, placement).decode(1, 1)
+        one_token.add([(0,)])
+        return ForwardMode(True, cached=True, fast_head=True, cache_bytes=one_token.cache.bytes_per_token)
     cached = decoding_mismatch(plain) is None
     warn(
         f"The fast path does not match {name}'s own forward ({mismatch}). Falling back to that forward"

@@ -1,26 +1,52 @@
-"""The decoding loop, in the training process and on its own copy of the policy."""
+"""The decoding loop, in the training process and on its own copy of the policy.
 
-from collections.abc import Iterator, Sequence
+Replies are decoded side by side, each in a row of the KV cache. When a reply ends, its row goes to a request
+that is waiting (continuous batching).
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kleash.devices.placement import KEPT_HIDDEN_BYTES
 from kleash.errors import KleashError
+from kleash.forward import graphs
+from kleash.forward.backbone import CachedDecoding, Decoding
 from kleash.models.language_model import LanguageModel
+from kleash.rollouts.drawing import draw_tokens
 from kleash.rollouts.stopping import StopRule
 from kleash.rollouts.trajectory import Completion, FinishReason, Request
 
 # Reading tokens back makes the host wait for an accelerator, so there it is done only this often.
-_TOKENS_BETWEEN_SYNCS = 8
+_TOKENS_BETWEEN_SYNCS = 16
+# Reading prompts takes a forward pass however few they are, so it waits until this share of the rows is free.
+_FREE_SHARE_TO_REFILL = 1 / 8
+# For a rollout of fewer tokens than this, compiling would cost more time than it saves.
+_TOKENS_WORTH_COMPILING = 16_384
+# The padded fallback reads all its prompts in one pass, so its batch is limited to this many micro-batches.
+_PADDED_MICRO_BATCHES = 16
+
+_Step = Callable[[Tensor, Tensor, Tensor, range], graphs.Outputs]
 
 
-def sample_tokens(log_distribution: Tensor, uniform: Tensor) -> Tensor:
-    """One token for each row, by inverting the cumulative distribution: far cheaper than `multinomial`."""
-    cumulative = log_distribution.exp().cumsum(-1)
-    # 1 - u lies in (0, 1], so the search cannot land on a token of probability 0.
-    target = (1 - uniform[:, None]) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, target)[:, 0].clamp(max=cumulative.shape[1] - 1)
+class _Reply:
+    """A request, and what has been sampled for it so far."""
+
+    def __init__(self, request: Request, index: int) -> None:
+        self.request, self.index = request, index
+        self.uniform = np.random.default_rng(request.seed).random(request.max_new_tokens, np.float32)
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.finish_reason: FinishReason | None = None
+
+    @property
+    def room(self) -> int:
+        return len(self.request.tokens) + self.request.max_new_tokens
 
 
 class LocalSampler:
@@ -33,106 +59,155 @@ class LocalSampler:
         self._stop = StopRule(model.tokenizer, stop)
         self._sync_every = 1 if model.placement.device.type == "cpu" else _TOKENS_BETWEEN_SYNCS
         self._step = 0
-        self._hidden_states: list[Tensor] | None = None
+        self._hidden: Tensor | None = None
+        self._lengths: list[int] = []
+        self._cache_size = 0
+        self._cache_limit = 2**63
 
     def sync_weights(self, step: int) -> None:
         self._step = step  # It reads the trained parameters themselves, so there is nothing to copy.
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        self._cache_size = 0
         with self.model.unsharded_head(), self.model.sampling() as model:
-            results = model.placement.retry_on_oom(lambda: self._generate(model, requests))
-        self._hidden_states = [hidden for _, hidden in results]
-        return [completion for completion, _ in results]
+            replies = model.placement.retry_on_oom(lambda: self._generate(model, requests))
+        self._lengths = [len(reply.tokens) for reply in replies]
+        return [
+            Completion(
+                tuple(reply.tokens), tuple(reply.logprobs), reply.finish_reason or "length", self._step
+            )
+            for reply in replies
+        ]
 
     def take_hidden_states(self) -> list[Tensor] | None:
-        hidden_states, self._hidden_states = self._hidden_states, None
-        return hidden_states
+        hidden, self._hidden = self._hidden, None
+        return None if hidden is None else [row[:n] for row, n in zip(hidden, self._lengths, strict=True)]
 
-    def _generate(self, model: LanguageModel, requests: Sequence[Request]) -> list[tuple[Completion, Tensor]]:
-        results: dict[int, tuple[Completion, Tensor]] = {}
-        for rows in self._batches(requests, model.placement.cached_tokens):
-            results.update(zip(rows, self._decode(model, [requests[row] for row in rows]), strict=True))
-        return [results[row] for row in range(len(requests))]
+    def _generate(self, model: LanguageModel, requests: Sequence[Request]) -> list[_Reply]:
+        if self._cache_size:  # An earlier attempt ran out of memory with a cache of this size.
+            self._cache_limit = self._cache_size // 2
+        self._hidden = None
+        self._hidden = _room_for_hidden_states(model, requests)
+        replies = [_Reply(request, index) for index, request in enumerate(requests)]
+        draw = partial(draw_tokens, model, self._temperature)
+        is_graphed = model.forward_mode.packed and graphs.can_capture(model.network, model.placement)
+        is_large = sum(request.max_new_tokens for request in requests) >= _TOKENS_WORTH_COMPILING
 
-    def _batches(self, requests: Sequence[Request], budget: int) -> Iterator[list[int]]:
-        """Rows of similar length, as many at a time as the KV cache may hold."""
-        rows = sorted(
-            range(len(requests)), key=lambda row: (-len(requests[row].tokens), requests[row].tokens)
-        )
-        new_tokens = max((request.max_new_tokens for request in requests), default=0)
-        while rows:
-            longest = len(requests[rows[0]].tokens)
-            count = max(budget // (longest + new_tokens), 1)
-            if not self.model.forward_mode.packed:
+        def decode(batch: list[_Reply], rows: int) -> None:
+            columns = max(reply.room for reply in batch)
+            self._cache_size = rows * columns
+            decoding = model.backbone.decode(rows, columns)
+            step: _Step = partial(graphs.plain_step, decoding, draw)
+            if is_graphed and isinstance(decoding, CachedDecoding):
+                step = graphs.GraphedStep(model.network, decoding, draw, compiled=is_large)
+            self._decode(batch, rows, decoding, step, draw)
+
+        with graphs.cast_once(model.network, model.placement) if is_graphed else nullcontext():
+            for batch, rows in self._batches(model, replies):
+                decode(batch, rows)
+        return replies
+
+    def _batches(self, model: LanguageModel, replies: list[_Reply]) -> Iterator[tuple[list[_Reply], int]]:
+        """Replies that will share a KV cache, longest first, and how many of them it holds at a time."""
+        placement, mode = model.placement, model.forward_mode
+        if mode.packed:
+            budget = placement.cache_capacity(mode.cache_bytes)
+            waiting = sorted(replies, key=lambda reply: (-reply.room, reply.request.tokens))
+        else:
+            budget = _PADDED_MICRO_BATCHES * placement.micro_batch_tokens
+            waiting = sorted(replies, key=lambda reply: (-len(reply.request.tokens), reply.request.tokens))
+        budget = min(budget, self._cache_limit)
+        new_tokens = max((reply.request.max_new_tokens for reply in replies), default=0)
+        while waiting:
+            longest = len(waiting[0].request.tokens)
+            columns = waiting[0].room if mode.packed else longest + new_tokens
+            rows = min(max(budget // columns, 1), len(waiting))
+            if mode.packed:
+                # Those that need less than half a row are better served by another cache, with more rows.
+                count = max(rows, sum(2 * reply.room > columns for reply in waiting))
+            else:
                 # A model's own cache is padded to the longest prompt, and must fit in its context.
-                room = self.model.tokenizer.context - longest
-                count = next(
-                    (i for i, row in enumerate(rows[:count]) if requests[row].max_new_tokens > room), count
+                room = model.tokenizer.context - longest
+                too_long = (
+                    i for i, reply in enumerate(waiting[:rows]) if reply.request.max_new_tokens > room
                 )
-            yield rows[:count]
-            rows = rows[count:]
+                count = rows = next(too_long, rows)
+            yield waiting[:count], rows
+            waiting = waiting[count:]
 
-    def _decode(self, model: LanguageModel, requests: Sequence[Request]) -> list[tuple[Completion, Tensor]]:
-        new_tokens = max(request.max_new_tokens for request in requests)
-        draws = [np.random.default_rng(request.seed).random(new_tokens, np.float32) for request in requests]
-        uniform = torch.from_numpy(np.stack(draws)).to(model.placement.device)
-        decoding = model.backbone.decode([request.tokens for request in requests], new_tokens)
-        hidden = decoding.hidden.new_empty(*uniform.shape, decoding.hidden.shape[1])
-        logprobs, sampled = torch.zeros_like(uniform), torch.zeros_like(uniform, dtype=torch.long)
-        replies: list[list[int]] = [[] for _ in requests]
-        finish_reasons: dict[int, FinishReason] = {}
-        live, start = list(range(len(requests))), 0
-        while True:
-            rows = sampled.new_tensor(live)
-            end = min(start + self._sync_every, *(requests[row].max_new_tokens for row in live))
-            for position in range(start, end):
-                hidden[rows, position] = decoding.hidden
-                tokens, logprobs[rows, position] = _next_tokens(
-                    model, decoding.hidden, uniform[rows, position], self._temperature
-                )
-                sampled[rows, position] = tokens
-                if position + 1 < end:
-                    decoding.advance(range(len(live)), tokens)
-            for row, new in zip(live, sampled[rows, start:end].tolist(), strict=True):
-                if reason := self._stop.extend(requests[row], replies[row], new):
-                    finish_reasons[row] = reason
-            kept = _survivors([row not in finish_reasons for row in live])
-            if not kept:
-                break
-            live, start = [live[index] for index in kept], end
-            decoding.advance(kept, tokens[kept])
-        values = np.array(logprobs.tolist())
-        if not np.isfinite(values).all():
+    def _decode(
+        self, waiting: list[_Reply], rows: int, decoding: Decoding, step: _Step, draw: graphs.Draw
+    ) -> None:
+        live: list[_Reply] = []
+        while waiting or live:
+            if count := _count_to_start(waiting, rows - len(live), rows):
+                started, waiting = waiting[:count], waiting[count:]
+                hidden = decoding.add([reply.request.tokens for reply in started])
+                uniform = self._to_device([reply.uniform[0] for reply in started])
+                self._record(started, [(hidden, *draw(hidden, uniform))])
+                live += started
+            else:
+                self._record(live, self._advance(live, step))
+            kept = _survivors([reply.finish_reason is None for reply in live])
+            if len(kept) < len(live):
+                decoding.keep(kept)
+                live = [live[row] for row in kept]
+
+    def _advance(self, live: list[_Reply], step: _Step) -> list[graphs.Outputs]:
+        """Take some steps, with no wait for the device between them."""
+        count = min(self._sync_every, *(len(reply.uniform) - len(reply.tokens) for reply in live))
+        first = np.array([len(reply.request.tokens) + len(reply.tokens) - 1 for reply in live])
+        indices = self._to_device([[r.tokens[-1] for r in live], *(first + n for n in range(count))])
+        uniform = self._to_device([r.uniform[len(r.tokens) : len(r.tokens) + count] for r in live])
+        tokens, outputs = indices[0], []
+        for n in range(count):
+            span = range(first.min() + n, first.max() + n + 1)
+            outputs.append(step(tokens, indices[n + 1], uniform[:, n], span))
+            tokens = outputs[-1][1]
+        return outputs
+
+    def _record(self, replies: list[_Reply], outputs: list[graphs.Outputs]) -> None:
+        """Read the outputs of consecutive steps back from the device, and add them to the replies."""
+        hidden, tokens, logprobs = zip(*outputs, strict=True)
+        if self._hidden is not None:
+            rows, starts = self._to_device([(reply.index, len(reply.tokens)) for reply in replies]).unbind(1)
+            for n, states in enumerate(hidden):
+                self._hidden[rows, starts + n] = states
+        # One transfer for both: float32 holds every token id exactly.
+        read = torch.stack([torch.stack(tokens, 1).float(), torch.stack(logprobs, 1)]).cpu().numpy()
+        if not np.isfinite(read).all():
             raise KleashError(
                 "The policy's probabilities are not finite. Lower --lr, or use --dtype float32."
             )
-        return [
-            (
-                Completion(
-                    tuple(reply), tuple(values[row, : len(reply)].tolist()), finish_reasons[row], self._step
-                ),
-                hidden[row, : len(reply)],
-            )
-            for row, reply in enumerate(replies)
-        ]
+        for reply, new, scores in zip(replies, read[0].astype(int).tolist(), read[1].tolist(), strict=True):
+            reply.finish_reason = self._stop.extend(reply.request, reply.tokens, new)
+            reply.logprobs += scores[: len(reply.tokens) - len(reply.logprobs)]
+
+    def _to_device(self, values: Any) -> Tensor:
+        return torch.from_numpy(np.array(values)).to(self.model.placement.device)
 
 
-def _next_tokens(
-    model: LanguageModel, hidden: Tensor, uniform: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    tokens, logprobs = [], []
-    for rows in model.head.chunks(len(hidden)):
-        distribution = model.head.log_distribution(hidden[rows])
-        if temperature == model.temperature:
-            tokens.append(sample_tokens(distribution, uniform[rows]))
-        elif temperature == 0:
-            tokens.append(distribution.argmax(-1))
-        else:
-            retempered = (distribution * (model.temperature / temperature)).log_softmax(-1)
-            tokens.append(sample_tokens(retempered, uniform[rows]))
-        logprobs.append(distribution.gather(1, tokens[-1][:, None])[:, 0])
-    return torch.cat(tokens), torch.cat(logprobs)
+def _room_for_hidden_states(model: LanguageModel, requests: Sequence[Request]) -> Tensor | None:
+    """[requests, tokens, hidden_size], if they are worth keeping for the old policy's pass.
+
+    In bf16 they are not: decoding rounds differently from a full forward pass, and that would count as KL.
+    """
+    shape = len(requests), max((request.max_new_tokens for request in requests), default=0), model.hidden_size
+    if model.placement.is_float32 and 4 * np.prod(shape) <= KEPT_HIDDEN_BYTES:
+        return torch.empty(shape, device=model.placement.device)
+    return None
+
+
+def _count_to_start(waiting: list[_Reply], free: int, rows: int) -> int:
+    """How many waiting requests to start now. Those that share a prompt start together, to read it once."""
+    if len(waiting) <= free:
+        return len(waiting)
+    if free < _FREE_SHARE_TO_REFILL * rows:
+        return 0
+    groups = [(reply.room, reply.request.tokens) for reply in waiting[: free + rows]]
+    # Rows would stand idle for too long if they waited for a very large group.
+    return free if 2 * groups.count(groups[free]) > rows else groups.index(groups[free])
 
 
 def _survivors(goes_on: list[bool]) -> list[int]:

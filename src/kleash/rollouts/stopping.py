@@ -17,16 +17,20 @@ class StopRule:
 
     def extend(self, request: Request, reply: list[int], tokens: Sequence[int]) -> FinishReason | None:
         """Add tokens to the reply until it ends. Those that were sampled after its end are dropped."""
+        # Turning tokens into text is slow, so several new ones are first searched together.
+        may_stop = self.texts and (
+            len(tokens) == 1 or self._has_text(request, [*reply[-self._tail :], *tokens])
+        )
         for token in tokens:
             reply.append(token)
             if token in self.ids:
                 return "stop token"
-            if self.texts and self._reached_text(request, reply):
+            if may_stop and self._has_text(request, reply[-self._tail :]):
                 return "stop text"
             if len(reply) >= request.max_new_tokens:
                 return "length"
         return None
 
-    def _reached_text(self, request: Request, reply: list[int]) -> bool:
-        tail = self._tokenizer.reply_text(request.tokens, reply[-self._tail :], request.continues_text)
-        return any(text in tail for text in self.texts)
+    def _has_text(self, request: Request, tokens: list[int]) -> bool:
+        written = self._tokenizer.reply_text(request.tokens, tokens, request.continues_text)
+        return any(text in written for text in self.texts)

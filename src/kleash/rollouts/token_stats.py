@@ -49,21 +49,37 @@ class TokenStats:
 def compute_token_stats(
     rollout: Rollout, policy: LanguageModel, reference: LanguageModel, critic: ValueModel | None = None
 ) -> TokenStats:
-    """Each process runs the models on the trajectories that it sampled, and all receive every result."""
+    """Each process runs the models on the trajectories that it sampled, and all receive every result.
+
+    It works through one micro-batch at a time, and keeps only five numbers for each token.
+    """
     examples = [rollout.trajectories[index].example for index in rollout.local]
+    is_sharded = policy.placement.sharded or reference.placement.sharded
+    offered = rollout.hidden_states
+    # Under FSDP every process takes part in each forward pass, so all of them skip the policy's or none does.
+    if is_sharded and world().all_reduce_max(offered is None):
+        offered = None
+
+    def micro_batch_stats(group: list[int]) -> Sequence[Tensor]:
+        batch = [examples[index] for index in group]
+        hidden = policy.for_each(batch, policy.hidden) if offered is None else [offered[i] for i in group]
+        reference_hidden = reference.for_each(batch, reference.hidden)  # The reference forward pass.
+        values = critic.old_values(batch, hidden) if critic else None
+        if not batch:
+            return []
+        inputs = torch.cat(hidden), torch.cat(reference_hidden), policy.targets(batch)
+        stats = policy.placement.retry_on_oom(lambda: _compare(policy, reference, *inputs))
+        stats = torch.column_stack([stats, stats.new_zeros(len(stats)) if values is None else values])
+        return stats.split([len(example.trained) for example in batch])
 
     def local_stats() -> list[Tensor]:
-        hidden = rollout.hidden_states
-        # In bf16, decoding rounds differently from a full forward pass, and that would be measured as KL.
-        if hidden is None or not policy.placement.is_float32:
-            hidden = policy.for_each(examples, policy.hidden)
-        reference_hidden = reference.for_each(examples, reference.hidden)  # The reference forward pass.
-        values = critic.old_values(examples, rollout.hidden_states or hidden) if critic else None
-        if not examples:
-            return []
-        inputs = torch.cat(hidden), torch.cat(reference_hidden), policy.targets(examples)
-        stats = policy.placement.retry_on_oom(lambda: _compare(policy, reference, *inputs))
-        return [torch.column_stack([stats, stats.new_zeros(len(stats)) if values is None else values]).cpu()]
+        groups = policy.micro_batches(examples)
+        if is_sharded:
+            groups += [[]] * (world().all_reduce_max(len(groups)) - len(groups))
+        stats: dict[int, Tensor] = {}
+        for group in groups:
+            stats.update(zip(group, micro_batch_stats(group), strict=True))
+        return [torch.cat([stats[index] for index in range(len(examples))]).cpu()] if examples else []
 
     with policy.unsharded_head(), reference.unsharded_head():
         stats = torch.cat(world().all_gather_concat(local_stats))
