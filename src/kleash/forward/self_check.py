@@ -107,7 +107,7 @@ def choose_forward_mode(
         decoding.keep([2, 1])
         steps = [[(sequences[row][-n], len(sequences[row]) - n) for row in (2, 1)] for n in (2, 1)]
         inputs = torch.tensor(steps, device=placement.device)
-        return torch.cat([decoding.step(*step.unbind(1), span) for step in inputs])
+        return torch.cat([decoding.step(step[:, 0], step[:, 1], span) for step in inputs])
 
     def forward_mismatch(backbone: Backbone) -> str | None:
         return find_mismatch(expected, lambda: backbone.hidden(queries), placement)

@@ -36,8 +36,8 @@ class Sequences:
 
 
 def is_usable(placement: Placement, head_dim: int) -> bool:
-    is_supported = placement.device.type == "cuda" and not placement.is_float32
-    return is_supported and head_dim <= 256 and head_dim % 8 == 0 and _works(placement.device, head_dim)
+    is_supported = not placement.is_float32 and head_dim <= 256 and head_dim % 8 == 0
+    return is_supported and _works(placement.device, head_dim)
 
 
 def reads_caches() -> bool:
@@ -81,11 +81,14 @@ def _takes(argument: str) -> bool:
     return argument in inspect.signature(_kernel()).parameters
 
 
+def _has_flash_attention(device: torch.device) -> bool:
+    is_built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 @functools.cache
 def _works(device: torch.device, head_dim: int) -> bool:
-    if not torch.backends.cuda.is_flash_attention_available():
-        return False
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if not _has_flash_attention(device):
         return False
     try:
         error = _largest_error(device, head_dim)
@@ -114,7 +117,9 @@ def _largest_error(device: torch.device, head_dim: int) -> float:
     for sequences, lengths in trials:
         query = queries[:, : sequences.most_queries]
         for window in (None, 3):
-            found = attend(*(s.flatten(0, 1) for s in (query, keys, values)), sequences, 0.1, window)
+            found = attend(
+                query.flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1), sequences, 0.1, window
+            )
             expected = [
                 _one_query(query[row, index], keys[row, :end], values[row, :end], 0.1, window)
                 for row, length in enumerate(lengths)

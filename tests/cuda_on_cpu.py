@@ -1,0 +1,113 @@
+"""Stand-ins for CUDA graphs and FlashAttention, so that the code around them runs on the CPU."""
+
+from contextlib import contextmanager
+from itertools import pairwise
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kleash.forward import graphs, varlen
+
+aten = torch.ops.aten
+_WAITS = (aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.lift_fresh)
+
+
+class Tape(TorchDispatchMode):
+    """Records operators, and replays them as a graph would: on the same memory, and running no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket in _WAITS:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        self.calls.append((op, args, kwargs or {}, output := op(*args, **kwargs or {})))
+        return output
+
+    def replay(self):
+        with torch.autocast("cpu", enabled=False):
+            for op, args, kwargs, output in self.calls:
+                for old, new in zip(tree_leaves(output), tree_leaves(op(*args, **kwargs)), strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
+
+    @property
+    def shapes(self):
+        return [(op, [tensor.shape for tensor in tree_leaves(output)]) for op, _, _, output in self.calls]
+
+
+class TapeRecorder:
+    def __init__(self, device):
+        pass
+
+    def forbidding_waits(self):
+        return Tape()
+
+    def capture(self, run):
+        run()
+        with Tape() as tape:
+            outputs = run()
+        return graphs.Graph(tape.replay, outputs)
+
+
+def use_graphs(monkeypatch, recorder=TapeRecorder):
+    monkeypatch.setattr(graphs, "_DEVICE_TYPE", "cpu")
+    monkeypatch.setattr(graphs, "Recorder", recorder)
+
+
+def flash_attention(query, key, value, query_starts, key_starts, most_queries, most_keys, options):
+    """What FlashAttention's variable-length kernel requires and computes."""
+    assert query.dtype == key.dtype == value.dtype == torch.bfloat16
+    assert query.ndim == 3 and key.shape == value.shape and query.shape[1] % key.shape[1] == 0
+    assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+    used, (left, right) = options.get("seqused_k"), options["window_size"]
+    assert all(one.dtype == torch.int32 for one in (query_starts, key_starts, used) if one is not None)
+    assert query_starts[-1] == len(query) and key_starts[-1] == len(key)
+    outputs, bounds = [], zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True)
+    for index, (queries, (start, end)) in enumerate(bounds):
+        count = end - start if used is None else int(used[index])
+        assert 0 < queries[1] - queries[0] <= min(count, most_queries) and count <= min(
+            end - start, most_keys
+        )
+        q = query[slice(*queries)].float()
+        k, v = (
+            s[start : start + count].float().repeat_interleave(q.shape[1] // s.shape[1], 1)
+            for s in (key, value)
+        )
+        ahead = torch.arange(count) - torch.arange(count - len(q), count)[:, None]
+        unseen = ((ahead > right) & (right >= 0)) | ((-ahead > left) & (left >= 0))
+        with torch.autocast("cpu", enabled=False):
+            scores = torch.einsum("qhd,khd->hqk", q, k) * (options["scale"] or q.shape[-1] ** -0.5)
+            outputs.append(
+                torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), v)
+            )
+    return torch.cat(outputs).to(query.dtype)
+
+
+def varlen_attn(
+    q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size=(-1, -1), enable_gqa, seqused_k=None
+):
+    options = {"scale": scale, "window_size": window_size, "seqused_k": seqused_k}
+    return flash_attention(q, k, v, cu_q, cu_k, max_q, max_k, options)
+
+
+def varlen_attn_of_torch_2_11(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size=(-1, -1)):
+    assert q.shape[1] == k.shape[1]
+    return flash_attention(q, k, v, cu_q, cu_k, max_q, max_k, {"scale": scale, "window_size": window_size})
+
+
+@contextmanager
+def using_varlen(monkeypatch, kernel=varlen_attn):
+    caches = (varlen._takes, varlen._works)
+    with monkeypatch.context() as patch:
+        patch.setattr(varlen, "_has_flash_attention", lambda device: True)
+        patch.setattr(varlen, "_kernel", lambda: kernel)
+        try:
+            for cached in caches:
+                cached.cache_clear()
+            yield
+        finally:
+            for cached in caches:
+                cached.cache_clear()

@@ -1,0 +1,312 @@
+"""Refilled rows, CUDA graphs and compiled blocks change how fast replies come, and not what they are."""
+
+from functools import partial
+
+import cuda_on_cpu
+import opened
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from kleash.devices import placement
+from kleash.devices.placement import Placement, TokenBudget
+from kleash.forward import compiling, graphs
+from kleash.forward.backbone import PackedBackbone
+from kleash.rollouts import local_sampler, token_stats
+from kleash.rollouts.drawing import draw_tokens
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.local_sampler import LocalSampler
+
+TEXTS = [text for text in ["a b", "c d e f " * 3, *tiny.prompts(3)[:4]] for _ in range(2)]
+
+
+def with_lora(architecture="llama", **running):
+    start = opened.language_model(tiny.language_model(architecture), 0.7, **running)
+    model = start.with_network(start.trainable_copy(2, 0).network)
+    shake(model, 0)
+    return model
+
+
+@torch.no_grad()
+def shake(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.network.parameters():
+        if weight.requires_grad:
+            weight += 0.05 * torch.randn(weight.shape, generator=generator).to(weight.device)
+
+
+def sample(model, texts=TEXTS, max_new_tokens=10, sync_every=None):
+    sampler = LocalSampler(model)
+    sampler._sync_every = sync_every or sampler._sync_every
+    prompts = opened.prompts(model, texts, max_new_tokens)
+    return RolloutGenerator(model, sampler=sampler).sample(prompts, (0,)).trajectories
+
+
+def assert_same_replies(found, expected):
+    assert [one.tokens for one in found] == [one.tokens for one in expected]
+    assert_close([one.logprobs for one in found], [one.logprobs for one in expected], atol=1e-4, rtol=0)
+
+
+def assert_drawn_from(model, replies, tolerance):
+    expected = model.for_each([one.example for one in replies], model.logprobs)
+    found = [torch.tensor(one.logprobs) for one in replies]
+    assert_close(found, [one.cpu() for one in expected], atol=tolerance, rtol=0)
+
+
+def limit_cache(monkeypatch, tokens):
+    monkeypatch.setattr(Placement, "cache_capacity", lambda self, bytes_per_token: tokens)
+
+
+def inputs_of(model):
+    """The [rows, tokens] of each forward pass from now on."""
+    fed = []
+    model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].shape))
+    return fed
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("sync_every", [1, 4])
+def test_a_cache_of_any_size_gives_the_same_replies(architecture, sync_every, monkeypatch):
+    model = with_lora(architecture)
+    expected = sample(model)
+    for tokens in (1, 45, 70):
+        limit_cache(monkeypatch, tokens)
+        assert_same_replies(sample(model, sync_every=sync_every), expected)
+
+
+def test_freed_rows_are_refilled_and_a_shared_prompt_is_read_once(monkeypatch):
+    model = opened.language_model(tiny.language_model())
+    limit_cache(monkeypatch, 8 * 43)
+    fed = inputs_of(model)
+    lengths = [len(one.tokens) for one in sample(model, [t for t in tiny.prompts(3)[:30] for _ in "ab"], 40)]
+    steps = [rows for rows, tokens in fed if tokens == 1]
+    assert max(steps) == 8
+    assert sum(steps) == sum(lengths) - len(lengths)
+    assert sum(tokens for _, tokens in fed if tokens > 1) <= 30 * 3
+    # Batches of 8 with no refill would each take as many steps as their longest reply.
+    assert len(steps) < 0.7 * sum(max(lengths[start : start + 8]) - 1 for start in range(0, 60, 8))
+
+
+def test_one_long_prompt_does_not_take_the_rows_of_the_short_ones(monkeypatch):
+    model = opened.language_model(tiny.language_model())
+    limit_cache(monkeypatch, 120)
+    fed = inputs_of(model)
+    sample(model, ["a b " * 50, *tiny.prompts()], 4)
+    assert max(rows for rows, _ in fed) > 10
+
+
+def test_the_cache_follows_free_memory_and_not_the_micro_batch(monkeypatch):
+    model = opened.language_model(tiny.language_model())
+    assert model.forward_mode.cache_bytes == 2 * 2 * 2 * 8 * 4  # Layers, K and V, heads, head_dim, float32.
+    monkeypatch.setattr(placement, "free_memory", lambda device: 10**9)
+    for tokens in (1, 4096):
+        on_gpu, on_cpu = (
+            Placement(torch.device(name), torch.float32, TokenBudget(tokens)) for name in ("cuda", "cpu")
+        )
+        assert (on_gpu.cache_capacity(1000), on_gpu.cache_capacity(10**6)) == (700_000, 700)
+        assert (on_cpu.cache_capacity(1000), on_cpu.cache_capacity(10**6)) == (16_384, 700)
+
+
+def test_a_cache_that_does_not_fit_is_halved_once_for_all_later_rollouts(monkeypatch):
+    model = with_lora()
+    expected, decode, asked = sample(model, ["a b"] * 12), PackedBackbone.decode, []
+
+    def limited(backbone, rows, columns):
+        asked.append(rows)
+        if rows > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return decode(backbone, rows, columns)
+
+    monkeypatch.setattr(PackedBackbone, "decode", limited)
+    rollouts = RolloutGenerator(model)
+    for _ in range(2):
+        found = rollouts.sample(opened.prompts(model, ["a b"] * 12, 10), (0,))
+        assert_same_replies(found.trajectories, expected)
+    assert asked == [12, 6, 3, 3]
+
+
+def test_hidden_states_are_kept_only_in_float32_and_within_a_bound(monkeypatch):
+    model = with_lora()
+    kept = opened.rollout(model, TEXTS, 10)
+    assert [len(states) for states in kept.hidden_states] == [len(one.tokens) for one in kept.trajectories]
+    assert opened.rollout(with_lora(dtype="bfloat16"), TEXTS, 10).hidden_states is None
+    monkeypatch.setattr(local_sampler, "KEPT_HIDDEN_BYTES", len(TEXTS) * 10 * 32 * 4 - 1)
+    assert opened.rollout(model, TEXTS, 10).hidden_states is None
+
+
+def test_statistics_are_computed_one_micro_batch_at_a_time(monkeypatch):
+    policy, reference = with_lora(), opened.language_model(tiny.language_model(), 0.7)
+    rollout = opened.rollout(policy, tiny.prompts(), 10)
+    expected, compare, sizes = (
+        token_stats.compute_token_stats(rollout, policy, reference),
+        token_stats._compare,
+        [],
+    )
+    monkeypatch.setattr(
+        token_stats, "_compare", lambda *given: sizes.append(len(given[2])) or compare(*given)
+    )
+    policy.placement.budget.tokens = 24
+    assert_close(vars(token_stats.compute_token_stats(rollout, policy, reference)), vars(expected))
+    assert max(sizes) <= 24 < sum(sizes) / 4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
+def test_graphs_of_a_few_shapes_give_the_same_replies_as_rows_are_refilled(architecture, monkeypatch, capsys):
+    model, shapes = with_lora(architecture), []
+    expected, capture = sample(model, TEXTS * 2), graphs.GraphedStep._capture
+    cuda_on_cpu.use_graphs(monkeypatch)
+    limit_cache(monkeypatch, 6 * 22)
+    monkeypatch.setattr(graphs, "_FEWEST_ROWS", 4)
+    monkeypatch.setattr(graphs, "_LENGTHS", 3)
+    monkeypatch.setattr(graphs, "_LENGTH_MULTIPLE", 4)
+    monkeypatch.setattr(graphs.GraphedStep, "_capture", lambda *a: shapes.append(a[1:3]) or capture(*a))
+    assert_same_replies(sample(model, TEXTS * 2, sync_every=3), expected)
+    assert 2 < len(shapes) == len(set(shapes))
+    assert {(rows, span.stop) for rows, span in shapes} <= {(r, c) for r in (4, 6) for c in (8, 16, 22)}
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_graphs_sample_from_the_parameters_as_they_are_now(rank, monkeypatch, capsys):
+    cuda_on_cpu.use_graphs(monkeypatch)
+    start = opened.language_model(tiny.language_model(tie_word_embeddings=True), dtype="bfloat16")
+    model = start.with_network(start.trainable_copy(rank, 0).network)
+    rollouts, parameters = RolloutGenerator(model), list(map(id, model.network.parameters()))
+    for seed in range(2):
+        shake(model, seed)
+        assert_drawn_from(model, rollouts.sample(opened.prompts(model, TEXTS, 6), (0,)).trajectories, 0.05)
+    assert list(map(id, model.network.parameters())) == parameters
+    assert "warning" not in capsys.readouterr().err
+
+
+class Stale(cuda_on_cpu.TapeRecorder):
+    def capture(self, run):
+        return graphs.Graph(lambda: None, run())
+
+
+class Broken(cuda_on_cpu.TapeRecorder):
+    def capture(self, run):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize(
+    ("recorder", "cause"),
+    [(Stale, "relative difference"), (Broken, "not permitted"), (cuda_on_cpu.TapeRecorder, "synchronizing")],
+)
+def test_a_step_that_cannot_be_captured_runs_plainly_and_says_so_once(recorder, cause, monkeypatch, capsys):
+    model = with_lora()
+    expected = sample(model)
+    if cause == "synchronizing":
+        model.network.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.sum().item())
+    cuda_on_cpu.use_graphs(monkeypatch, recorder)
+    for _ in range(2):
+        assert_same_replies(sample(model), expected)
+    said = capsys.readouterr().err
+    assert said.count("cannot run as a CUDA graph") == 1
+    assert cause in said
+
+
+def test_blocks_that_cannot_be_compiled_are_still_captured(monkeypatch, capsys):
+    model = with_lora()
+    expected = sample(model)
+    cuda_on_cpu.use_graphs(monkeypatch)
+    monkeypatch.setattr(local_sampler, "_TOKENS_WORTH_COMPILING", 1)
+    monkeypatch.setattr(compiling, "_COMPILER", "missing")
+    for _ in range(2):
+        assert_same_replies(sample(model), expected)
+    said = capsys.readouterr().err
+    assert said.count("warning") == said.count("cannot be compiled") == 1
+
+
+LONG = pytest.mark.long
+each_family = pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [
+        ("llama", "bfloat16"),
+        *(pytest.param(name, "bfloat16", marks=LONG) for name in ("qwen2", "qwen3", "gpt2", "gemma2")),
+        *(pytest.param(name, "float32", marks=LONG) for name in ("llama", "gemma3_text")),
+    ],
+)
+
+
+def started(model, rows):
+    """A decoding step on `rows` prompts of three tokens, and a function that makes inputs for it."""
+    decoding = model.backbone.decode(rows, 16)
+    decoding.add([(1 + row, 2, 3) for row in range(rows)])
+
+    def inputs(position, count=rows):
+        tokens = (torch.arange(count) + position) % 7
+        return tokens, torch.full((count,), position), torch.linspace(0.1, 0.9, count), range(16)
+
+    return partial(graphs.plain_step, decoding, partial(draw_tokens, model, model.temperature)), inputs
+
+
+@pytest.fixture
+def compilations():
+    """A compiler that traces as Inductor does, but generates no code, and the graphs that it was given."""
+    given = []
+
+    def compiler(graph, examples):
+        given.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    yield compiler, given
+    torch.compiler.reset()
+
+
+@each_family
+@torch.no_grad()
+def test_the_step_has_fixed_shapes_and_compiles_whole(architecture, dtype, compilations):
+    (compiler, given), model = compilations, with_lora(architecture, dtype=dtype)
+    with model.sampling(), graphs.cast_once(model.network, model.placement):
+        step, inputs = started(model, 3)
+        compiled, shapes = torch.compile(step, backend=compiler, fullgraph=True, dynamic=False), []
+        for position in range(3, 10):
+            arguments = inputs(position)
+            found = compiled(*arguments)
+            with cuda_on_cpu.Tape() as tape:
+                expected = step(*arguments)
+            shapes.append(tape.shapes)
+            assert_close(found, expected)
+    assert len(given) == 1
+    assert shapes[1:] == shapes[:-1]
+
+
+@each_family
+@torch.no_grad()
+def test_one_compiled_block_serves_every_layer_batch_size_and_rollout(
+    architecture, dtype, compilations, monkeypatch
+):
+    (compiler, given), model = compilations, with_lora(architecture, dtype=dtype)
+    monkeypatch.setattr(compiling, "_COMPILER", compiler)
+    for rows in (5, 6):
+        shake(model, rows)
+        with model.sampling(), graphs.cast_once(model.network, model.placement):
+            step, inputs = started(model, rows)
+            for position, count in ((3, rows), (4, rows), (5, 3)):
+                with compiling.compiled_blocks(model.network):
+                    found = step(*inputs(position, count))
+                assert_close(found[0], step(*inputs(position, count))[0], atol=1e-4, rtol=1e-4)
+    assert len(given) == len(set(getattr(model.network.config, "layer_types", None) or ["one kind"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "compiled"),
+    [
+        *((name, dtype, False) for name in ("llama", "gpt2", "gemma2") for dtype in ("float32", "bfloat16")),
+        ("mistral", "bfloat16", False),
+        ("qwen2", "bfloat16", True),
+    ],
+)
+def test_real_graphs_draw_from_the_policy_as_it_changes(architecture, dtype, compiled, monkeypatch, capsys):
+    model = with_lora(architecture, device="cuda", dtype=dtype)
+    limit_cache(monkeypatch, 40 * 42)
+    monkeypatch.setattr(local_sampler, "_TOKENS_WORTH_COMPILING", 1 if compiled else 10**9)
+    for seed in range(2):
+        shake(model, seed)
+        assert_drawn_from(model, sample(model, TEXTS * 8, 30), 1e-4 if dtype == "float32" else 0.15)
+    assert graphs._SUPPORT[model.network].verified == {compiled}
+    assert "warning" not in capsys.readouterr().err
