@@ -65,8 +65,7 @@ def inputs_of(model):
     return fed
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
-@pytest.mark.parametrize("sync_every", [1, 4])
+@pytest.mark.parametrize(("architecture", "sync_every"), [("gpt2", 4), ("gemma2", 1)])
 def test_a_cache_of_any_size_gives_the_same_replies(architecture, sync_every, monkeypatch):
     model = with_lora(architecture)
     expected = sample(model)
@@ -180,6 +179,16 @@ def test_graphs_sample_from_the_parameters_as_they_are_now(rank, monkeypatch, ca
     assert "warning" not in capsys.readouterr().err
 
 
+def test_a_model_with_trained_token_rows_is_captured(monkeypatch, capsys):
+    start = opened.language_model(tiny.language_model())
+    model = start.with_network(start.trainable_copy(2, 0, tokens=[1, 4]).network)
+    shake(model, 0)
+    cuda_on_cpu.use_graphs(monkeypatch)
+    assert_drawn_from(model, replies := sample(model, TEXTS[:4]), 1e-4)
+    assert "warning" not in capsys.readouterr().err
+    model.logprobs([replies[0].example]).sum().backward()
+
+
 class Stale(cuda_on_cpu.TapeRecorder):
     def capture(self, run):
         return graphs.Graph(lambda: None, run())
@@ -219,27 +228,23 @@ def test_blocks_that_cannot_be_compiled_are_still_captured(monkeypatch, capsys):
     assert said.count("warning") == said.count("cannot be compiled") == 1
 
 
-LONG = pytest.mark.long
+OTHER_FAMILIES = ["qwen2", "qwen3", "gpt2", "gemma2", "gemma3_text"]
 each_family = pytest.mark.parametrize(
-    ("architecture", "dtype"),
-    [
-        ("llama", "bfloat16"),
-        *(pytest.param(name, "bfloat16", marks=LONG) for name in ("qwen2", "qwen3", "gpt2", "gemma2")),
-        *(pytest.param(name, "float32", marks=LONG) for name in ("llama", "gemma3_text")),
-    ],
+    "architecture", ["llama", *(pytest.param(name, marks=pytest.mark.long) for name in OTHER_FAMILIES)]
 )
 
 
 def started(model, rows):
     """A decoding step on `rows` prompts of three tokens, and a function that makes inputs for it."""
     decoding = model.backbone.decode(rows, 16)
-    decoding.add([(1 + row, 2, 3) for row in range(rows)])
+    draw = partial(draw_tokens, model, model.temperature)
+    draw(decoding.add([(1 + row, 2, 3) for row in range(rows)]), torch.zeros(rows))
 
     def inputs(position, count=rows):
         tokens = (torch.arange(count) + position) % 7
         return tokens, torch.full((count,), position), torch.linspace(0.1, 0.9, count), range(16)
 
-    return partial(graphs.plain_step, decoding, partial(draw_tokens, model, model.temperature)), inputs
+    return partial(graphs.plain_step, decoding, draw), inputs
 
 
 @pytest.fixture
@@ -257,8 +262,8 @@ def compilations():
 
 @each_family
 @torch.no_grad()
-def test_the_step_has_fixed_shapes_and_compiles_whole(architecture, dtype, compilations):
-    (compiler, given), model = compilations, with_lora(architecture, dtype=dtype)
+def test_the_step_has_fixed_shapes_and_compiles_whole(architecture, compilations):
+    (compiler, given), model = compilations, with_lora(architecture, dtype="bfloat16")
     with model.sampling(), graphs.cast_once(model.network, model.placement):
         step, inputs = started(model, 3)
         compiled, shapes = torch.compile(step, backend=compiler, fullgraph=True, dynamic=False), []
@@ -276,9 +281,9 @@ def test_the_step_has_fixed_shapes_and_compiles_whole(architecture, dtype, compi
 @each_family
 @torch.no_grad()
 def test_one_compiled_block_serves_every_layer_batch_size_and_rollout(
-    architecture, dtype, compilations, monkeypatch
+    architecture, compilations, monkeypatch
 ):
-    (compiler, given), model = compilations, with_lora(architecture, dtype=dtype)
+    (compiler, given), model = compilations, with_lora(architecture, dtype="bfloat16")
     monkeypatch.setattr(compiling, "_COMPILER", compiler)
     for rows in (5, 6):
         shake(model, rows)

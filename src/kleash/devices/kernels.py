@@ -49,7 +49,7 @@ def _small_batch_columns(states: Tensor, layer: Any) -> Tensor | None:
     rows = states.numel() // layer.in_features
     return (
         states.reshape(rows, -1).t()
-        if rows in _SMALL_BATCH_ROWS and _is_float32_on_cpu(states, layer.weight)
+        if _is_float32_on_cpu(states, layer.weight) and rows in _SMALL_BATCH_ROWS
         else None
     )
 
@@ -91,12 +91,19 @@ class _TrainedRows:
 
     def forward(self: Any, inputs: Tensor) -> Tensor:
         base, rows = self.base_layer, self.trainable_tokens_delta["default"]
-        output, ids = base(inputs), torch.tensor(self.token_indices["default"], device=inputs.device)
+        output, ids = base(inputs), _token_ids(tuple(self.token_indices["default"]), inputs.device)
         if isinstance(base, nn.Linear):
             logits = nn.functional.linear(inputs, rows, None if base.bias is None else base.bias[ids])
             return output.index_copy_(-1, ids, logits.to(output.dtype))
         is_trained, row = (inputs[..., None] == ids).max(-1)
         return torch.where(is_trained[..., None], rows[row] * getattr(base, "embed_scale", 1), output)
+
+
+@functools.cache
+def _token_ids(ids: tuple[int, ...], device: torch.device) -> Tensor:
+    """Copied to the device once, since a CUDA graph cannot capture that. Autograd may use them later."""
+    with torch.inference_mode(False):
+        return torch.tensor(ids, device=device)
 
 
 def _is_plain_rms_norm(module: Any) -> bool:

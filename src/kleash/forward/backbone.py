@@ -29,6 +29,9 @@ class Decoding(Protocol):
     def step(self, tokens: Tensor, positions: Tensor, span: range) -> Tensor:
         """Append a token to each row. `positions` are the rows' lengths before that, and lie in `span`."""
 
+    def close(self) -> None:
+        """Give the cache's memory back now, whatever may still refer to it."""
+
 
 class Backbone(Protocol):
     def hidden(self, queries: Sequence[Query]) -> Tensor:
@@ -98,6 +101,9 @@ class CachedDecoding:
     def step(self, tokens: Tensor, positions: Tensor, span: range) -> Tensor:
         backend = CachedAttention(self.cache, positions, span)
         return self._backbone.run(tokens[:, None], positions[:, None], backend)[:, 0]
+
+    def close(self) -> None:
+        self.cache.close()
 
 
 def padded_groups(
@@ -180,6 +186,9 @@ class _ModelCacheDecoding:
         self._mask = torch.cat([self._mask, torch.ones_like(column)], dim=1)
         return self._feed(column)
 
+    def close(self) -> None:
+        self._cache = None
+
     def _feed(self, tokens: Tensor) -> Tensor:
         inputs = {"input_ids": tokens, "attention_mask": self._mask, self._cache_name: self._cache}
         if "position_ids" in self._backbone.arguments:
@@ -204,3 +213,6 @@ class _UncachedDecoding:
 
     def step(self, tokens: Tensor, positions: Tensor, span: range) -> Tensor:
         return self.add([(*row, token) for row, token in zip(self._rows, tokens.tolist(), strict=True)])
+
+    def close(self) -> None:
+        self._rows = []

@@ -161,6 +161,9 @@ class GraphedStep:
         hidden, drawn, logprobs = (output[:live].clone() for output in graph.outputs)
         return hidden, drawn, logprobs
 
+    def close(self) -> None:
+        self._graphs.clear()
+
     def _shape(self, live: int, span: range) -> tuple[int, range]:
         cache = self._cache
         rows = min(max(1 << (live - 1).bit_length(), _FEWEST_ROWS), cache.rows)
@@ -223,7 +226,7 @@ class GraphedStep:
             f"Decoding cannot {what} ({problem}). Sampling without that: the results are right, but slower.",
             from_any_process=True,
         )
-        self._graphs.clear()
+        self.close()
         self._recorder = Recorder(self._placement.device)
 
 

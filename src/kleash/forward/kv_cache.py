@@ -47,6 +47,12 @@ class KeyValueCache:
                 for kept in layer:
                     kept[targets] = kept[sources]
 
+    def close(self) -> None:
+        self.layers.clear()
+        if self.placement.device.type == "cuda":
+            # Or lasting tensors, such as Adam's, would settle in its blocks, and the next cache would not fit.
+            torch.cuda.empty_cache()
+
 
 class Prefill(PackedAttention):
     """Packed attention over prompts, which also stores each of them in its own list of `rows`."""

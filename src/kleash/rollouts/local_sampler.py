@@ -5,7 +5,7 @@ that is waiting (continuous batching).
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -93,19 +93,17 @@ class LocalSampler:
         draw = partial(draw_tokens, model, self._temperature)
         is_graphed = model.forward_mode.packed and graphs.can_capture(model.network, model.placement)
         is_large = sum(request.max_new_tokens for request in requests) >= _TOKENS_WORTH_COMPILING
-
-        def decode(batch: list[_Reply], rows: int) -> None:
-            columns = max(reply.room for reply in batch)
-            self._cache_size = rows * columns
-            decoding = model.backbone.decode(rows, columns)
-            step: _Step = partial(graphs.plain_step, decoding, draw)
-            if is_graphed and isinstance(decoding, CachedDecoding):
-                step = graphs.GraphedStep(model.network, decoding, draw, compiled=is_large)
-            self._decode(batch, rows, decoding, step, draw)
-
         with graphs.cast_once(model.network, model.placement) if is_graphed else nullcontext():
             for batch, rows in self._batches(model, replies):
-                decode(batch, rows)
+                columns = max(reply.room for reply in batch)
+                self._cache_size = rows * columns
+                with closing(model.backbone.decode(rows, columns)) as decoding, ExitStack() as stack:
+                    step: _Step = partial(graphs.plain_step, decoding, draw)
+                    if is_graphed and isinstance(decoding, CachedDecoding):
+                        step = stack.enter_context(
+                            closing(graphs.GraphedStep(model.network, decoding, draw, is_large))
+                        )
+                    self._decode(batch, rows, decoding, step, draw)
         return replies
 
     def _batches(self, model: LanguageModel, replies: list[_Reply]) -> Iterator[tuple[list[_Reply], int]]:
