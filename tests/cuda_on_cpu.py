@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -86,11 +87,19 @@ def flash_attention(query, key, value, query_starts, key_starts, most_queries, m
     return torch.cat(outputs).to(query.dtype)
 
 
+@torch.library.custom_op("kleash_tests::read_cache", mutates_args=())
+def read_cache(tensors: list[Tensor], most: list[int], scale: float | None, window: list[int]) -> Tensor:
+    """One operator, as the real kernel is, so that a `Tape` can record it."""
+    options = {"scale": scale, "window_size": window, "seqused_k": tensors[5]}
+    return flash_attention(*tensors[:5], *most, options)
+
+
 def varlen_attn(
     q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size=(-1, -1), enable_gqa, seqused_k=None
 ):
-    options = {"scale": scale, "window_size": window_size, "seqused_k": seqused_k}
-    return flash_attention(q, k, v, cu_q, cu_k, max_q, max_k, options)
+    if seqused_k is not None:
+        return read_cache([q, k, v, cu_q, cu_k, seqused_k], [max_q, max_k], scale, list(window_size))
+    return flash_attention(q, k, v, cu_q, cu_k, max_q, max_k, {"scale": scale, "window_size": window_size})
 
 
 def varlen_attn_of_torch_2_11(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size=(-1, -1)):

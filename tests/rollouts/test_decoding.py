@@ -179,6 +179,19 @@ def test_graphs_sample_from_the_parameters_as_they_are_now(rank, monkeypatch, ca
     assert "warning" not in capsys.readouterr().err
 
 
+def test_with_variable_length_attention_one_graph_serves_every_length(monkeypatch, capsys):
+    cuda_on_cpu.use_graphs(monkeypatch)
+    shapes, capture = [], graphs.GraphedStep._capture
+    monkeypatch.setattr(graphs, "_LENGTH_MULTIPLE", 1)
+    monkeypatch.setattr(graphs.GraphedStep, "_capture", lambda *a: shapes.append(a[1:3]) or capture(*a))
+    limit_cache(monkeypatch, 6 * 22)
+    with cuda_on_cpu.using_varlen(monkeypatch):
+        model = with_lora("gemma3_text", dtype="bfloat16")
+        assert_drawn_from(model, sample(model, sync_every=3), 0.1)
+    assert shapes == [(6, range(22))]
+    assert "warning" not in capsys.readouterr().err
+
+
 def test_a_model_with_trained_token_rows_is_captured(monkeypatch, capsys):
     start = opened.language_model(tiny.language_model())
     model = start.with_network(start.trainable_copy(2, 0, tokens=[1, 4]).network)
@@ -208,11 +221,12 @@ def test_a_step_that_cannot_be_captured_runs_plainly_and_says_so_once(recorder, 
     expected = sample(model)
     if cause == "synchronizing":
         model.network.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.sum().item())
+        monkeypatch.setattr(local_sampler, "_TOKENS_WORTH_COMPILING", 1)  # It is not the compiler's fault.
     cuda_on_cpu.use_graphs(monkeypatch, recorder)
     for _ in range(2):
         assert_same_replies(sample(model), expected)
     said = capsys.readouterr().err
-    assert said.count("cannot run as a CUDA graph") == 1
+    assert said.count("warning") == said.count("cannot run as a CUDA graph") == 1
     assert cause in said
 
 

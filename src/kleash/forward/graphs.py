@@ -186,12 +186,14 @@ class GraphedStep:
         run = functools.partial(self._run, tokens, positions, uniform, span)
         is_new = self._compiled not in self._support.verified
         self._load(*inputs)
+        blames_compiler = False
         try:
             if is_new:
                 with self._recorder.forbidding_waits():
                     run()
                 # Captured on other tokens than it is checked on, to show that it reads its inputs.
                 tokens.copy_(tokens == 0)
+            blames_compiler = self._compiled
             with compiled_blocks(self._network) if self._compiled else nullcontext():
                 graph = self._recorder.capture(run)
             self._load(*inputs)
@@ -204,7 +206,7 @@ class GraphedStep:
             self._graphs[rows, span] = graph
             self._support.verified |= {self._compiled}
         else:
-            self._fall_back(problem)
+            self._fall_back(problem, blames_compiler)
         return problem is None
 
     def _mismatch(self, graph: Graph, run: Callable[[], Outputs], uniform: Tensor) -> str | None:
@@ -215,8 +217,8 @@ class GraphedStep:
             return "it draws other tokens"
         return find_mismatch(run()[0][: self._live].float(), lambda: hidden[: self._live], self._placement)
 
-    def _fall_back(self, problem: str) -> None:
-        if self._compiled:
+    def _fall_back(self, problem: str, blames_compiler: bool) -> None:
+        if blames_compiler:
             self._compiled = self._support.compiles = False
             what = "be compiled"
         else:

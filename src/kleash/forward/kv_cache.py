@@ -50,7 +50,7 @@ class KeyValueCache:
     def close(self) -> None:
         self.layers.clear()
         if self.placement.device.type == "cuda":
-            # Or lasting tensors, such as Adam's, would settle in its blocks, and the next cache would not fit.
+            # Or lasting tensors, such as Adam's, would settle in its blocks, and crowd out the next cache.
             torch.cuda.empty_cache()
 
 
