@@ -26,22 +26,27 @@ _SIZES = (
 
 def main() -> None:
     whole = Placement(torch.device("cuda"), torch.bfloat16, TokenBudget(4096))
+    saving = replace(whole, checkpointing=True)
     layouts = {
-        "Whole": (whole, 1),
-        "Whole, checkpointing": (replace(whole, checkpointing=True), 1),
-        **{f"{count} shards": (replace(whole, sharded=True), count) for count in (2, 8, 32)},
+        "Unsharded": (whole, 1),
+        "With gradient checkpointing": (saving, 1),
+        "And a 4-bit base": (replace(saving, quantized=True), 1),
+        **{f"{count} shards": (replace(saving, sharded=True), count) for count in (2, 8, 32)},
     }
-    print("| Model | Trained |", " | ".join(layouts), "|")
+    print("| Model | Training |", " | ".join(layouts), "|")
     print("|---" * (2 + len(layouts)) + "|")
     for name, (kind, *sizes) in _MODELS.items():
         config = kind(**dict(zip(_SIZES, sizes, strict=True)), dtype="bfloat16")
         config.tie_word_embeddings = name.startswith("0.5B")
         shape = ModelSize.of(config)
-        for trained, rank in (("LoRA 16", 16), ("Every weight", 0)):
-            needs = (
-                estimate(shape, Workload(1, 1, rank, samples=True), *layout) for layout in layouts.values()
+        for trained, rank in (("LoRA 16", 16), ("Full fine-tuning", 0)):
+            cells = (
+                ""
+                if placement.quantized and not rank
+                else f"{estimate(shape, Workload(1, 1, rank, samples=True), placement, count).total / 1e9:.0f}"
+                for placement, count in layouts.values()
             )
-            print(f"| {name} | {trained} |", " | ".join(f"{need.total / 1e9:.0f}" for need in needs), "|")
+            print(f"| {name} | {trained} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

@@ -105,6 +105,7 @@ def test_the_cache_follows_free_memory_and_not_the_micro_batch(monkeypatch):
         )
         assert (on_gpu.cache_capacity(1000), on_gpu.cache_capacity(10**6)) == (700_000, 700)
         assert (on_cpu.cache_capacity(1000), on_cpu.cache_capacity(10**6)) == (16_384, 700)
+        assert Placement(on_cpu.device, torch.bfloat16, on_cpu.budget).cache_capacity(2**20) == 512
 
 
 def test_a_cache_that_does_not_fit_is_halved_once_for_all_later_rollouts(monkeypatch):

@@ -21,6 +21,8 @@ LINEAR_LAYERS = (nn.Linear, Conv1D)
 _LOGITS = 8000
 
 _CACHED_TOKENS = 16_384
+# On a CPU, bf16 is chosen to save memory, so the KV cache is kept small beside the weights.
+_HOST_BF16_CACHE_BYTES = 2**29
 # The share of free memory that the KV cache may take. The rest is for reading prompts, and for logits.
 _CACHE_SHARE = 0.7
 
@@ -81,15 +83,16 @@ class Placement:
     def is_float32(self) -> bool:
         return self.dtype == torch.float32
 
-    @property
-    def cached_tokens(self) -> int:
+    def cached_tokens(self, bytes_per_token: int) -> int:
         """The size of KV cache to plan memory for. The real one adapts: see `cache_capacity`."""
+        if self.device == HOST and not self.is_float32:
+            return min(_CACHED_TOKENS, _HOST_BF16_CACHE_BYTES // max(bytes_per_token, 1))
         return _CACHED_TOKENS
 
     def cache_capacity(self, bytes_per_token: int) -> int:
         """The tokens that a KV cache may hold now. Only on CUDA do ever more rows decode ever faster."""
         fitting = int(_CACHE_SHARE * free_memory(self.device)) // max(bytes_per_token, 1)
-        return fitting if self.device.type == "cuda" else min(fitting, self.cached_tokens)
+        return fitting if self.device.type == "cuda" else min(fitting, self.cached_tokens(bytes_per_token))
 
     @property
     def logits(self) -> int:

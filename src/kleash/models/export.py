@@ -78,7 +78,7 @@ def export(
 ) -> None:
     """Write `model/`, and under LoRA `adapter/`. `outputs` runs a float32 network on some trial texts."""
     with saving(out / MODEL) as folder:
-        save_model(merged, folder, getattr(torch, dtype))
+        save_model(merged, folder, getattr(torch, dtype), trainable.was_sharded)
         tokenizer.save_pretrained(folder)
         copy_draft_layers(spec, merged, folder)
         for file in spec.processor_files:

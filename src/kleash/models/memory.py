@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModel
 
 from kleash.devices.blocks import transformer_blocks
-from kleash.devices.placement import Placement
+from kleash.devices.placement import KEPT_HIDDEN_BYTES, Placement
 from kleash.devices.quantization import BYTES_PER_WEIGHT
 from kleash.models.lora import adaptable_layers, fused_experts
 from kleash.models.precision import bf16_weights, quantizable
@@ -126,7 +126,10 @@ def _working(size: ModelSize, workload: Workload, placement: Placement) -> int:
         training += (
             itemsize * size.experts * workload.trained // (size.layers if placement.checkpointing else 1)
         )
-    sampling = workload.samples * placement.cached_tokens * size.layers * 2 * size.kv_size * itemsize
+    token_bytes = size.layers * 2 * size.kv_size * itemsize
+    cached = workload.samples * placement.cached_tokens(token_bytes)
+    hidden_states = min(4 * size.hidden_size * cached, KEPT_HIDDEN_BYTES) if placement.is_float32 else 0
+    sampling = cached * token_bytes + hidden_states
     return (
         max(training, sampling + tokens * block)
         + workload.has_logits * _CHUNKS_OF_LOGITS * 4 * placement.logits

@@ -16,14 +16,20 @@ from kleash.models.networks import sharing_weights
 
 SHARD_BYTES = 2 * 10**9
 
+# A model that had to be sharded is written in at least this many files, unless they would be tiny.
+_FILES_IF_SHARDED, _MIN_SHARD_BYTES = 16, 10**7
+
 _WEIGHTS = "model.safetensors"
 
 
-def save_model(network: Any, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+def save_model(
+    network: Any, folder: Path, dtype: torch.dtype = torch.float32, was_sharded: bool = False
+) -> None:
     """`save_pretrained` for a network whose weights may be lazy."""
     network = _cast(network, dtype)
     weights = network.state_dict(keep_vars=True)
-    shards = list(_shards(network, weights))
+    limit = max(_bytes(weights) // _FILES_IF_SHARDED, _MIN_SHARD_BYTES) if was_sharded else SHARD_BYTES
+    shards = list(_shards(network, weights, min(limit, SHARD_BYTES)))
     if len(shards) == 1:
         _save(network, weights, folder)
         return
@@ -56,7 +62,7 @@ def _cast(network: Any, dtype: torch.dtype) -> Any:
     return network
 
 
-def _shards(network: Any, weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def _shards(network: Any, weights: Mapping[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
     """A block is never split, and nor is all that lies outside the blocks.
 
     So tied weights meet in one file, and so do those that transformers fuses or splits as it saves.
@@ -68,7 +74,7 @@ def _shards(network: Any, weights: Mapping[str, Tensor]) -> Iterator[dict[str, T
         groups[next(filter(name.startswith, prefixes), "")][name] = weight
     shard: dict[str, Tensor] = {}
     for group in groups.values():
-        if shard and _bytes(shard) + _bytes(group) > SHARD_BYTES:
+        if shard and _bytes(shard) + _bytes(group) > limit:
             yield shard
             shard = {}
         shard |= group

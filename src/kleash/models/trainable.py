@@ -38,6 +38,9 @@ class TrainableModel:
     unsharded: "TrainableModel | None" = None
     """For a sharded model: a copy from before it was sharded, whose matrices are still in their files."""
 
+    was_sharded: bool = False
+    """For a copy from `with_whole_models`: whether its original is sharded."""
+
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
@@ -105,7 +108,7 @@ def _whole(model: TrainableModel, gather: Callable[[Tensor], Tensor]) -> Trainab
     whole = copy.deepcopy(modules, memo=weights)
     drop_quantized(whole.network)
     move_buffers(whole.network, HOST)
-    return whole
+    return replace(whole, was_sharded=model.unsharded is not None)
 
 
 def resolve_lora_rank(asked: int | None, size: ModelSize | None, placement: Placement) -> int:

@@ -65,7 +65,7 @@ def write_weights(folder: Path, version: Version) -> None:
         with saving(folder) as partial:
             merged = merged_copy(whole)
             merged.generation_config = GenerationConfig()  # Nothing reads it, and not every one can be saved.
-            save_model(merged, partial, version.model.placement.dtype)
+            save_model(merged, partial, version.model.placement.dtype, whole.was_sharded)
             version.model.tokenizer.pretrained.save_pretrained(partial)
 
     with_whole_models([version.weights], write)
