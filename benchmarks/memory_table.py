@@ -40,11 +40,10 @@ def main() -> None:
         config.tie_word_embeddings = name.startswith("0.5B")
         shape = ModelSize.of(config)
         for trained, rank in (("LoRA 16", 16), ("Full fine-tuning", 0)):
+            workload = Workload(1, 1, rank, samples=True)
             cells = (
-                ""
-                if placement.quantized and not rank
-                else f"{estimate(shape, Workload(1, 1, rank, samples=True), placement, count).total / 1e9:.0f}"
-                for placement, count in layouts.values()
+                f"{estimate(shape, workload, one, n).total / 1e9:.0f}" if rank or not one.quantized else ""
+                for one, n in layouts.values()
             )
             print(f"| {name} | {trained} |", " | ".join(cells), "|")
 
