@@ -19,7 +19,14 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 import kleash
 from kleash.devices import fsdp
+from kleash.devices.launch import distributed
 from kleash.models import shards
+from kleash.models.loader import PolicyLoader
+from kleash.models.trainable import with_whole_models
+from kleash.settings.supervised import SFTSettings
+from kleash.supervised.loop import mean_losses
+from kleash.supervised.sft import SFTLoss
+from kleash.tokenization.sequences import Example
 from kleash.training.optimizer import Optimizer
 
 RANK = int(os.environ.get("RANK", "0"))
@@ -110,6 +117,35 @@ def room_for_gradients(out, **settings):
 def no_room_for_gradients(out, **settings):
     with patch.object(fsdp, "free_memory", lambda device: 0):
         return _reductions(out, **settings)
+
+
+def idle_parts_in_bfloat16(out, **settings):
+    """Blocks that text skips, and a parameter that is never used. Afterwards the model is reset."""
+    network, tokenizer = architectures.build("Llama 3.2 Vision", tiny.word_tokenizer())
+    network.model.language_model.layers[0].unused = torch.nn.Parameter(torch.ones(4))
+
+    @distributed
+    def work(chosen):
+        policies = PolicyLoader.find(chosen.policy, chosen).load_trainable(chosen, samples=False)
+        items = [[Example.of((1 + index, 2), (3, 4))] for index in range(4)]
+        mean_losses(SFTLoss(policies.policy), items, backward=True)
+        with torch.no_grad():
+            for weight in policies.trainable.parameters.values():
+                weight.sub_(weight.grad)
+        changed = [with_whole_models([policies.trainable], lambda whole: differs(whole.network))]
+        policies.trainable.reset_to_base(policies.start.network)
+        return {
+            "changed": [
+                *changed,
+                with_whole_models([policies.trainable], lambda whole: differs(whole.network)),
+            ]
+        }
+
+    def differs(other):
+        return not all(map(torch.equal, network.parameters(), other.parameters()))
+
+    chosen = {**settings, "dtype": "bfloat16", "micro_batch_tokens": 4, "lora_rank": 0}
+    return work(SFTSettings((network, tokenizer), [], out, **chosen))
 
 
 def rolled_back_to_the_start(out, **settings):

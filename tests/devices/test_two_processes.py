@@ -33,6 +33,7 @@ OTHERS = [
     "half_precision:fsdp",
     "half_precision_with_lora_and_layer_norms:fsdp",
     "exported_in_bfloat16:fsdp",
+    "idle_parts_in_bfloat16:fsdp",
     "room_for_gradients:fsdp",
     "no_room_for_gradients:fsdp",
     "reward_fails:ddp",
@@ -99,6 +100,14 @@ def test_gradients_are_reduced_once_where_there_is_room(made):
     assert once["reductions"] == 3  # Two blocks, and what lies outside them.
     assert always["reductions"] > 2 * once["reductions"]
     assert_same_work(made / "room_for_gradients-fsdp", made / "no_room_for_gradients-fsdp")
+
+
+def test_idle_parameters_do_not_stop_a_pass_in_bf16_and_a_reset_is_exact(made, tmp_path):
+    for outcome in (
+        *outcomes(made, "idle_parts_in_bfloat16-fsdp"),
+        scenarios.run("idle_parts_in_bfloat16", tmp_path),
+    ):
+        assert outcome == {"changed": [True, False]}
 
 
 def test_shards_are_exported_file_by_file(made, tmp_path):

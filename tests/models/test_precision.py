@@ -82,7 +82,7 @@ def test_reading_copies_no_matrix_and_gives_the_float32_model(name, tmp_path):
     assert opened.language_model(base, dtype="bfloat16").fingerprint() == fingerprint(plain)
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "Gemma 2", "Mixtral"])
+@pytest.mark.parametrize("name", [pytest.param("GPT-2", marks=pytest.mark.long), "Gemma 2", "Mixtral"])
 def test_a_float32_model_is_held_in_bf16_as_estimated_and_exported_with_no_loss(name, tmp_path):
     base = architectures.save(name, tmp_path / "base")
     model = opened.language_model(base, dtype="bfloat16")
@@ -112,7 +112,7 @@ def test_an_export_in_shards_holds_the_same_tensors(name, tmp_path, monkeypatch)
     assert_close(found, load_file(whole.model / "model.safetensors"), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.long), 2])
 def test_an_export_in_bf16_is_the_float32_export_rounded(train, rank):
     exact, rounded = (train(lora_rank=rank, steps=1, lr=1e-2, export_dtype=one) for one in ("fp32", "bf16"))
     assert AutoModelForCausalLM.from_pretrained(rounded.model).dtype == torch.bfloat16

@@ -75,7 +75,7 @@ def test_adapters_get_the_gradient_of_the_dequantized_model():
     assert all(gradient.any() for name, gradient in gradients[0].items() if "lora_B" in name)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.long)])
 def test_ppo_starts_at_kl_0_and_exports_the_adapter_on_the_unquantized_weights(train, tmp_path, dtype):
     base = tiny.save(tiny.language_model(), tmp_path / "base")
     result = train(policy=base, quantize="4bit", lr=1e-2, dtype=dtype)
@@ -132,6 +132,7 @@ def test_a_run_resumes_exactly_and_only_with_its_quantization(train, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_fused_experts_are_quantized_and_trained(train, tmp_path):
     base = architectures.save("Mixtral", tmp_path / "base")
     settings = {

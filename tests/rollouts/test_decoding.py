@@ -294,11 +294,12 @@ def test_the_step_has_fixed_shapes_and_compiles_whole(architecture, compilations
 
 
 @each_family
+@pytest.mark.parametrize("quantize", [None, pytest.param("4bit", marks=pytest.mark.long)])
 @torch.no_grad()
 def test_one_compiled_block_serves_every_layer_batch_size_and_rollout(
-    architecture, compilations, monkeypatch
+    architecture, quantize, compilations, monkeypatch
 ):
-    (compiler, given), model = compilations, with_lora(architecture, dtype="bfloat16")
+    (compiler, given), model = compilations, with_lora(architecture, dtype="bfloat16", quantize=quantize)
     monkeypatch.setattr(compiling, "_COMPILER", compiler)
     for rows in (5, 6):
         shake(model, rows)

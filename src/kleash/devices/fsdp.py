@@ -6,13 +6,15 @@ forward passes.
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
 
 from kleash.devices.blocks import transformer_blocks
 from kleash.devices.distributed import group_for
@@ -89,11 +91,30 @@ def can_defer_reduction(networks: Sequence[nn.Module], placement: Placement) -> 
     return not world().all_reduce_max(4 * trained > _GRADIENTS_SHARE * free_memory(placement.device))
 
 
-def set_gradient_reduction(networks: Sequence[nn.Module], is_on: bool) -> None:
-    for network in networks:
-        for module in network.modules():
-            if isinstance(module, FSDPModule):
-                module.set_requires_gradient_sync(is_on, recurse=False)
+@contextmanager
+def deferring_reduction(networks: Sequence[Any], is_first_pass: bool) -> Iterator[None]:
+    """A backward pass inside the block adds to whole float32 gradients, and sends nothing."""
+    modules = (module for network in networks for module in network.modules())
+    units: list[Any] = [
+        module
+        for module in modules
+        if isinstance(module, FSDPModule) and any(weight.requires_grad for weight in module.parameters())
+    ]
+    with ExitStack() as stack:
+        for unit in units:
+            unit.set_requires_gradient_sync(False, recurse=False)
+            stack.callback(unit.set_requires_gradient_sync, True, recurse=False)
+            if is_first_pass:
+                entry = unit.base_model if hasattr(unit, "run_body") else unit
+                stack.enter_context(entry.register_forward_pre_hook(partial(_zero_gradients, unit)))
+        yield
+
+
+def _zero_gradients(unit: nn.Module, *_: object) -> None:
+    """FSDP cannot reduce float32 sums together with the bf16 zeros that it makes for an unused parameter."""
+    for weight in unit.parameters():
+        if weight.requires_grad and not isinstance(weight, DTensor) and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
 
 
 @contextmanager

@@ -46,6 +46,8 @@ _OTHER_NAMES = {
     "max_length": "max_seq_length max_seq_len max_len cutoff_len",
     "stop": "stop_token stop_strings stop_sequences",
     "lora_rank": "lora_r use_peft peft_config finetuning_type",
+    "quantize": "load_in_4bit quantization_config quantization_bit quantization qlora",
+    "export_dtype": "save_dtype",
     "max_grad_norm": "grad_clip max_norm",
     "gradient_checkpointing": "enable_gradient_checkpointing",
     "dtype": "bf16 fp16 torch_dtype mixed_precision",

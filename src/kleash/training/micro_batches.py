@@ -5,13 +5,13 @@ The function that computes a micro-batch gets its items, and returns a `NamedTup
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from kleash.devices.fsdp import can_defer_reduction, set_gradient_reduction, unsharded_head
+from kleash.devices.fsdp import can_defer_reduction, deferring_reduction, unsharded_head
 from kleash.devices.placement import Placement
 from kleash.forward.packing import micro_batches
 from kleash.tokenization.sequences import Tokens
@@ -36,11 +36,11 @@ def forward_backward(
     reduces_once = placement.sharded and can_defer_reduction(modules, placement)
 
     @torch.enable_grad()
-    def run(batch: list[T], weight: float, is_last: bool) -> R:
-        if reduces_once:
-            set_gradient_reduction(modules, is_last)
-        losses: Any = compute_losses(batch)
-        (losses.loss * (weight / loss_denominator)).backward()
+    def run(batch: list[T], weight: float, number: int, passes: int) -> R:
+        is_deferred = reduces_once and number < passes
+        with deferring_reduction(modules, number == 1) if is_deferred else nullcontext():
+            losses: Any = compute_losses(batch)
+            (losses.loss * (weight / loss_denominator)).backward()
         return losses
 
     def attempt() -> list[R]:
@@ -79,7 +79,7 @@ def summed(records: Sequence[R]) -> R:
 def _run_local(
     items: Sequence[T],
     sequences: Callable[[T], Sequence[Tokens]],
-    run: Callable[[list[T], float, bool], R],
+    run: Callable[[list[T], float, int, int], R],
     placement: Placement,
 ) -> list[R]:
     local = world().local_slice(len(items))
@@ -90,7 +90,7 @@ def _run_local(
     if idle:
         passes += [([min(items, key=lambda item: sum(map(len, sequences(item))))], 0.0)] * idle
     records = [
-        _mapped(Tensor.detach, run(batch, weight, number == len(passes)))
+        _mapped(Tensor.detach, run(batch, weight, number, len(passes)))
         for number, (batch, weight) in enumerate(passes, 1)
     ]
     return [_mapped(Tensor.cpu, record) for record in records[: len(groups)]]
