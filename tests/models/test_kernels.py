@@ -6,6 +6,7 @@ import peft
 import pytest
 import tiny
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from kleash.devices import matmul
@@ -65,3 +66,36 @@ def test_only_a_norm_that_computes_the_usual_thing_is_replaced():
     norms = torch.nn.ModuleList(kind(32) for kind in kinds)
     use_fast_layers(norms)
     assert [type(norm) in kinds for norm in norms] == [False, True]
+
+
+def test_only_a_gated_mlp_that_computes_the_usual_thing_is_replaced():
+    usual = tiny.language_model()[0].model.layers[0].mlp
+
+    class ClampedMLP(type(usual)):
+        def forward(self, states):
+            return self.down_proj(self.act_fn(self.gate_proj(states).clamp(max=7)) * self.up_proj(states))
+
+    kinds = type(usual), ClampedMLP
+    layers = torch.nn.ModuleList(kind(usual.config) for kind in kinds)
+    use_fast_layers(layers)
+    assert [type(layer) in kinds for layer in layers] == [False, True]
+
+
+def test_a_gated_mlp_under_lora_keeps_two_wide_tensors_instead_of_four():
+    network, _ = tiny.language_model(intermediate_size=77)
+    peft.get_peft_model(network, peft.LoraConfig(r=3, target_modules="all-linear"))
+
+    def wide_tensors_alive():
+        made = []
+
+        def record(_, inputs, output):
+            made.extend(StorageWeakRef(t.untyped_storage()) for t in (*inputs, output) if t.shape[-1] == 77)
+
+        with torch.nn.modules.module.register_module_forward_hook(record):
+            output = network.model.layers[0].mlp(torch.randn(5, 32, requires_grad=True))
+        assert output.requires_grad
+        return len({storage for storage in made if not storage.expired()})
+
+    assert wide_tensors_alive() == 4
+    use_fast_layers(network)
+    assert wide_tensors_alive() == 2

@@ -1,5 +1,6 @@
-"""Faster CPU versions of Linear, LoRA and RMSNorm: the same arithmetic, with less memory traffic."""
+"""Leaner versions of Linear, LoRA, the gated MLP and RMSNorm: the same arithmetic, with less memory."""
 
+import copy
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from kleash.devices.matmul import is_float32_on_cpu, product
 
@@ -33,6 +35,8 @@ def use_fast_layers(network: nn.Module) -> None:
             mix_in(module, _FastLinear)
         elif type(module) is lora.Linear and _is_plain_lora(module):
             mix_in(module, _InPlaceLoRA)
+        elif _is_gated_mlp(module):
+            mix_in(module, _LeanGatedMLP)
         elif type(module) is TrainableTokensLayer:
             mix_in(module, _TrainedRows)
         elif type(module).__name__.endswith("RMSNorm") and _is_plain_rms_norm(module):
@@ -63,12 +67,50 @@ class _InPlaceLoRA:
     """Adds the LoRA product to the layer's output in place. peft allocates three tensors of that size."""
 
     def forward(self: Any, states: Tensor) -> Tensor:
-        base, scaling = self.base_layer, self.scaling["default"]
-        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
         rows = states.reshape(-1, states.shape[-1])
-        output = base(rows)
-        output.addmm_(product(rows, down), up.to(output.dtype).t(), alpha=scaling)
-        return output.view(*states.shape[:-1], len(up))
+        output = self.finish(rows, self.project(rows))
+        return output.view(*states.shape[:-1], output.shape[-1])
+
+    def project(self: Any, rows: Tensor) -> Tensor:
+        """[tokens, rank]. Only this step keeps `rows` for the backward pass, since the base is frozen."""
+        return product(rows, self.lora_A["default"].weight)
+
+    def finish(self: Any, rows: Tensor, projected: Tensor) -> Tensor:
+        output, up = self.base_layer(rows), self.lora_B["default"].weight
+        return output.addmm_(projected, up.to(output.dtype).t(), alpha=self.scaling["default"])
+
+
+def _is_gated_mlp(module: Any) -> bool:
+    """Whether it computes down(act(gate(x)) * up(x)). It is tried with stand-ins for its three matrices."""
+    stand_ins = {"gate_proj": nn.Identity(), "up_proj": nn.Softshrink(), "down_proj": nn.Tanhshrink()}
+    if module._modules.keys() != {*stand_ins, "act_fn"}:
+        return False
+    trial = copy.copy(module)
+    trial._modules = {**module._modules, **stand_ins}
+    states = torch.linspace(-100, 100, 24).view(2, 3, 4)  # Wide enough to reach any clamp.
+    try:
+        return torch.equal(trial(states), trial.down_proj(trial.act_fn(states) * trial.up_proj(states)))
+    except Exception:  # It takes other arguments, or reads its matrices' weights.
+        return False
+
+
+class _LeanGatedMLP:
+    """Under LoRA, recomputes act(gate) * up in the backward pass, which saves a quarter of the activations."""
+
+    def forward(self: Any, states: Tensor) -> Tensor:
+        if not (torch.is_grad_enabled() and isinstance(self.down_proj, _InPlaceLoRA)):
+            return super().forward(states)  # type: ignore[misc]
+
+        def activate(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+            rows = self.act_fn(gate) * up
+            return rows, self.down_proj.project(rows)
+
+        rows = states.reshape(-1, states.shape[-1])
+        inner = checkpoint(
+            activate, self.gate_proj(rows), self.up_proj(rows), use_reentrant=False, preserve_rng_state=False
+        )
+        output = self.down_proj.finish(*inner)
+        return output.view(*states.shape[:-1], output.shape[-1])
 
 
 class _TrainedRows:
