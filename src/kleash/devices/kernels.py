@@ -95,7 +95,7 @@ def _is_gated_mlp(module: Any) -> bool:
 
 
 class _LeanGatedMLP:
-    """Under LoRA, recomputes act(gate) * up in the backward pass, which saves a quarter of the activations."""
+    """Under LoRA, recomputes act(gate) * up in the backward pass: a quarter fewer activations are kept."""
 
     def forward(self: Any, states: Tensor) -> Tensor:
         if not (torch.is_grad_enabled() and isinstance(self.down_proj, _InPlaceLoRA)):
