@@ -35,7 +35,7 @@ def use_fast_layers(network: nn.Module) -> None:
             mix_in(module, _FastLinear)
         elif type(module) is lora.Linear and _is_plain_lora(module):
             mix_in(module, _InPlaceLoRA)
-        elif _is_gated_mlp(module):
+        elif is_gated_mlp(module):
             mix_in(module, _LeanGatedMLP)
         elif type(module) is TrainableTokensLayer:
             mix_in(module, _TrainedRows)
@@ -80,7 +80,7 @@ class _InPlaceLoRA:
         return output.addmm_(projected, up.to(output.dtype).t(), alpha=self.scaling["default"])
 
 
-def _is_gated_mlp(module: Any) -> bool:
+def is_gated_mlp(module: Any) -> bool:
     """Whether it computes down(act(gate(x)) * up(x)). It is tried with stand-ins for its three matrices."""
     stand_ins = {"gate_proj": nn.Identity(), "up_proj": nn.Softshrink(), "down_proj": nn.Tanhshrink()}
     if module._modules.keys() != {*stand_ins, "act_fn"}:

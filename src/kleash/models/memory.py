@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModel
 
 from kleash.devices.blocks import transformer_blocks
+from kleash.devices.kernels import is_gated_mlp
 from kleash.devices.placement import LINEAR_LAYERS, Placement
 from kleash.models.lora import adaptable_layers, fused_experts
 from kleash.models.quiet import quietly
@@ -31,6 +32,7 @@ class ModelSize:
     intermediate_size: int
     kv_size: int
     is_stored_in_bf16: bool
+    is_gated: bool = False
     experts: int = 0
     """The parameters of fused experts. Under LoRA, each forward pass makes an adapted copy of them."""
 
@@ -59,6 +61,7 @@ class ModelSize:
             intermediate_size=widths if isinstance(widths, int) else max(widths),
             kv_size=(getattr(text, "num_key_value_heads", None) or heads) * head_dim,
             is_stored_in_bf16=getattr(config, "dtype", None) in (torch.bfloat16, "bfloat16"),
+            is_gated=any(map(is_gated_mlp, blocks[-1].modules())),
             experts=sum(stack.numel() for stack in experts),
         )
 
@@ -111,9 +114,11 @@ def estimate(size: ModelSize, workload: Workload, placement: Placement, processe
 
 def _working(size: ModelSize, workload: Workload, placement: Placement) -> int:
     itemsize, tokens = placement.dtype.itemsize, placement.micro_batch_tokens
+    # Under LoRA, two of a gated MLP's four wide tensors are recomputed.
+    wide = 2 if workload.lora_rank and size.is_gated else 4
     # What a block keeps for one token. The residual stream and its norms stay in float32.
     block = 4 * 2 * size.hidden_size + itemsize * (
-        5 * size.hidden_size + 2 * size.kv_size + 4 * size.intermediate_size
+        5 * size.hidden_size + 2 * size.kv_size + wide * size.intermediate_size
     )
     if not placement.is_float32:
         block += 4 * 2 * size.hidden_size + itemsize * 3 * size.hidden_size
