@@ -21,6 +21,8 @@ LINEAR_LAYERS = (nn.Linear, Conv1D)
 _LOGITS = 8000
 
 _CACHED_TOKENS = 16_384
+# On a CPU, bf16 is chosen to save memory, so the KV cache is kept small beside the weights.
+_HOST_BF16_CACHE_BYTES = 2**29
 # The share of free memory that the KV cache may take. The rest is for reading prompts, and for logits.
 _CACHE_SHARE = 0.7
 
@@ -55,12 +57,17 @@ class Placement:
     """Whether matrices stay in their files, and are read for each use. A model is so until it is sharded."""
 
     @classmethod
-    def choose(cls, settings: Running, quantize: str | None = None) -> "Placement":
-        device = _device(settings.device)
+    def choose(
+        cls, settings: Running, quantize: str | None = None, planned: torch.device | None = None
+    ) -> "Placement":
+        """`planned` is a GPU that this machine lacks, for a memory estimate."""
+        device = planned or _device(settings.device)
         if device == HOST:
             keep_freed_memory()
         if settings.dtype == "auto":
-            is_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            is_bf16 = device.type == "cuda" and (
+                planned is not None or torch.cuda.is_bf16_supported(including_emulation=False)
+            )
         else:
             is_bf16 = settings.dtype == "bfloat16"
         tokens = settings.micro_batch_tokens or (4096 if device.type == "cuda" else 1024)
@@ -76,20 +83,16 @@ class Placement:
     def is_float32(self) -> bool:
         return self.dtype == torch.float32
 
-    @property
-    def recomputes(self) -> bool:
-        """Whether to use gradient checkpointing. FSDP needs it in bf16, or autograd keeps whole weights."""
-        return self.checkpointing or (self.sharded and not self.is_float32)
-
-    @property
-    def cached_tokens(self) -> int:
+    def cached_tokens(self, bytes_per_token: int) -> int:
         """The size of KV cache to plan memory for. The real one adapts: see `cache_capacity`."""
+        if self.device == HOST and not self.is_float32:
+            return min(_CACHED_TOKENS, _HOST_BF16_CACHE_BYTES // max(bytes_per_token, 1))
         return _CACHED_TOKENS
 
     def cache_capacity(self, bytes_per_token: int) -> int:
         """The tokens that a KV cache may hold now. Only on CUDA do ever more rows decode ever faster."""
         fitting = int(_CACHE_SHARE * free_memory(self.device)) // max(bytes_per_token, 1)
-        return fitting if self.device.type == "cuda" else min(fitting, self.cached_tokens)
+        return fitting if self.device.type == "cuda" else min(fitting, self.cached_tokens(bytes_per_token))
 
     @property
     def logits(self) -> int:
