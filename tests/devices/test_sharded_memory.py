@@ -16,17 +16,18 @@ ROWS = [{"prompt": "a b", "completion": " c"}, {"prompt": "c d", "completion": "
 
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="mapped files are given back only on Linux")
-def test_loading_training_and_exporting_take_less_than_the_whole_model(tmp_path):
-    """Stored in bf16, under an adapter, and trained in float32: each of those could cost a whole copy."""
+@pytest.mark.parametrize("start", ["base", "adapter"])
+def test_loading_training_and_exporting_take_less_than_the_whole_model(tmp_path, start):
+    """The base is stored in the compute dtype, and the adapter's in bf16, to be cast and merged."""
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 32}
     network, tokenizer = tiny.language_model(**sizes, initializer_range=0.02)
     whole = 4 * network.num_parameters()
-    base = tiny.save((network.bfloat16(), tokenizer), tmp_path / "base")
+    base = tiny.save((network if start == "base" else network.bfloat16(), tokenizer), tmp_path / "base")
     config = LoraConfig(r=2, target_modules="all-linear")
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "adapter")
     del network
     job = torchrun(
-        free_port(), "--nproc-per-node", 2, __file__, tmp_path / "adapter", tmp_path / "run",
+        free_port(), "--nproc-per-node", 2, __file__, tmp_path / start, tmp_path / "run",
         PYTHONPATH=":".join(filter(None, sys.path)), CUDA_VISIBLE_DEVICES="",
     )  # fmt: skip
     code, output, log = ended(job)

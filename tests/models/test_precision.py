@@ -122,7 +122,7 @@ def test_an_export_in_bf16_is_the_float32_export_rounded(train, rank):
 
 
 def test_a_bf16_export_with_a_wrong_weight_is_refused(train, monkeypatch):
-    monkeypatch.setattr(shards, "loaded", lambda weight: loaded(weight) * 1.01)
+    monkeypatch.setattr(shards, "loaded", lambda weight, copy: loaded(weight) * 1.01)
     with pytest.raises(KleashError, match="differs from the trained one"):
         train(lora_rank=2, steps=1, export_dtype="bfloat16")
 

@@ -48,7 +48,7 @@ def shard(networks: Sequence[Any], placement: Placement) -> None:
         for module in (*transformer_blocks(network), network):
             own = module.named_parameters(remove_duplicate=False)
             frozen = {name: sources[weight] for name, weight in own if weight in sources}
-            replace_parameters(module, lambda w: loaded(w) if isinstance(w, LazyWeight) else w)
+            replace_parameters(module, lambda w: loaded(w, copy=True) if isinstance(w, LazyWeight) else w)
             sharded: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
             # Sum the gradients, not average them: each loss is already divided by the whole minibatch's
             # count.

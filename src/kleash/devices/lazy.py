@@ -98,7 +98,10 @@ def reading(weight: Tensor) -> Iterator[Tensor]:
 
 
 def loaded(weight: Tensor, copy: bool = False) -> Tensor:
-    """The weight as an ordinary tensor. Without `copy`, it may share memory with its source."""
+    """The weight as an ordinary tensor.
+
+    Without `copy` it may be a view of a mapped file, whose pages stay in memory once they have been read.
+    """
     with reading(weight) as values:
         return values.to(weight.device, weight.dtype, copy=copy)
 

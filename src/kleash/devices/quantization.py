@@ -64,10 +64,11 @@ def quantized(weight: Tensor, layer: nn.Module | None = None) -> Tensor:
 
     The linear `layer` that it belongs to multiplies by the codes, so autograd keeps no dequantized copy.
     """
+    values = loaded(weight, copy=True)
     if layer is None:
-        return deferred(NF4(loaded(weight)).dequantized, weight)
+        return deferred(NF4(values).dequantized, weight)
     is_transposed = not isinstance(layer, nn.Linear)  # GPT-2's Conv1D.
-    matrix = NF4(loaded(weight).T if is_transposed else loaded(weight))
+    matrix = NF4(values.T if is_transposed else values)
     mix_in(layer, _QuantizedLinear)
     vars(layer)["nf4"] = matrix
     return deferred(lambda: matrix.dequantized().T if is_transposed else matrix.dequantized(), weight)

@@ -134,7 +134,7 @@ def _differing(expected: Mapping[str, Tensor], exported: Any, dtype: torch.dtype
     return [
         name
         for name, weight in expected.items()
-        if not torch.equal(*(loaded(as_lazy(one, dtype, HOST)) for one in (weight, stored[name])))
+        if not torch.equal(*(loaded(as_lazy(one, dtype, HOST), copy=True) for one in (weight, stored[name])))
     ]
 
 

@@ -86,6 +86,6 @@ def _bytes(weights: Mapping[str, Tensor]) -> int:
 
 
 def _save(network: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
-    values = {weight: loaded(weight) for weight in set(weights.values())}
+    values = {weight: loaded(weight, copy=True) for weight in set(weights.values())}
     state = {name: values[weight] for name, weight in weights.items()}
     network.save_pretrained(folder, state_dict=state, max_shard_size=2**62)
