@@ -6,8 +6,10 @@ import scenarios
 import tiny
 import torch
 from launching import assert_same_rows
-from outputs import metrics
+from outputs import column, metrics, resolved
 from pretend_cuda import pretend_cuda
+
+import kleash
 
 
 def test_the_pretend_device_objects_where_cuda_would():
@@ -24,7 +26,7 @@ def test_the_pretend_device_objects_where_cuda_would():
             there.sum().item()
 
 
-@pytest.mark.parametrize("name", ["ppo", "dpo", "reward"])
+@pytest.mark.parametrize("name", ["ppo", pytest.param("dpo", marks=pytest.mark.long), "reward"])
 def test_training_gives_the_cpus_results_with_no_fallback(name, tmp_path, capsys):
     with pretend_cuda() as card:
         assert "error" not in scenarios.run(name, tmp_path / "there", device="cuda")
@@ -33,6 +35,38 @@ def test_training_gives_the_cpus_results_with_no_fallback(name, tmp_path, capsys
     assert card.math_attention == 0
     scenarios.run(name, tmp_path / "here")
     assert_same_rows(metrics(tmp_path / "there"), metrics(tmp_path / "here"))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"lora_rank": 2}, pytest.param({"lora_rank": 0}, marks=pytest.mark.long)]
+)
+def test_a_stored_model_is_placed_and_trained_in_bf16_from_a_kl_of_0(train, tmp_path, settings, capsys):
+    network, tokenizer = tiny.language_model()
+    policy = tiny.save((network.bfloat16(), tokenizer), tmp_path / "policy")
+    with pretend_cuda() as card:
+        result = train(policy=policy, device="cuda", steps=1, **settings)
+    assert "slower" not in capsys.readouterr().err
+    assert (resolved(result)["dtype"], column(result, "kl")) == ("bfloat16", [0])
+    assert card.peak > 2 * network.num_parameters()
+
+
+def test_generate_decodes_hundreds_of_replies_at_once(tmp_path):
+    batches = []
+
+    def reward(completions):
+        batches.append(len(completions))
+        return [0] * len(completions)
+
+    with pretend_cuda():
+        kleash.generate(
+            tiny.language_model(),
+            ["a b"] * 300,
+            tmp_path / "out.jsonl",
+            reward=reward,
+            max_new_tokens=1,
+            device="cuda",
+        )
+    assert batches == [300]
 
 
 def cost_of_more_tokens(layers, replies):

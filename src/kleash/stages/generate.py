@@ -29,7 +29,8 @@ from kleash.tokenization.prompts import EncodedPrompt, encode_prompt
 from kleash.tokenization.templates import UnusableRow
 from kleash.world import world
 
-_REPLIES_AT_ONCE, _REPLIES_AT_ONCE_ON_A_SERVER = 128, 1024
+# On a server or a GPU, more replies at once are faster.
+_REPLIES_AT_ONCE, _REPLIES_AT_ONCE_IN_BULK = 128, 1024
 _OUTDATED = ("chosen", "rejected", "messages", "replies", "ranked", "scores")
 
 
@@ -71,7 +72,8 @@ def generate(settings: GenerateSettings) -> GenerateResult:
 
     reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else None
     loaded = loader.load_savable(settings.temperature or 1.0)
-    at_once = _REPLIES_AT_ONCE if settings.sampler == "local" else _REPLIES_AT_ONCE_ON_A_SERVER
+    is_bulk = settings.sampler != "local" or loader.placement.device.type == "cuda"
+    at_once = _REPLIES_AT_ONCE_IN_BULK if is_bulk else _REPLIES_AT_ONCE
     count = max(at_once // settings.best_of, 1) * world().size
     done = finished = 0
     with (
