@@ -3,25 +3,12 @@
 from dataclasses import replace
 
 import torch
-from transformers import LlamaConfig, Qwen2Config
 
+from benchmarks.gpu.shapes import config_of
 from kleash.devices.placement import Placement, TokenBudget
 from kleash.models.memory import ModelSize, Workload, estimate
 
-# Layers, width, inner width, heads, key heads, vocabulary.
-_MODELS = {
-    "0.5B (Qwen2.5)": (Qwen2Config, 24, 896, 4864, 14, 2, 151_936),
-    "8B (Llama 3.1)": (LlamaConfig, 32, 4096, 14_336, 32, 8, 128_256),
-    "32B (Qwen2.5)": (Qwen2Config, 64, 5120, 27_648, 40, 8, 152_064),
-}
-_SIZES = (
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
+_MODELS = {"0.5B (Qwen2.5)": "0.5B", "8B (Llama 3.1)": "8B", "32B (Qwen2.5)": "32B"}
 
 
 def main() -> None:
@@ -35,10 +22,8 @@ def main() -> None:
     }
     print("| Model | Training |", " | ".join(layouts), "|")
     print("|---" * (2 + len(layouts)) + "|")
-    for name, (kind, *sizes) in _MODELS.items():
-        config = kind(**dict(zip(_SIZES, sizes, strict=True)), dtype="bfloat16")
-        config.tie_word_embeddings = name.startswith("0.5B")
-        shape = ModelSize.of(config)
+    for name, size in _MODELS.items():
+        shape = ModelSize.of(config_of(size))
         for trained, rank in (("LoRA 16", 16), ("Full fine-tuning", 0)):
             workload = Workload(1, 1, rank, samples=True)
             cells = (

@@ -243,6 +243,10 @@ def pretend_cuda(capacity=80 * 10**9, execute=None):
             tensor = make(cls, shape, *args, device="cpu" if _is_cuda(device) else device, **kwargs)
         return card.put(tensor) if _is_cuda(device) else tensor
 
+    def run_backward(*args, run=torch.autograd._engine_run_backward, **kwargs):
+        with _Functions(card):  # A block that is recomputed must see the devices that it saw at first.
+            return run(*args, **kwargs)
+
     def refuse_to_compile(*_, **__):
         raise RuntimeError("the pretend device has no compiler")
 
@@ -265,6 +269,7 @@ def pretend_cuda(capacity=80 * 10**9, execute=None):
         ),
         "is_autocast_enabled": lambda *_: is_autocast_enabled("cpu"),
         "Tensor._make_wrapper_subclass": make_lazy,
+        "autograd._engine_run_backward": run_backward,
         "compile": refuse_to_compile,
     }
     with ExitStack() as stack:

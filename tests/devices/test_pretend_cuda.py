@@ -38,7 +38,11 @@ def test_training_gives_the_cpus_results_with_no_fallback(name, tmp_path, capsys
 
 
 @pytest.mark.parametrize(
-    "settings", [{"lora_rank": 2}, pytest.param({"lora_rank": 0}, marks=pytest.mark.long)]
+    "settings",
+    [
+        {"lora_rank": 2, "gradient_checkpointing": True},
+        pytest.param({"lora_rank": 0}, marks=pytest.mark.long),
+    ],
 )
 def test_a_stored_model_is_placed_and_trained_in_bf16_from_a_kl_of_0(train, tmp_path, settings, capsys):
     network, tokenizer = tiny.language_model()

@@ -16,7 +16,7 @@ NOT_RUN = {
     r"pip install ": "it needs the network",
     r"(\S+=\S+ )*(\.venv/bin/)?python3? -m studies\b": "a study takes minutes to hours",
     r"pytest ": "it runs other tests of this suite",
-    r"python -m benchmarks\.memory_table$": "it belongs to the benchmark, and runs from the checkout",
+    r"python -m benchmarks\.(memory_table$|gpu\.trace )": "it belongs to the benchmark, and runs from the checkout",
     r"\.venv/bin/python tests/docs/flag_tables\.py$": "it writes to the checkout; its output is tested",
 }
 _LAUNCHER = re.compile(r"(torchrun|accelerate launch|python) (.* )?-m (?=kleash )")

@@ -1,4 +1,4 @@
-"""Faster CPU versions of Linear, LoRA and RMSNorm: the same arithmetic, with less memory traffic."""
+"""Faster versions of Linear, LoRA and RMSNorm: the same arithmetic, with less memory traffic."""
 
 import functools
 from typing import Any
@@ -66,6 +66,8 @@ class _InPlaceLoRA:
         base, scaling = self.base_layer, self.scaling["default"]
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
         rows = states.reshape(-1, states.shape[-1])
+        if rows.is_cuda and torch.is_autocast_enabled("cuda"):
+            rows = rows.bfloat16()  # Once. Autocast would cast them for each of the two products.
         output = base(rows)
         output.addmm_(product(rows, down), up.to(output.dtype).t(), alpha=scaling)
         return output.view(*states.shape[:-1], len(up))
@@ -94,17 +96,19 @@ def _token_ids(ids: tuple[int, ...], device: torch.device) -> Tensor:
 def _is_plain_rms_norm(module: Any) -> bool:
     """Architectures differ in how they apply the weight, so each module is tested on random input."""
     weight = getattr(module, "weight", None)
-    if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not weight.is_cpu:
+    if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not (weight.is_cpu or weight.is_cuda):
         return False
     if not hasattr(module, "variance_epsilon") or module.forward.__code__.co_argcount != 2:
         return False
-    states = torch.randn(2, len(weight), generator=torch.Generator().manual_seed(0)) + 1
+    states = torch.randn(2, len(weight), generator=torch.Generator().manual_seed(0)).to(weight.device) + 1
     expected = _RMSNorm.apply(states, weight, module.variance_epsilon)
     return torch.allclose(module(states), expected, rtol=1e-5, atol=0)
 
 
 class _FastRMSNorm:
     def forward(self: Any, states: Tensor) -> Tensor:
+        if states.is_cuda and states.dtype == self.weight.dtype == torch.float32:
+            return nn.functional.rms_norm(states, self.weight.shape, self.weight, self.variance_epsilon)
         if not is_float32_on_cpu(states, self.weight):
             return super().forward(states)  # type: ignore[misc]
         if not torch.is_grad_enabled():
