@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
@@ -275,6 +276,9 @@ def pretend_cuda(capacity=80 * 10**9, execute=None):
     with ExitStack() as stack:
         for name, replacement in replacements.items():
             stack.enter_context(patch(f"torch.{name}", replacement))
+        # Gradient checkpointing also compares devices, but notes them where the pretence does not reach.
+        checks = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}}
+        stack.enter_context(patch.dict(checkpoint._allowed_determinism_checks_to_fns, checks))
         stack.enter_context(_Functions(card))
         stack.enter_context(_Operators(card))
         yield card
