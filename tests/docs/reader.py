@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import fake_vllm
 import openpyxl
 from docs.pages import ROOT, blocks
 
@@ -15,6 +16,7 @@ NOT_RUN = {
     r"make\b": "it runs this suite, or works for minutes on real models",
     r"pip install ": "it needs the network",
     r"(\S+=\S+ )*(\.venv/bin/)?python3? -m studies\b": "a study takes minutes to hours",
+    r"(\S+=\S+ )*vllm serve ": "it needs vLLM; its flags are checked against the stand-in's",
     r"pytest ": "it runs other tests of this suite",
     r"python -m benchmarks\.memory_table$": "it belongs to the benchmark, and runs from the checkout",
     r"\.venv/bin/python tests/docs/flag_tables\.py$": "it writes to the checkout; its output is tested",
@@ -83,6 +85,8 @@ def _check_what_it_names(command):
     program, *arguments = shlex.split(command)
     if program == "make":
         assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text(encoding="utf-8"), command
+    if "serve" in arguments:
+        fake_vllm.parse(arguments[arguments.index("serve") :])
     for script in (argument for argument in arguments if argument.endswith(".py")):
         assert (ROOT / script).exists(), command
     for package, module in re.findall(r"-m (studies|benchmarks)\.(\w+)", command):

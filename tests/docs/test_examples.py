@@ -18,12 +18,12 @@ from kleash.cli import COMMANDS, declaration_of
 from kleash.reporting.charts import Chart
 from kleash.settings.base import validated
 
-# These replace an example's own sizes, once those have been validated.
+# These replace an example's own sizes, and its server, once those have been validated.
 _SMALL = {
-    "ppo": {"steps": 1, "max_new_tokens": 2, "eval_size": 2},
+    "ppo": {"steps": 1, "max_new_tokens": 2, "eval_size": 2, "sampler": "local", "max_staleness": 0},
     "sweep": {"steps": 1, "max_new_tokens": 2, "eval_size": 2},
     "dpo": {"max_new_tokens": 2, "eval_size": 2},
-    "generate": {"max_new_tokens": 2},
+    "generate": {"max_new_tokens": 2, "sampler": "local"},
     "collect": {"pairs": 8, "max_new_tokens": 2},
     "probe": {"eval_size": 8},
 }

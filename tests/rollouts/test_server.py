@@ -126,7 +126,7 @@ def test_it_reaches_the_known_optimum(train, serve, tmp_path, staleness, beta, s
     assert after < 0.02
 
 
-@pytest.mark.parametrize("lora_rank", [2, 0])
+@pytest.mark.parametrize("lora_rank", [2, pytest.param(0, marks=LONG)])
 def test_a_stale_rollout_is_sampled_during_the_step_before_by_one_version(train, serve, lora_rank):
     server, arrived, update_began = serve(), threading.Event(), threading.Event()
 
@@ -209,13 +209,14 @@ def test_an_adapter_folder_is_served_over_its_base(generate, train, serve, base,
     assert same_weights(server.base, base)
 
 
+@LONG
 def test_an_adapter_that_is_refused_is_sent_as_whole_weights(train, serve, capsys):
     result = train(serve("--max-lora-rank", 1), lora_rank=2, steps=2)
     assert max(column(result, "sampler_gap")) < 1e-4
     assert "greater than max_lora_rank" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("lora_rank", [2, 0])
+@pytest.mark.parametrize("lora_rank", [2, pytest.param(0, marks=LONG)])
 def test_a_server_that_takes_no_weights_is_refused_before_any_training(train, serve, tmp_path, lora_rank):
     with pytest.raises(kleash.InputError, match="VLLM_SERVER_DEV_MODE=1"):
         train(serve(environment={}), lora_rank=lora_rank, out=tmp_path / "run")
@@ -230,12 +231,13 @@ def test_another_reference_is_loaded_in_the_policys_place(train, serve, base, no
     assert same_weights(server.base, base)
 
 
+@LONG
 def test_a_reference_of_another_architecture_is_sampled_locally(train, serve, capsys):
     train(serve(), reference=tiny.language_model("gpt2"), lora_rank=2, steps=1)
     assert "sampled locally" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("lora_rank", [2, 0])
+@pytest.mark.parametrize("lora_rank", [2, pytest.param(0, marks=LONG)])
 def test_another_base_is_named_and_left_alone(train, serve, tmp_path, lora_rank):
     other = tiny.save(model(seed=1), tmp_path / "other")
     server = serve(model=other)
@@ -255,7 +257,7 @@ def test_log_probabilities_that_ignore_the_temperature_are_named(train, serve, t
     [
         pytest.param({"lora_rank": 2}, "a stale adapter", marks=LONG),
         ({"lora_rank": 2, "lr": 1e-4, "max_staleness": 1}, "a stale adapter"),
-        ({"lora_rank": 0, "lr": 1e-5}, "stale weights"),
+        pytest.param({"lora_rank": 0, "lr": 1e-5}, "stale weights", marks=LONG),
     ],
     ids=str,
 )
@@ -276,12 +278,27 @@ def test_one_missed_update_stops_the_run_however_small_it_is(train, serve, tmp_p
     assert column(train(server, steps=4, out=tmp_path / "run", **settings), "step") == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(("dtype", "lora_rank"), [("float32", 2), ("bfloat16", 0)])
+def test_a_server_that_was_exact_must_stay_so_even_if_it_ignores_seeds(train, serve):
+    server = serve()
+
+    def change_the_base_slightly(route, body):
+        if route == COMPLETE:
+            body["seed"] = server.counts[COMPLETE] * 1000
+        if route == LOAD and server.counts[LOAD] == 2:
+            server.base.lm_head.weight.data *= 1.02
+
+    server.before = change_the_base_slightly
+    with pytest.raises(kleash.KleashError, match="step 1, but it did not take that, or its base has been replaced"):
+        train(server, lora_rank=2)
+
+
+@pytest.mark.parametrize(("dtype", "lora_rank"), [("float32", 2), pytest.param("bfloat16", 0, marks=LONG)])
 def test_bf16_rounding_passes_the_check(train, serve, dtype, lora_rank):
     result = train(serve("--dtype", "bfloat16"), dtype=dtype, lora_rank=lora_rank, temperature=0.9)
     assert min(column(result, "sampler_gap")) > 1e-3
 
 
+@LONG
 def test_a_prefix_cache_that_is_in_use_is_reset_again(train, serve):
     server, reset = serve(), "/reset_prefix_cache"
     server.before = lambda route, _: (
@@ -310,7 +327,7 @@ def _engine_hangs(server, route):
 @pytest.mark.parametrize(
     ("fault", "cause", "staleness", "resumes_on_server"),
     [
-        (_dies, "has died", 0, False),
+        pytest.param(_dies, "has died", 0, False, marks=LONG),
         (_engine_dies, "has died.*EngineDeadError", 1, True),
         pytest.param(_freezes, "has stalled", 1, False, marks=LONG),
         (_engine_hangs, "has stalled", 0, False),
@@ -359,6 +376,7 @@ def test_a_slow_answer_is_no_stall_while_tokens_are_counted(serve):
     connection.close()
 
 
+@LONG
 def test_a_resume_gives_a_server_its_own_weights_back_first(train, serve, base, tmp_path, capsys):
     server = serve()
     server.before = lambda route, _: _dies(server, route) if server.counts[RELOAD] > 1 else None

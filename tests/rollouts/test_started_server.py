@@ -52,7 +52,7 @@ def command(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def servers(monkeypatch):
+def servers(monkeypatch, tmp_path):
     """Those that were started. They run in this process, which saves each an import of torch."""
     started = []
 
@@ -67,6 +67,7 @@ def servers(monkeypatch):
                 raise
             raise process.NoLoRASupport from None
 
+    monkeypatch.setenv("PATH", fake_vllm.install(tmp_path))
     monkeypatch.setattr(opening, "running_vllm", running)
     return started
 
@@ -101,7 +102,7 @@ def assert_all_end(log):
     eventually(lambda: all(map(has_ended, pids_in(log))))
 
 
-@pytest.mark.parametrize(("architecture", "takes_adapters"), [("llama", True), ("gpt2", False)])
+@pytest.mark.parametrize(("architecture", "takes_adapters"), [("llama", True), pytest.param("gpt2", False, marks=pytest.mark.long)])
 def test_a_loaded_model_is_served_with_adapters_where_vllm_has_them(
     train, servers, architecture, takes_adapters
 ):
@@ -113,6 +114,7 @@ def test_a_loaded_model_is_served_with_adapters_where_vllm_has_them(
     assert not (result.out / "sampler").exists()
 
 
+@pytest.mark.long
 def test_the_rows_of_new_tokens_reach_the_server_in_whole_weights(train, servers):
     network, tokenizer = tiny.language_model(num_hidden_layers=1, max_position_embeddings=8)
     tokenizer.add_tokens(["<keep>"])
@@ -221,7 +223,8 @@ def test_a_server_that_does_not_start_is_explained(command, source, message):
 def test_a_missing_command_is_explained(train, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(kleash.InputError, match="not on PATH"):
-        train()
+        train(out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.long

@@ -11,6 +11,7 @@ from kleash.models.loader import Loaded, Policies
 from kleash.models.spec import ModelSpec
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.server.opening import ServerJob, open_session
+from kleash.rollouts.server.process import find_vllm
 from kleash.rollouts.server.session import ServerSampler, Session
 from kleash.rollouts.server.weights import START, Version
 from kleash.rollouts.stopping import StopRule
@@ -18,7 +19,7 @@ from kleash.settings.inference import GenerateSettings
 from kleash.settings.ppo import PPOSettings
 from kleash.terminal import note
 from kleash.tokenization.prompts import EncodedPrompt
-from kleash.world import world
+from kleash.world import run_on_rank0, world
 
 # Entries of a model's config that play no part in its forward pass.
 _INCIDENTAL = ("_name_or_path", "_version", "dtype", "_token_id", "use_cache", "architectures")
@@ -39,6 +40,12 @@ class Samplers:
                 self.session, version_at, StopRule(model.tokenizer, self.stop), sampled_at
             )
         return RolloutGenerator(model, self.stop, sampler, temperature)
+
+
+def require_sampler(sampler: str) -> None:
+    """Before a model is read, which can take minutes."""
+    if sampler == "vllm":
+        run_on_rank0(find_vllm)
 
 
 @contextmanager

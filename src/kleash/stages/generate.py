@@ -16,7 +16,7 @@ from kleash.devices.launch import distributed
 from kleash.errors import InputError
 from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
-from kleash.rollouts.samplers import frozen_samplers
+from kleash.rollouts.samplers import frozen_samplers, require_sampler
 from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.scoring.reward import Reward, none_if_nan
@@ -51,6 +51,7 @@ class GenerateResult:
 def generate(settings: GenerateSettings) -> GenerateResult:
     """Sample a reply to each prompt, in order. With `best_of`, keep the one that a reward likes most."""
     out = checked_output(settings.out, settings.prompts)
+    require_sampler(settings.sampler)
     stream = open_rows(settings.prompts, settings, name="prompts", prompts_only=True)
     loader = PolicyLoader.find(settings.policy, settings)
     tokenizer = loader.tokenizer

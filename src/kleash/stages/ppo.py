@@ -20,7 +20,7 @@ from kleash.rl.critic import Critic
 from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
-from kleash.rollouts.samplers import Samplers, training_samplers
+from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
 from kleash.runs.folder import Rules, Run, digest, open_run
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
@@ -45,6 +45,8 @@ def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
     by_content = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "reward", "judge")
     with open_run("ppo", settings, by_content) as run:
+        if run.result is None:
+            require_sampler(settings.sampler)
         prompts = _read(settings.prompts, "prompts", settings)
         held_out = (
             None if settings.eval_prompts is None else _read(settings.eval_prompts, "eval_prompts", settings)

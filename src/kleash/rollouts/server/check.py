@@ -25,6 +25,8 @@ _PROMPTS, _ALL_TOKENS = 4, 128
 _MOST_ROUNDING = {torch.float32: 0.05, torch.bfloat16: 0.1}
 # What float32 rounding stays under, for any one token.
 _NEGLIGIBLE = 1e-4
+# A server that has matched to within that, on so many tokens that were in doubt, computes in float32 too.
+_TOKENS_IN_DOUBT, _MOST_IN_FLOAT32 = 25, 1e-3
 _VERSIONS_KEPT = 8
 
 Logprobs = Mapping[Tokens, float]
@@ -52,6 +54,7 @@ class PolicyCheck:
             for index in range(_ALL_TOKENS // length)
         ]
         self._earlier: dict[str, Logprobs] = {}
+        self._is_exact = False
         self.gap = 0.0
         """Of the last comparison: the mean difference in a token's log-probability."""
 
@@ -69,9 +72,12 @@ class PolicyCheck:
         for name, earlier in reversed(self._earlier.items()):
             if name != version and _fits_better(theirs, earlier, ours):
                 return Mismatch("earlier weights", self.gap, name)
-        if self.gap - 2 * gaps.std() / math.sqrt(len(gaps)) > _MOST_ROUNDING[model.placement.dtype]:
+        limit = _MOST_IN_FLOAT32 if self._is_exact else _MOST_ROUNDING[model.placement.dtype]
+        if self.gap - 2 * gaps.std() / math.sqrt(len(gaps)) > limit:
             untempered_gap = np.mean([abs(theirs[key] - untempered[key]) for key in ours])
             return Mismatch("temperature" if untempered_gap < self.gap / 2 else "other weights", self.gap)
+        in_doubt = sum(logprob < -0.1 for logprob in ours.values())
+        self._is_exact |= model.placement.is_float32 and in_doubt >= _TOKENS_IN_DOUBT and gaps.max() < _NEGLIGIBLE
         self._earlier[version] = ours
         for name in list(self._earlier)[1:-_VERSIONS_KEPT]:  # The first is the base, which a server keeps.
             del self._earlier[name]
