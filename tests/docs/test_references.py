@@ -31,7 +31,9 @@ def test_the_readme_lists_every_page():
 
 
 def test_flags_in_the_text_exist():
-    scripts = "".join(map(read, [ROOT / "tests/fake_vllm.py", *ROOT.glob("studies/*.py"), ROOT / "benchmarks/__main__.py"]))
+    scripts = "".join(
+        map(read, [ROOT / "tests/fake_vllm.py", *ROOT.glob("studies/*.py"), ROOT / "benchmarks/__main__.py"])
+    )
     known = _OTHER_FLAGS.union(re.findall(r'"(--[a-z-]+)"', scripts), *map(flags_of, COMMANDS))
     for page in PAGES:
         for code in inline_code(read(page)):

@@ -288,7 +288,9 @@ def test_a_server_that_was_exact_must_stay_so_even_if_it_ignores_seeds(train, se
             server.base.lm_head.weight.data *= 1.02
 
     server.before = change_the_base_slightly
-    with pytest.raises(kleash.KleashError, match="step 1, but it did not take that, or its base has been replaced"):
+    with pytest.raises(
+        kleash.KleashError, match="step 1, but it did not take that, or its base has been replaced"
+    ):
         train(server, lora_rank=2)
 
 
@@ -359,19 +361,20 @@ def test_a_lost_server_stops_the_run_and_it_resumes(
     assert column(result, "sampler_gap")[2] < 1e-4
 
 
-def test_a_slow_answer_is_no_stall_while_tokens_are_counted(serve):
+def test_a_slow_answer_is_no_stall_while_tokens_are_counted(serve, monkeypatch):
     server, asked_often = serve(), threading.Event()
 
     def slow(route, body):
         if route == "/metrics":
             server.tokens += 1
-            if server.tokens == 8:  # Twice as many intervals as the timeout has.
+            if server.tokens == 6:  # More intervals than the timeout has.
                 asked_often.set()
         elif route == "/health":
             assert asked_often.wait(60)
 
     server.before = slow
-    connection = client.Client(server.url, timeout=0.6)
+    monkeypatch.setattr(client, "_SLOW_ENGINE_STEP", 1)
+    connection = client.Client(server.url, timeout=2)
     assert connection.get("/health") == ""
     connection.close()
 

@@ -102,7 +102,9 @@ def assert_all_end(log):
     eventually(lambda: all(map(has_ended, pids_in(log))))
 
 
-@pytest.mark.parametrize(("architecture", "takes_adapters"), [("llama", True), pytest.param("gpt2", False, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("architecture", "takes_adapters"), [("llama", True), pytest.param("gpt2", False, marks=pytest.mark.long)]
+)
 def test_a_loaded_model_is_served_with_adapters_where_vllm_has_them(
     train, servers, architecture, takes_adapters
 ):

@@ -77,7 +77,9 @@ class PolicyCheck:
             untempered_gap = np.mean([abs(theirs[key] - untempered[key]) for key in ours])
             return Mismatch("temperature" if untempered_gap < self.gap / 2 else "other weights", self.gap)
         in_doubt = sum(logprob < -0.1 for logprob in ours.values())
-        self._is_exact |= model.placement.is_float32 and in_doubt >= _TOKENS_IN_DOUBT and gaps.max() < _NEGLIGIBLE
+        self._is_exact |= (
+            model.placement.is_float32 and in_doubt >= _TOKENS_IN_DOUBT and gaps.max() < _NEGLIGIBLE
+        )
         self._earlier[version] = ours
         for name in list(self._earlier)[1:-_VERSIONS_KEPT]:  # The first is the base, which a server keeps.
             del self._earlier[name]

@@ -15,6 +15,7 @@ import httpx
 from kleash.errors import KleashError, brief
 from kleash.scoring.http import error_text
 from kleash.settings.base import without_secrets
+from kleash.world import WORKER_THREAD
 
 Body = Mapping[str, Any] | None
 
@@ -22,6 +23,9 @@ _KEY_VARIABLE = "VLLM_API_KEY"
 # Each request has a connection of its own, and a process may often open only 1,024 files.
 _CONNECTIONS = 512
 _RETRY_DELAYS = (0.2, 1.0, 3.0)
+# A server that still reports its counters gets so many times as long. They stand still during an engine step,
+# and one step can be the prefill of a whole batch.
+_SLOW_ENGINE_STEP = 8
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
 
 
@@ -47,7 +51,7 @@ class Client:
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._tls = httpx.create_ssl_context()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="kleash sampler", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name=WORKER_THREAD, daemon=True)
         self._thread.start()
 
     def get(self, route: str) -> Any:
@@ -91,7 +95,7 @@ class Client:
         tasks = [asyncio.create_task(send(body)) for body in bodies]
         # Intervals are counted, not timed, so that a pause of this process is not blamed on the server.
         interval, idle, waiting = min(patience / 4, 2.0), 0.0, set(tasks)
-        tokens: list[str] | None = None
+        counts: list[str] = []
         try:
             while waiting:
                 done, waiting = await asyncio.wait(
@@ -102,15 +106,16 @@ class Client:
                 if done:
                     idle = 0.0
                     continue
-                now = tokens
                 try:
-                    now = await asyncio.wait_for(self._token_counts(), interval)
+                    reported = await asyncio.wait_for(self._token_counts(), interval)
+                    idle += interval / _SLOW_ENGINE_STEP if reported else interval
                 except TimeoutError:
-                    idle += interval
-                idle, tokens = idle + interval if now == tokens or tokens is None else 0.0, now
+                    reported, idle = [], idle + 2 * interval
+                if reported and reported != counts:
+                    idle, counts = 0.0, reported
                 if idle >= patience:
                     raise self._lost(
-                        f"has stalled: it made no progress on {route} for {patience:.0f} seconds",
+                        f"has stalled: it makes no progress on {route}",
                         "If it is only slow, raise --server-timeout. ",
                     )
             return [task.result() for task in tasks]
