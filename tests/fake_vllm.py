@@ -137,7 +137,12 @@ class FakeVLLM(ThreadingHTTPServer):
     def route_collective_rpc(self, method, kwargs):
         self._require_awake()
         assert method == "reload_weights"
-        self._cached, self.base = self._cached or self.base, self._read(kwargs["weights_path"])
+        new = self._read(kwargs["weights_path"])
+        if new.config.tie_word_embeddings:  # As on a CPU, the output layer changes only if the file names it.
+            stored = load_file(Path(kwargs["weights_path"], "model.safetensors"))
+            output = stored.get("lm_head.weight", self.base.lm_head.weight).to(new.dtype)
+            new.lm_head.weight = torch.nn.Parameter(output.clone())
+        self._cached, self.base = self._cached or self.base, new
 
     def route_reset_prefix_cache(self):
         self._cached = None

@@ -223,6 +223,13 @@ def test_a_server_that_takes_no_weights_is_refused_before_any_training(train, se
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
+def test_a_tied_output_layer_is_renewed_and_given_back(train, serve, tmp_path):
+    policy = tiny.save(model(tie_word_embeddings=True), tmp_path / "tied")
+    server = serve(model=policy)
+    assert max(column(train(server, policy=policy, steps=2), "sampler_gap")) < 1e-4
+    assert same_weights(server.base, policy)
+
+
 def test_another_reference_is_loaded_in_the_policys_place(train, serve, base, no_local_sampling):
     server = serve()
     result = train(server, reference=model(seed=1), lora_rank=2, steps=1)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import torch
 
 from kleash.errors import KleashError, brief
 from kleash.scoring.http import error_text
@@ -44,6 +45,7 @@ class Client:
         self.name = f"The vLLM server at {without_secrets(url)}"
         self.timeout = timeout
         self.is_local = self._url.host in ("localhost", "127.0.0.1", "::1")
+        self.is_on_a_cpu = self.is_local and not torch.cuda.is_available()
         self.is_lost = False
         self.see_log = f"See {log}" if log else "See its log"
         key = os.environ.get(_KEY_VARIABLE, "").strip()

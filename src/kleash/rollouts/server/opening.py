@@ -62,11 +62,15 @@ def open_session(job: ServerJob) -> Iterator[tuple[Session, ServerWeights]]:
         stack.callback(client.close)
         cards = _model_cards(client, job)
         if launch:
-            weights = ServerWeights(client, job.folder, cards[0], (), takes_adapters=launch.lora_rank > 0)
+            weights = ServerWeights(
+                client, job.folder, cards[0], job.start, (), takes_adapters=launch.lora_rank > 0
+            )
             weights.root = _with_revision(launch.model)
             sleeps = bool(launch.gpus and launch.gpus.sleeps)
         else:
-            weights = ServerWeights(client, job.folder, cards[0], job.spec.adapters, takes_adapters=True)
+            weights = ServerWeights(
+                client, job.folder, cards[0], job.start, job.spec.adapters, takes_adapters=True
+            )
             weights.take_over(cards[1:])
             if isinstance(job.spec.base, str) and split_revision(job.spec.base)[0] == weights.root:
                 weights.root = _with_revision(job.spec.base)
