@@ -45,15 +45,14 @@ class Evaluator:
             batch = prompts[first : first + _BATCH_SIZE]
             rollout = rollouts.sample(batch, (self.seed, purpose), first_index=first, policy_step=step)
             replies += rollout.replies
-            records += self._records(rollouts.policy, batch, rollout, by_token)
+            records += self._records(rollouts, batch, rollout, by_token)
         return self.assessor.assess(replies, records, before, step)
 
     def _records(
-        self, model: LanguageModel, prompts: Sequence[EncodedPrompt], rollout: Rollout, by_token: bool
+        self, rollouts: RolloutGenerator, prompts: Sequence[EncodedPrompt], rollout: Rollout, by_token: bool
     ) -> Iterator[EvalRecord]:
-        stats = None
-        # A sampler that keeps no hidden states may be a server, whose log-probabilities are not our own.
-        if self.reference is not None and (model is not self.reference or rollout.hidden_states is None):
+        model, stats = rollouts.policy, None
+        if self.reference is not None and (model is not self.reference or not rollouts.is_local):
             stats = compute_token_stats(rollout, model, self.reference)
             kl, logprobs = stats.kl.sum(1).tolist(), stats.ref_logprobs.sum(1).tolist()
             log_ratios = stats.reference_log_ratio.tolist()

@@ -24,6 +24,8 @@ class RolloutGenerator:
         self.is_greedy = temperature == 0
         self._stop = stop
         self._sampler = sampler or LocalSampler(policy, stop, temperature)
+        self.is_local = not isinstance(self._sampler, BackgroundSampler)
+        """Whether a trajectory's log-probabilities are the policy's own, at its own temperature."""
 
     def sample(
         self,
