@@ -432,6 +432,10 @@ def test_a_server_that_will_not_do_is_explained(generate, serve, tmp_path, route
         ({"server": "http://localhost:port"}, "give local, vllm, or a server's URL"),
         ({"server": "local", "max_staleness": 1}, "--max-staleness would do nothing"),
         ({"server": "vllm", "max_staleness": 2}, "--max-staleness is 2"),
+        (
+            {"server": "vllm", "quantize": "4bit"},
+            "--quantize (cannot be used with a server|needs bitsandbytes)",
+        ),
         ({"server": "vllm", "eval_temperature": 2.5}, "vLLM samples only at 0.01 to 2"),
     ],
 )

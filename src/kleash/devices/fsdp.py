@@ -6,13 +6,15 @@ forward passes.
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
 
 from kleash.devices.blocks import transformer_blocks
 from kleash.devices.distributed import group_for
@@ -26,6 +28,9 @@ from kleash.world import world
 # The share of free memory that a gathered model may take. The rest is for the KV cache and the reference's
 # forward pass.
 _MAX_SHARE_OF_FREE_MEMORY = 0.4
+
+# The same for whole gradients, beside the activations.
+_GRADIENTS_SHARE = 0.25
 
 
 def shard(networks: Sequence[Any], placement: Placement) -> None:
@@ -78,6 +83,38 @@ class _Float32LayerNorm:
     def forward(self: Any, states: Tensor) -> Tensor:
         weight, bias = (None if part is None else part.float() for part in (self.weight, self.bias))
         return nn.functional.layer_norm(states.float(), self.normalized_shape, weight, bias, self.eps)
+
+
+def can_defer_reduction(networks: Sequence[nn.Module], placement: Placement) -> bool:
+    """Whether every rank has room to keep whole gradients, and to reduce them only after the last pass."""
+    trained = sum(w.numel() for network in networks for w in network.parameters() if w.requires_grad)
+    return not world().all_reduce_max(4 * trained > _GRADIENTS_SHARE * free_memory(placement.device))
+
+
+@contextmanager
+def deferring_reduction(networks: Sequence[Any], is_first_pass: bool) -> Iterator[None]:
+    """A backward pass inside the block adds to whole float32 gradients, and sends nothing."""
+    modules = (module for network in networks for module in network.modules())
+    units: list[Any] = [
+        module
+        for module in modules
+        if isinstance(module, FSDPModule) and any(weight.requires_grad for weight in module.parameters())
+    ]
+    with ExitStack() as stack:
+        for unit in units:
+            unit.set_requires_gradient_sync(False, recurse=False)
+            stack.callback(unit.set_requires_gradient_sync, True, recurse=False)
+            if is_first_pass:
+                entry = unit.base_model if hasattr(unit, "run_body") else unit
+                stack.enter_context(entry.register_forward_pre_hook(partial(_zero_gradients, unit)))
+        yield
+
+
+def _zero_gradients(unit: nn.Module, *_: object) -> None:
+    """FSDP cannot reduce float32 sums together with the bf16 zeros that it makes for an unused parameter."""
+    for weight in unit.parameters():
+        if weight.requires_grad and not isinstance(weight, DTensor) and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
 
 
 @contextmanager

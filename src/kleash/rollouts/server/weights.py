@@ -69,7 +69,7 @@ def write_weights(folder: Path, version: Version, untied: bool = False) -> None:
             if untied:
                 output_layer = merged.get_output_embeddings()
                 output_layer.weight = nn.Parameter(output_layer.weight.clone(), requires_grad=False)
-            save_model(merged, partial, version.model.placement.dtype)
+            save_model(merged, partial, version.model.placement.dtype, whole.was_sharded)
             version.model.tokenizer.pretrained.save_pretrained(partial)
 
     with_whole_models([version.weights], write)
