@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from peft import PeftConfig
 from safetensors.torch import save_file
+from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig
 
@@ -58,13 +59,16 @@ def is_plain_lora(trainable: TrainableModel) -> bool:
     return not (config.trainable_token_indices or config.target_parameters)
 
 
-def write_weights(folder: Path, version: Version) -> None:
+def write_weights(folder: Path, version: Version, untied: bool = False) -> None:
     """A model folder, with any adapters merged. Every process must call this."""
 
     def write(whole: TrainableModel) -> None:
         with saving(folder) as partial:
             merged = merged_copy(whole)
             merged.generation_config = GenerationConfig()  # Nothing reads it, and not every one can be saved.
+            if untied:
+                output_layer = merged.get_output_embeddings()
+                output_layer.weight = nn.Parameter(output_layer.weight.clone(), requires_grad=False)
             save_model(merged, partial, version.model.placement.dtype, whole.was_sharded)
             version.model.tokenizer.pretrained.save_pretrained(partial)
 
@@ -75,16 +79,27 @@ class ServerWeights:
     """Every process calls `load`, but only rank 0 writes files and talks to the server."""
 
     def __init__(
-        self, client: Client, folder: Path, card: dict[str, Any], lacks: Sequence[str], takes_adapters: bool
+        self,
+        client: Client,
+        folder: Path,
+        card: dict[str, Any],
+        start: Version,
+        lacks: Sequence[str],
+        takes_adapters: bool,
     ) -> None:
-        """`card` is the server's account of its model, which is the start without the adapters in `lacks`."""
+        """`card` is the server's account of its model, which is `start` without the adapters in `lacks`."""
         self._client, self._folder, self._lacks = client, folder, lacks
         self._base_name, self.root = card["id"], card.get("root") or card["id"]
         self._takes_adapters = takes_adapters
         self._in_base: str | None = _ORIGINAL
         self._adapters: deque[str] = deque()
         self._last_weights: Path | None = None
-        self._bytes = 0
+        self._start, network = start, start.model.network
+        self._bytes = 4 * sum(weight.numel() for weight in network.parameters())
+        # On a CPU, vLLM keeps a packed copy of a tied output layer, which a reload renews only if the files
+        # name that layer. Stored models do not.
+        is_tied = network.get_output_embeddings().weight is network.get_input_embeddings().weight
+        self._unties = is_tied and client.is_on_a_cpu
         self.holds_adapter = False
         """Whether the last version was sent as an adapter."""
         # A name or path is never used twice, even by another run: the prefix cache is keyed by them.
@@ -102,7 +117,6 @@ class ServerWeights:
 
     def load(self, version: Version) -> str:
         """Returns the name under which the server now offers this version."""
-        self._bytes = 4 * sum(weight.numel() for weight in version.model.network.parameters())
         self.holds_adapter = False
         if version.name == START and not self._lacks:
             self._reload_original()
@@ -112,13 +126,7 @@ class ServerWeights:
             if name := self._load_adapter(version):
                 self.holds_adapter = True
                 return name
-        if self._in_base != version.name:
-            folder = self._folder / self._new_name()
-            write_weights(folder, version)
-            self._reload(str(folder), version.name)
-            if self._last_weights and world().is_rank0:
-                shutil.rmtree(self._last_weights, ignore_errors=True)
-            self._last_weights = folder
+        self._load_whole(version)
         return self._base_name
 
     @rank0_only
@@ -184,8 +192,20 @@ class ServerWeights:
                 self._client.post("/v1/unload_lora_adapter", {"lora_name": name})
             shutil.rmtree(self._folder / name, ignore_errors=True)
 
+    def _load_whole(self, version: Version) -> None:
+        if self._in_base == version.name:
+            return
+        folder = self._folder / self._new_name()
+        write_weights(folder, version, self._unties)
+        self._reload(str(folder), version.name)
+        if self._last_weights and world().is_rank0:
+            shutil.rmtree(self._last_weights, ignore_errors=True)
+        self._last_weights = folder
+
     def _reload_original(self) -> None:
         if self.is_changed:
+            if self._unties:
+                self._load_whole(self._start)
             self._reload(self.root, _ORIGINAL)
             run_on_rank0(lambda: (self._folder / _CHANGED).unlink(missing_ok=True))
 
