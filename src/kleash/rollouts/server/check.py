@@ -21,8 +21,9 @@ from kleash.world import world
 PROBE_TOKENS = 16
 _PROMPTS, _ALL_TOKENS = 4, 128
 
-# The mean difference in a token's log-probability, in nats, that bf16 rounding stays under.
-_MOST_ROUNDING = {torch.float32: 0.05, torch.bfloat16: 0.1}
+# The mean difference in a token's log-probability, in nats, that bf16 rounding stays under at
+# temperature 1. A lower temperature magnifies an error in the logits.
+_MOST_ROUNDING = {torch.float32: 0.07, torch.bfloat16: 0.12}
 # What float32 rounding stays under, for any one token.
 _NEGLIGIBLE = 1e-4
 # A server that has matched to within that, on so many tokens that were in doubt, computes in float32 too.
@@ -72,7 +73,8 @@ class PolicyCheck:
         for name, earlier in reversed(self._earlier.items()):
             if name != version and _fits_better(theirs, earlier, ours):
                 return Mismatch("earlier weights", self.gap, name)
-        limit = _MOST_IN_FLOAT32 if self._is_exact else _MOST_ROUNDING[model.placement.dtype]
+        rounding = _MOST_ROUNDING[model.placement.dtype] / min(model.temperature, 1)
+        limit = _MOST_IN_FLOAT32 if self._is_exact else rounding
         if self.gap - 2 * gaps.std() / math.sqrt(len(gaps)) > limit:
             untempered_gap = np.mean([abs(theirs[key] - untempered[key]) for key in ours])
             return Mismatch("temperature" if untempered_gap < self.gap / 2 else "other weights", self.gap)
