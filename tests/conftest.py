@@ -11,6 +11,8 @@ import transformers
 from enumerable import order_reward
 
 import kleash
+from kleash.devices import kernels
+from kleash.forward import compiling, graphs, varlen
 from kleash.models.quiet import hiding_bitsandbytes
 
 # Tiny models gain nothing from threads, and tests run side by side.
@@ -29,6 +31,15 @@ def on_the_cpu(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
+def real_and_pretend_gpus_apart(request):
+    """These remember things about a device, and the pretend one has the real one's name."""
+    caches = (graphs._capture_stream, varlen._works, kernels._token_ids, compiling._compiled)
+    for cached in caches if request.node.get_closest_marker("gpu") else ():
+        cached.cache_clear()
+        request.addfinalizer(cached.cache_clear)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 aten = torch.ops.aten
 _ANSWERS = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-_READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
+_READS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.masked_select}
 _NO_KERNEL = {
     *(aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, aten.new_empty_strided),
     *(aten._unsafe_view, aten._local_scalar_dense),

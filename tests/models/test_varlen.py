@@ -3,8 +3,8 @@
 import inspect
 import random
 
-import cuda_on_cpu
 import opened
+import pretend_flash
 import pytest
 import tiny
 import torch
@@ -16,7 +16,7 @@ from kleash.forward import varlen
 from kleash.forward.attention import AttentionLayer, PackedAttention
 from kleash.forward.packing import pack
 
-KERNELS = {"newest": cuda_on_cpu.varlen_attn, "torch 2.11": cuda_on_cpu.varlen_attn_of_torch_2_11}
+KERNELS = {"newest": pretend_flash.varlen_attn, "torch 2.11": pretend_flash.varlen_attn_of_torch_2_11}
 NEEDS_FLASH = [
     pytest.mark.gpu,
     pytest.mark.skipif(
@@ -31,7 +31,7 @@ def device(request, monkeypatch):
     if request.param == "cuda":
         yield "cuda"
         return
-    with cuda_on_cpu.using_varlen(monkeypatch, KERNELS[request.param]):
+    with pretend_flash.using_varlen(monkeypatch, KERNELS[request.param]):
         yield "cpu"
 
 
@@ -73,9 +73,9 @@ def test_decoding_and_packed_passes_match_the_models_own_forward(device, archite
 
 def test_a_kernel_that_computes_something_else_is_noticed_and_left_alone(monkeypatch, capsys):
     def ignores_windows(*inputs, scale, window_size):
-        return cuda_on_cpu.varlen_attn_of_torch_2_11(*inputs, scale=scale, window_size=(-1, 0))
+        return pretend_flash.varlen_attn_of_torch_2_11(*inputs, scale=scale, window_size=(-1, 0))
 
-    with cuda_on_cpu.using_varlen(monkeypatch, ignores_windows):
+    with pretend_flash.using_varlen(monkeypatch, ignores_windows):
         assert opened.language_model(tiny.language_model("mistral"), dtype="bfloat16").forward_mode.packed
     assert capsys.readouterr().err.count("Variable-length attention fails here (a difference of") == 1
 

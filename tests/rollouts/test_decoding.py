@@ -2,12 +2,15 @@
 
 from functools import partial
 
-import cuda_on_cpu
 import opened
+import pretend_flash
 import pytest
 import tiny
 import torch
+from pretend_cuda import pretend_cuda
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from kleash.devices import placement
 from kleash.devices.placement import Placement, TokenBudget
@@ -22,7 +25,7 @@ TEXTS = [text for text in ["a b", "c d e f " * 3, *tiny.prompts(3)[:4]] for _ in
 
 
 def with_lora(architecture="llama", **running):
-    start = opened.language_model(tiny.language_model(architecture), 0.7, **running)
+    start = opened.language_model(tiny.language_model(architecture, pad_token_id=6), 0.7, **running)
     model = start.with_network(start.trainable_copy(2, 0).network)
     shake(model, 0)
     return model
@@ -150,96 +153,98 @@ def test_statistics_are_computed_one_micro_batch_at_a_time(monkeypatch):
     assert max(sizes) <= 24 < sum(sizes) / 4
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
-def test_graphs_of_a_few_shapes_give_the_same_replies_as_rows_are_refilled(architecture, monkeypatch, capsys):
-    model, shapes = with_lora(architecture), []
-    expected, capture = sample(model, TEXTS * 2), graphs.GraphedStep._capture
-    cuda_on_cpu.use_graphs(monkeypatch)
+@pytest.fixture
+def captured(monkeypatch):
+    """The rows and columns of each graph that is captured."""
+    shapes, capture = [], graphs.GraphedStep._capture
+    monkeypatch.setattr(
+        graphs.GraphedStep,
+        "_capture",
+        lambda *given: shapes.append((given[1], given[2].stop)) or capture(*given),
+    )
+    return shapes
+
+
+def on_the_card(architecture="llama", dtype="float32"):
+    return with_lora(architecture, device="cuda", dtype=dtype)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
+def test_graphs_of_a_few_shapes_give_the_cpus_replies_as_rows_are_refilled(
+    architecture, captured, monkeypatch, capsys
+):
+    expected = sample(with_lora(architecture), TEXTS * 2)
     limit_cache(monkeypatch, 6 * 22)
-    monkeypatch.setattr(graphs, "_FEWEST_ROWS", 4)
-    monkeypatch.setattr(graphs, "_LENGTHS", 3)
-    monkeypatch.setattr(graphs, "_LENGTH_MULTIPLE", 4)
-    monkeypatch.setattr(graphs.GraphedStep, "_capture", lambda *a: shapes.append(a[1:3]) or capture(*a))
-    assert_same_replies(sample(model, TEXTS * 2, sync_every=3), expected)
-    assert 2 < len(shapes) == len(set(shapes))
-    assert {(rows, span.stop) for rows, span in shapes} <= {(r, c) for r in (4, 6) for c in (8, 16, 22)}
+    for name, value in {"_FEWEST_ROWS": 4, "_LENGTHS": 3, "_LENGTH_MULTIPLE": 4}.items():
+        monkeypatch.setattr(graphs, name, value)
+    with pretend_cuda() as card:
+        found = sample(on_the_card(architecture), TEXTS * 2, sync_every=3)
+    assert_same_replies(found, expected)
+    assert 2 < len(captured) == len(set(captured))
+    assert set(captured) <= {(rows, columns) for rows in (4, 6) for columns in (8, 16, 22)}
+    assert not card.math_attention
     assert "warning" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-def test_graphs_sample_from_the_parameters_as_they_are_now(rank, monkeypatch, capsys):
-    cuda_on_cpu.use_graphs(monkeypatch)
-    start = opened.language_model(tiny.language_model(tie_word_embeddings=True), dtype="bfloat16")
-    model = start.with_network(start.trainable_copy(rank, 0).network)
-    rollouts, parameters = RolloutGenerator(model), list(map(id, model.network.parameters()))
-    for seed in range(2):
-        shake(model, seed)
-        assert_drawn_from(model, rollouts.sample(opened.prompts(model, TEXTS, 6), (0,)).trajectories, 0.05)
+def test_graphs_sample_from_the_parameters_as_they_are_now_and_leave_no_memory_held(rank, captured, capsys):
+    pair = tiny.language_model(tie_word_embeddings=True)
+    with pretend_cuda() as card:
+        start = opened.language_model(pair, device="cuda", dtype="bfloat16")
+        model = start.with_network(start.trainable_copy(rank, 0, tokens=[1, 4]).network)
+        rollouts, parameters = RolloutGenerator(model), list(map(id, model.network.parameters()))
+        for seed in range(2):
+            shake(model, seed)
+            held = card.held
+            replies = rollouts.sample(opened.prompts(model, TEXTS, 6), (0,)).trajectories
+            assert card.held < held + 100  # The ids of the trained tokens stay.
+            assert_drawn_from(model, replies, 0.05)
     assert list(map(id, model.network.parameters())) == parameters
+    assert len(captured) == 2
     assert "warning" not in capsys.readouterr().err
 
 
-def test_with_variable_length_attention_one_graph_serves_every_length(monkeypatch, capsys):
-    cuda_on_cpu.use_graphs(monkeypatch)
-    shapes, capture = [], graphs.GraphedStep._capture
+def test_with_variable_length_attention_one_graph_serves_every_length(captured, monkeypatch, capsys):
     monkeypatch.setattr(graphs, "_LENGTH_MULTIPLE", 1)
-    monkeypatch.setattr(graphs.GraphedStep, "_capture", lambda *a: shapes.append(a[1:3]) or capture(*a))
     limit_cache(monkeypatch, 6 * 22)
-    with cuda_on_cpu.using_varlen(monkeypatch):
-        model = with_lora("gemma3_text", dtype="bfloat16")
+    with pretend_cuda(), pretend_flash.using_varlen(monkeypatch):
+        model = on_the_card("gemma3_text", "bfloat16")
         assert_drawn_from(model, sample(model, sync_every=3), 0.1)
-    assert shapes == [(6, range(22))]
+    assert captured == [(6, 22)]
     assert "warning" not in capsys.readouterr().err
 
 
-def test_a_model_with_trained_token_rows_is_captured(monkeypatch, capsys):
-    start = opened.language_model(tiny.language_model())
-    model = start.with_network(start.trainable_copy(2, 0, tokens=[1, 4]).network)
-    shake(model, 0)
-    cuda_on_cpu.use_graphs(monkeypatch)
-    assert_drawn_from(model, replies := sample(model, TEXTS[:4]), 1e-4)
-    assert "warning" not in capsys.readouterr().err
-    model.logprobs([replies[0].example]).sum().backward()
-
-
-class Stale(cuda_on_cpu.TapeRecorder):
-    def capture(self, run):
-        return graphs.Graph(lambda: None, run())
-
-
-class Broken(cuda_on_cpu.TapeRecorder):
-    def capture(self, run):
-        raise RuntimeError("operation not permitted when stream is capturing")
+def fail_to_capture(*_):
+    raise RuntimeError("operation not permitted when stream is capturing")
 
 
 @pytest.mark.parametrize(
-    ("recorder", "cause"),
-    [(Stale, "relative difference"), (Broken, "not permitted"), (cuda_on_cpu.TapeRecorder, "synchronizing")],
+    ("cause", "message"),
+    [
+        ("a stale graph", "run as a CUDA graph (relative difference"),
+        ("a failed capture", "run as a CUDA graph (RuntimeError: operation not permitted"),
+        ("a wait", "run as a CUDA graph (RuntimeError: called a synchronizing"),
+        ("no compiler", "be compiled (RuntimeError: the pretend device has no compiler"),
+    ],
 )
-def test_a_step_that_cannot_be_captured_runs_plainly_and_says_so_once(recorder, cause, monkeypatch, capsys):
-    model = with_lora()
-    expected = sample(model)
-    if cause == "synchronizing":
-        model.network.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.sum().item())
-        monkeypatch.setattr(local_sampler, "_TOKENS_WORTH_COMPILING", 1)  # It is not the compiler's fault.
-    cuda_on_cpu.use_graphs(monkeypatch, recorder)
-    for _ in range(2):
-        assert_same_replies(sample(model), expected)
+def test_decoding_goes_on_without_what_fails_and_says_so_once(cause, message, monkeypatch, capsys):
+    expected = sample(with_lora(), max_new_tokens=5)
+    if cause == "a stale graph":
+        monkeypatch.setattr(graphs.Recorder, "capture", lambda _, run: graphs.Graph(lambda: None, run()))
+    elif cause == "a failed capture":
+        monkeypatch.setattr(graphs.Recorder, "capture", fail_to_capture)
+    else:
+        monkeypatch.setattr(local_sampler, "_TOKENS_WORTH_COMPILING", 1)
+    with pretend_cuda() as card:
+        model = on_the_card()
+        if cause == "a wait":
+            model.network.model.norm.register_forward_hook(lambda _, __, out: out + 0 * out.sum().item())
+        found = [sample(model, max_new_tokens=5) for _ in range(2)]
+    for replies in found:
+        assert_same_replies(replies, expected)
     said = capsys.readouterr().err
-    assert said.count("warning") == said.count("cannot run as a CUDA graph") == 1
-    assert cause in said
-
-
-def test_blocks_that_cannot_be_compiled_are_still_captured(monkeypatch, capsys):
-    model = with_lora()
-    expected = sample(model)
-    cuda_on_cpu.use_graphs(monkeypatch)
-    monkeypatch.setattr(local_sampler, "_TOKENS_WORTH_COMPILING", 1)
-    monkeypatch.setattr(compiling, "_COMPILER", "missing")
-    for _ in range(2):
-        assert_same_replies(sample(model), expected)
-    said = capsys.readouterr().err
-    assert said.count("warning") == said.count("cannot be compiled") == 1
+    assert said.count("warning") == said.count(f"Decoding cannot {message}") == 1
+    assert (card.launches < card.kernels) == (cause == "no compiler")
 
 
 OTHER_FAMILIES = ["qwen2", "qwen3", "gpt2", "gemma2", "gemma3_text"]
@@ -259,6 +264,19 @@ def started(model, rows):
         return tokens, torch.full((count,), position), torch.linspace(0.1, 0.9, count), range(16)
 
     return partial(graphs.plain_step, decoding, draw), inputs
+
+
+class Shapes(TorchDispatchMode):
+    """Each operator that runs, with the shapes of its outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        output = op(*args, **kwargs or {})
+        self.shapes.append((op, [tensor.shape for tensor in tree_leaves(output)]))
+        return output
 
 
 @pytest.fixture
@@ -284,9 +302,9 @@ def test_the_step_has_fixed_shapes_and_compiles_whole(architecture, compilations
         for position in range(3, 10):
             arguments = inputs(position)
             found = compiled(*arguments)
-            with cuda_on_cpu.Tape() as tape:
+            with Shapes() as traced:
                 expected = step(*arguments)
-            shapes.append(tape.shapes)
+            shapes.append(traced.shapes)
             assert_close(found, expected)
     assert len(given) == 1
     assert shapes[1:] == shapes[:-1]

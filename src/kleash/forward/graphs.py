@@ -29,7 +29,6 @@ Draw = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Outputs = tuple[Tensor, Tensor, Tensor]
 """A step's hidden states, and the tokens and log-probabilities that were drawn from them."""
 
-_DEVICE_TYPE = "cuda"
 # With fewer rows a step is no faster: its time goes into reading the parameters.
 _FEWEST_ROWS = 32
 # Attention with a mask reads the cache in this many steps of length, which are multiples of this size.
@@ -59,7 +58,7 @@ def plain_step(
 
 def can_capture(network: nn.Module, placement: Placement) -> bool:
     """FSDP's hooks use streams of their own, even while the parameters are gathered."""
-    is_possible = placement.device.type == _DEVICE_TYPE and not isinstance(network, FSDPModule)
+    is_possible = placement.device.type == "cuda" and not isinstance(network, FSDPModule)
     return is_possible and _SUPPORT.setdefault(network, _Support()).captures
 
 

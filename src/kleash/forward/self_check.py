@@ -78,7 +78,13 @@ def try_packing(
         mismatch = None if any(backend.windows_seen) else "its attention is not told of its sliding window"
     if mismatch is not None:
         network.set_attn_implementation(original)
+    else:
+        network.base_model.warn_if_padding_and_no_attention_mask = _skip_padding_check
     return mismatch
+
+
+def _skip_padding_check(*_: Any) -> None:
+    """A pack has no padding. GPT-2 would look for some in every pass, which makes the host wait."""
 
 
 @torch.no_grad()

@@ -1,61 +1,12 @@
-"""Stand-ins for CUDA graphs and FlashAttention, so that the code around them runs on the CPU."""
+"""A stand-in for FlashAttention's variable-length kernel, so that the code around it runs on the CPU."""
 
 from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from kleash.forward import graphs, varlen
-
-aten = torch.ops.aten
-_WAITS = (aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.lift_fresh)
-
-
-class Tape(TorchDispatchMode):
-    """Records operators, and replays them as a graph would: on the same memory, and running no Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket in _WAITS:
-            raise RuntimeError("called a synchronizing CUDA operation")
-        self.calls.append((op, args, kwargs or {}, output := op(*args, **kwargs or {})))
-        return output
-
-    def replay(self):
-        with torch.autocast("cpu", enabled=False):
-            for op, args, kwargs, output in self.calls:
-                for old, new in zip(tree_leaves(output), tree_leaves(op(*args, **kwargs)), strict=True):
-                    if old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
-
-    @property
-    def shapes(self):
-        return [(op, [tensor.shape for tensor in tree_leaves(output)]) for op, _, _, output in self.calls]
-
-
-class TapeRecorder:
-    def __init__(self, device):
-        pass
-
-    def forbidding_waits(self):
-        return Tape()
-
-    def capture(self, run):
-        run()
-        with Tape() as tape:
-            outputs = run()
-        return graphs.Graph(tape.replay, outputs)
-
-
-def use_graphs(monkeypatch, recorder=TapeRecorder):
-    monkeypatch.setattr(graphs, "_DEVICE_TYPE", "cpu")
-    monkeypatch.setattr(graphs, "Recorder", recorder)
+from kleash.forward import varlen
 
 
 def flash_attention(query, key, value, query_starts, key_starts, most_queries, most_keys, options):
@@ -87,19 +38,22 @@ def flash_attention(query, key, value, query_starts, key_starts, most_queries, m
     return torch.cat(outputs).to(query.dtype)
 
 
-@torch.library.custom_op("kleash_tests::read_cache", mutates_args=())
-def read_cache(tensors: list[Tensor], most: list[int], scale: float | None, window: list[int]) -> Tensor:
-    """One operator, as the real kernel is, so that a `Tape` can record it."""
-    options = {"scale": scale, "window_size": window, "seqused_k": tensors[5]}
+@torch.library.custom_op("kleash_tests::flash_attention", mutates_args=())
+def _as_operator(tensors: list[Tensor], most: list[int], scale: float | None, window: list[int]) -> Tensor:
+    """One operator, as the real kernel is, so that the pretend device can capture it. It has no gradient."""
+    options = {"scale": scale, "window_size": window, "seqused_k": tensors[5] if tensors[5:] else None}
     return flash_attention(*tensors[:5], *most, options)
 
 
 def varlen_attn(
     q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size=(-1, -1), enable_gqa, seqused_k=None
 ):
-    if seqused_k is not None:
-        return read_cache([q, k, v, cu_q, cu_k, seqused_k], [max_q, max_k], scale, list(window_size))
-    return flash_attention(q, k, v, cu_q, cu_k, max_q, max_k, {"scale": scale, "window_size": window_size})
+    if torch.is_grad_enabled() and seqused_k is None:
+        return flash_attention(
+            q, k, v, cu_q, cu_k, max_q, max_k, {"scale": scale, "window_size": window_size}
+        )
+    used = [] if seqused_k is None else [seqused_k]
+    return _as_operator([q, k, v, cu_q, cu_k, *used], [max_q, max_k], scale, list(window_size))
 
 
 def varlen_attn_of_torch_2_11(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size=(-1, -1)):
