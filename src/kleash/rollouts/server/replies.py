@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
 from kleash.errors import KleashError, brief
 from kleash.rollouts.server.client import Client, Refusal
@@ -112,8 +111,7 @@ class Batch:
         shared, attempt = self._sampling.fields(), next(self._rounds)
         is_greedy = self._sampling.temperature == 0  # vLLM then refuses an `n` above 1.
         size = sum((len(tokens) + room) * len(group) for (tokens, room), group in groups.items())
-        is_on_a_cpu = self._client.is_local and not torch.cuda.is_available()
-        takes_seeds = size <= _TOKENS_IN_A_CPU_STEP or not is_on_a_cpu
+        takes_seeds = size <= _TOKENS_IN_A_CPU_STEP or not self._client.is_on_a_cpu
         bodies = [
             {
                 **shared,
