@@ -16,12 +16,13 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
 _ANSWERS = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-_READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
+_READS = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.masked_select}
 _NO_KERNEL = {
     *(aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, aten.new_empty_strided),
     *(aten._unsafe_view, aten._local_scalar_dense),
@@ -243,6 +244,10 @@ def pretend_cuda(capacity=80 * 10**9, execute=None):
             tensor = make(cls, shape, *args, device="cpu" if _is_cuda(device) else device, **kwargs)
         return card.put(tensor) if _is_cuda(device) else tensor
 
+    def run_backward(*args, run=torch.autograd._engine_run_backward, **kwargs):
+        with _Functions(card):  # A block that is recomputed must see the devices that it saw at first.
+            return run(*args, **kwargs)
+
     def refuse_to_compile(*_, **__):
         raise RuntimeError("the pretend device has no compiler")
 
@@ -265,11 +270,15 @@ def pretend_cuda(capacity=80 * 10**9, execute=None):
         ),
         "is_autocast_enabled": lambda *_: is_autocast_enabled("cpu"),
         "Tensor._make_wrapper_subclass": make_lazy,
+        "autograd._engine_run_backward": run_backward,
         "compile": refuse_to_compile,
     }
     with ExitStack() as stack:
         for name, replacement in replacements.items():
             stack.enter_context(patch(f"torch.{name}", replacement))
+        # Gradient checkpointing also compares devices, but notes them where the pretence does not reach.
+        checks = {"default": lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}}
+        stack.enter_context(patch.dict(checkpoint._allowed_determinism_checks_to_fns, checks))
         stack.enter_context(_Functions(card))
         stack.enter_context(_Operators(card))
         yield card

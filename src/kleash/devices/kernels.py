@@ -68,6 +68,8 @@ class _InPlaceLoRA:
 
     def forward(self: Any, states: Tensor) -> Tensor:
         rows = states.reshape(-1, states.shape[-1])
+        if rows.is_cuda and torch.is_autocast_enabled("cuda"):
+            rows = rows.bfloat16()  # Once. Autocast would cast them for each of the two products.
         output = self.finish(rows, self.project(rows))
         return output.view(*states.shape[:-1], output.shape[-1])
 
@@ -136,17 +138,19 @@ def _token_ids(ids: tuple[int, ...], device: torch.device) -> Tensor:
 def _is_plain_rms_norm(module: Any) -> bool:
     """Architectures differ in how they apply the weight, so each module is tested on random input."""
     weight = getattr(module, "weight", None)
-    if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not weight.is_cpu:
+    if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not (weight.is_cpu or weight.is_cuda):
         return False
     if not hasattr(module, "variance_epsilon") or module.forward.__code__.co_argcount != 2:
         return False
-    states = torch.randn(2, len(weight), generator=torch.Generator().manual_seed(0)) + 1
+    states = torch.randn(2, len(weight), generator=torch.Generator().manual_seed(0)).to(weight.device) + 1
     expected = _RMSNorm.apply(states, weight, module.variance_epsilon)
     return torch.allclose(module(states), expected, rtol=1e-5, atol=0)
 
 
 class _FastRMSNorm:
     def forward(self: Any, states: Tensor) -> Tensor:
+        if states.is_cuda and states.dtype == self.weight.dtype == torch.float32:
+            return nn.functional.rms_norm(states, self.weight.shape, self.weight, self.variance_epsilon)
         if not is_float32_on_cpu(states, self.weight):
             return super().forward(states)  # type: ignore[misc]
         if not torch.is_grad_enabled():

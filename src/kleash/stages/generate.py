@@ -16,7 +16,7 @@ from kleash.devices.launch import distributed
 from kleash.errors import InputError
 from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
-from kleash.rollouts.samplers import frozen_samplers
+from kleash.rollouts.samplers import frozen_samplers, require_sampler
 from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
 from kleash.scoring.reward import Reward, none_if_nan
@@ -29,7 +29,8 @@ from kleash.tokenization.prompts import EncodedPrompt, encode_prompt
 from kleash.tokenization.templates import UnusableRow
 from kleash.world import world
 
-_REPLIES_AT_ONCE, _REPLIES_AT_ONCE_ON_A_SERVER = 128, 1024
+# On a server or a GPU, more replies at once are faster.
+_REPLIES_AT_ONCE, _REPLIES_AT_ONCE_IN_BULK = 128, 1024
 _OUTDATED = ("chosen", "rejected", "messages", "replies", "ranked", "scores")
 
 
@@ -51,6 +52,7 @@ class GenerateResult:
 def generate(settings: GenerateSettings) -> GenerateResult:
     """Sample a reply to each prompt, in order. With `best_of`, keep the one that a reward likes most."""
     out = checked_output(settings.out, settings.prompts)
+    require_sampler(settings.sampler)
     stream = open_rows(settings.prompts, settings, name="prompts", prompts_only=True)
     loader = PolicyLoader.find(settings.policy, settings)
     tokenizer = loader.tokenizer
@@ -71,7 +73,8 @@ def generate(settings: GenerateSettings) -> GenerateResult:
 
     reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else None
     loaded = loader.load_savable(settings.temperature or 1.0)
-    at_once = _REPLIES_AT_ONCE if settings.sampler == "local" else _REPLIES_AT_ONCE_ON_A_SERVER
+    is_bulk = settings.sampler != "local" or loader.placement.device.type == "cuda"
+    at_once = _REPLIES_AT_ONCE_IN_BULK if is_bulk else _REPLIES_AT_ONCE
     count = max(at_once // settings.best_of, 1) * world().size
     done = finished = 0
     with (

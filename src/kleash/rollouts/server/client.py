@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import torch
 
 from kleash.errors import KleashError, brief
 from kleash.scoring.http import error_text
@@ -23,6 +24,9 @@ _KEY_VARIABLE = "VLLM_API_KEY"
 # Each request has a connection of its own, and a process may often open only 1,024 files.
 _CONNECTIONS = 512
 _RETRY_DELAYS = (0.2, 1.0, 3.0)
+# A server that still reports its counters gets so many times as long. They stand still during an engine step,
+# and one step can be the prefill of a whole batch.
+_SLOW_ENGINE_STEP = 8
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
 
 
@@ -41,6 +45,7 @@ class Client:
         self.name = f"The vLLM server at {without_secrets(url)}"
         self.timeout = timeout
         self.is_local = self._url.host in ("localhost", "127.0.0.1", "::1")
+        self.is_on_a_cpu = self.is_local and not torch.cuda.is_available()
         self.is_lost = False
         self.see_log = f"See {log}" if log else "See its log"
         key = os.environ.get(_KEY_VARIABLE, "").strip()
@@ -92,7 +97,7 @@ class Client:
         tasks = [asyncio.create_task(send(body)) for body in bodies]
         # Intervals are counted, not timed, so that a pause of this process is not blamed on the server.
         interval, idle, waiting = min(patience / 4, 2.0), 0.0, set(tasks)
-        tokens: list[str] | None = None
+        counts: list[str] = []
         try:
             while waiting:
                 done, waiting = await asyncio.wait(
@@ -103,15 +108,16 @@ class Client:
                 if done:
                     idle = 0.0
                     continue
-                now = tokens
                 try:
-                    now = await asyncio.wait_for(self._token_counts(), interval)
+                    reported = await asyncio.wait_for(self._token_counts(), interval)
+                    idle += interval / _SLOW_ENGINE_STEP if reported else interval
                 except TimeoutError:
-                    idle += interval
-                idle, tokens = idle + interval if now == tokens or tokens is None else 0.0, now
+                    reported, idle = [], idle + 2 * interval
+                if reported and reported != counts:
+                    idle, counts = 0.0, reported
                 if idle >= patience:
                     raise self._lost(
-                        f"has stalled: it made no progress on {route} for {patience:.0f} seconds",
+                        f"has stalled: it makes no progress on {route}",
                         "If it is only slow, raise --server-timeout. ",
                     )
             return [task.result() for task in tasks]
