@@ -95,11 +95,8 @@ def can_defer_reduction(networks: Sequence[nn.Module], placement: Placement) -> 
 def deferring_reduction(networks: Sequence[Any], is_first_pass: bool) -> Iterator[None]:
     """A backward pass inside the block adds to whole float32 gradients, and sends nothing."""
     modules = (module for network in networks for module in network.modules())
-    units: list[Any] = [
-        module
-        for module in modules
-        if isinstance(module, FSDPModule) and any(weight.requires_grad for weight in module.parameters())
-    ]
+    sharded: list[Any] = [module for module in modules if isinstance(module, FSDPModule)]
+    units = [unit for unit in sharded if any(weight.requires_grad for weight in unit.parameters())]
     with ExitStack() as stack:
         for unit in units:
             unit.set_requires_gradient_sync(False, recurse=False)
