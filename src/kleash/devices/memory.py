@@ -47,14 +47,23 @@ def total_memory(device: torch.device) -> int:
 def keep_freed_memory() -> None:
     """Make glibc keep freed memory for reuse, instead of returning it to the system after each micro-batch.
 
-    torch has no caching allocator for the CPU. An allocator that was configured through the environment is
-    left alone.
+    torch has no caching allocator for the CPU.
     """
+    _set_thresholds(_MMAP_THRESHOLD_BYTES, _TRIM_THRESHOLD_BYTES)
+
+
+def return_freed_memory() -> None:
+    """The opposite, for a sharded model: whole matrices that come and go would fragment a kept heap."""
+    _set_thresholds(_MIN_BYTES_TO_RELEASE, _MIN_BYTES_TO_RELEASE)
+
+
+def _set_thresholds(mmap_bytes: int, trim_bytes: int) -> None:
+    """An allocator that was configured through the environment is left alone."""
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _MMAP_THRESHOLD_BYTES)
-    libc.mallopt(_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)
+    libc.mallopt(_MMAP_THRESHOLD, mmap_bytes)
+    libc.mallopt(_TRIM_THRESHOLD, trim_bytes)
 
 
 def release_file_pages(tensor: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.devices.blocks import enable_gradient_checkpointing
+from kleash.devices.memory import return_freed_memory
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.adapters import some_of
@@ -87,6 +88,8 @@ def load_models(
     placement = plan_memory(
         spec, size, replace(workload, trained=len(seeds), lora_rank=rank), placement, room
     )
+    if placement.sharded:
+        return_freed_memory()
 
     def load() -> Loaded[M]:
         frozen = [model.placed(placement) for model in read(placement.unsharded)]
