@@ -131,7 +131,8 @@ def idle_parts_in_bfloat16(out, **settings):
         mean_losses(SFTLoss(policies.policy), items, backward=True)
         with torch.no_grad():
             for weight in policies.trainable.parameters.values():
-                weight.sub_(weight.grad)
+                if weight.grad is not None:
+                    weight.sub_(weight.grad)
         changed = [with_whole_models([policies.trainable], lambda whole: differs(whole.network))]
         policies.trainable.reset_to_base(policies.start.network)
         return {

@@ -89,8 +89,9 @@ def _check_what_it_names(command):
         fake_vllm.parse(arguments[arguments.index("serve") :])
     for script in (argument for argument in arguments if argument.endswith(".py")):
         assert (ROOT / script).exists(), command
-    for package, module in re.findall(r"-m (studies|benchmarks)\.(\w+)", command):
-        assert (ROOT / package / f"{module}.py").exists(), command
+    for module in re.findall(r"-m ((?:studies|benchmarks)\.[\w.]+)", command):
+        path = ROOT.joinpath(*module.split("."))
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), command
 
 
 def _fill_in_answers(arguments):
