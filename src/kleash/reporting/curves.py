@@ -15,6 +15,7 @@ from kleash.reporting.record import RunRecord
 _TRAINING = {
     "reward": "Reward",
     "reward_spread": "Standard deviation within the reward ensemble",
+    "equal_groups": "Groups whose rewards were all equal",
     "kl": "KL from the reference, nats",
     "beta": "Beta, the KL penalty coefficient",
     "loss": "Loss",
@@ -29,7 +30,7 @@ _TRAINING = {
     "value_loss": "Value loss",
     "update_kl": "KL from the sampling policy",
 }
-_SHARES = ("accuracy", "finished", "clip_fraction", "win")
+_SHARES = ("accuracy", "equal_groups", "finished", "clip_fraction", "win")
 _HELD_OUT = {
     "reward": "Reward",
     "judge": "Judge's score",

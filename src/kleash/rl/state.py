@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any, Self
 
+import numpy as np
+
+from kleash.diagnosis.statistics import Values
 from kleash.rl.reward_normalizer import RewardNormalizer
 from kleash.rl.update import UpdateMetrics
 from kleash.rollouts.token_stats import TokenStats
@@ -41,6 +44,8 @@ class RLState:
 class StepMetrics:
     step: int
     trajectories: list[Trajectory]
+    group_size: int
+    """How many adjacent trajectories answer one prompt."""
     raw_scores: Scores
     """Raw, before normalization and the KL penalty."""
     stats: TokenStats
@@ -55,6 +60,7 @@ class StepMetrics:
     def to_row(self) -> dict[str, Any]:
         """A line of `metrics.jsonl`."""
         tokens, rewards = sum(len(one.tokens) for one in self.trajectories), self.raw_scores
+        groups = rewards.total.reshape(-1, self.group_size)
         row = {
             "step": self.step,
             "reward": nanmean_or_none(rewards.total),
@@ -64,6 +70,7 @@ class StepMetrics:
             "finished": fmean(one.finished for one in self.trajectories),
             **({} if rewards.spread is None else {"reward_spread": nanmean_or_none(rewards.spread)}),
             **{f"reward/{name}": nanmean_or_none(part) for name, part in rewards.parts.items()},
+            **({} if len(groups[0]) == 1 else {"equal_groups": equal_share(groups)}),
             "beta": self.beta,
             "lr": self.lr,
             **asdict(self.update),
@@ -72,3 +79,9 @@ class StepMetrics:
         }
         # What a reward function logged must not replace one of our own metrics.
         return row | {f"logged/{name}" if name in row else name: v for name, v in rewards.metrics.items()}
+
+
+def equal_share(groups: Values) -> float:
+    """The share of [prompts, samples] in which no two rewards differ. Abstentions are left out."""
+    differs = np.fmax.reduce(groups, axis=1) > np.fmin.reduce(groups, axis=1)
+    return float((~differs).mean())

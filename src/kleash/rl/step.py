@@ -88,7 +88,16 @@ class PPOTrainer:
             state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, settings.steps)
         staleness = step - 1 - rollout.policy_step if settings.max_staleness else None
         return StepMetrics(
-            step, rollout.trajectories, raw_scores, stats, beta, lr, update, timer.seconds, staleness
+            step,
+            rollout.trajectories,
+            settings.group_size,
+            raw_scores,
+            stats,
+            beta,
+            lr,
+            update,
+            timer.seconds,
+            staleness,
         )
 
     def sample_rollout(self, step: int) -> Rollout:
