@@ -158,3 +158,24 @@ def test_collect_adds_to_its_file_and_keeps_every_label():
     assert run_again("collect", "--pairs", "14") == 0
     after = rows("pairs.jsonl")
     assert (after[:12], len(after)) == (before, 14)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("finished", 2), ("unfinished", 6)])
+def test_a_stored_run_is_extended(name, steps, no_report):
+    def held_out():
+        return [row["prompt"] for row in rows(f"{name}/samples.jsonl") if row["step"] == 0]
+
+    earlier, prompts = metrics(name), held_out()
+    assert run_again(name, "--steps", str(steps + 2)) == 0
+    assert [row["step"] for row in metrics(name)] == list(range(1, steps + 3))
+    assert metrics(name)[: len(earlier)] == earlier
+    assert metrics(name)[steps]["lr"] == earlier[0]["lr"]
+    assert held_out()[: len(prompts)] == prompts
+    assert read(f"{name}/result.json")["exported_step"] == steps + 2
+
+
+def test_a_run_from_a_stored_run_is_evaluated_on_what_that_held_out(no_report):
+    assert run_again("finished", "--policy", "finished", "--seed", "1", "--out", "child") == 0
+    parent, child = ({row["prompt"] for row in rows(f"{run}/samples.jsonl")} for run in ("finished", "child"))
+    assert child == parent
+    assert "not on record" not in read("child/result.json")["summary"]

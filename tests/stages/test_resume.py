@@ -184,7 +184,7 @@ def test_changed_settings_data_or_models_are_refused_and_nothing_is_lost(train, 
     contents = lambda: {path: data for path, (data, _) in snapshot(tmp_path / "run").items()}  # noqa: E731
     before = contents()
     for change, message in [
-        ({"steps": 6}, "--steps was 5 and is now 6"),
+        ({"steps": 4}, "--steps was 5 and is now 4"),
         ({"beta": 0.2}, "--beta was null and is now 0.2"),
         ({"reward": order_reward}, "--reward was"),
         ({"prompts": tiny.prompts()[1:]}, "--prompts has changed"),

@@ -104,12 +104,13 @@ def decide(
     judge_is_reward: bool = False,
     prompts_trained_on: bool = False,
     prompts_chose_checkpoint: bool = False,
+    lineage_is_incomplete: bool = False,
     verifiable: bool = False,
     predicted_wins: Values | None = None,
 ) -> Verdict:
     """Compare the reference's replies with the new model's, paired by prompt.
 
-    The first three flags each name a reason why the judge's approval is no proof. A `verifiable` reward is
+    The first four flags each name a reason why the judge's approval is no proof. A `verifiable` reward is
     ground truth. Where the wins in `after` are people's, `predicted_wins` may hold an automatic judge's.
     """
     pairing = pair(before, after)
@@ -117,6 +118,7 @@ def decide(
     stale = {
         "these prompts were used for training": prompts_trained_on,
         "these prompts were used to choose the checkpoint": prompts_chose_checkpoint,
+        "an earlier run, whose prompts are not on record, may have trained on these": lineage_is_incomplete,
     }
     doubts = {
         "the judge is also a reward": judge_is_reward,

@@ -25,7 +25,7 @@ def judge_has_changed(run: Run, assessor: Assessor) -> bool:
     return stored is not None and stored != scorer_fingerprints(assessor).get("judge_fingerprint")
 
 
-def check_scorers(run: Run, assessor: Assessor) -> None:
+def check_scorers(run: Run, assessor: Assessor, adds_judge: bool = False) -> None:
     """The same content may have any name. Under the same name, a function may have been fixed."""
     stored, now = run.resolved, scorer_fingerprints(assessor)
     if assessor.reward is not None:
@@ -38,8 +38,13 @@ def check_scorers(run: Run, assessor: Assessor) -> None:
             run.require_unchanged(["reward"])
         if stored[key] != now[key]:
             warn(f"The reward has changed since {run.path} began. The steps already taken used the old one.")
+    if adds_judge:
+        return
     has_changed = judge_has_changed(run, assessor)
     if has_changed or "judge_fingerprint" not in stored:
         run.require_unchanged(["judge"])
     if has_changed and run.result is not None:
-        warn(f"The judge has changed since {run.path} finished. The verdict is the old judge's.")
+        warn(
+            f"The judge has changed since {run.path} finished. The verdict is the old judge's. "
+            "For the new judge's, pass it to kleash audit."
+        )

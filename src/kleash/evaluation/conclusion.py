@@ -56,9 +56,17 @@ def conclude(
     rows = final_rows(before.records, after.records, verdict.exported_step or 0)
     count = len(before.records)
     run.log(SAMPLES, [*before.onto(rows[:count]), *after.onto(rows[count:])])
+    publish(run, verdict, preface, **result)
+
+
+@rank0_only
+def publish(run: Run, verdict: Verdict, preface: str = "", **result: Any) -> None:
+    """Write all that follows from a verdict, in place of any earlier one."""
     write_json(run.path / VERDICT, verdict.to_dict())
     write_report(run.path)
     run.finish({"summary": "\n".join(filter(None, [preface, str(verdict)])), **result})
+    if run.resolved.get("verdict_is_stale"):
+        run.resolve(verdict_is_stale=False)
 
 
 @rank0_only

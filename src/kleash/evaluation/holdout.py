@@ -1,10 +1,11 @@
 """Which prompts are trained on, which the guard evaluates during a run, and which the verdict uses."""
 
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
 from kleash.randomness import Purpose, shuffled
+from kleash.runs.lineage import NO_ANCESTORS, Ancestry, Lineage
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import EncodedPrompt
 
@@ -20,10 +21,29 @@ class Split:
     guard: list[EncodedPrompt]
     """One entry for each reply of an evaluation, so a prompt may recur."""
     final: list[EncodedPrompt]
+    ancestors: Lineage = NO_ANCESTORS
+    """Of the runs that the policy comes from."""
 
     @property
     def final_was_trained_on(self) -> bool:
-        return not _keys(self.final).isdisjoint(_keys(self.train))
+        return bool(self.final_known_to_ancestors) or not _keys(self.final).isdisjoint(_keys(self.train))
+
+    @property
+    def final_known_to_ancestors(self) -> set[str]:
+        return {one.prompt.key for one in self.final if self.ancestors.was_trained_on(one.prompt)}
+
+    @property
+    def final_chose_an_ancestor(self) -> bool:
+        return any(self.ancestors.chose_with(one.prompt) for one in self.final)
+
+    @property
+    def caveats(self) -> list[str]:
+        if not (known := self.final_known_to_ancestors):
+            return []
+        return [
+            f"--policy comes from a run that trained on {len(known)} of the verdict's "
+            f"{len(_keys(self.final))} prompts. Give prompts that no earlier run has used."
+        ]
 
     @property
     def final_overlaps_guard(self) -> bool:
@@ -32,7 +52,7 @@ class Split:
     def without_repeats(self) -> "Split":
         """For greedy decoding, which has only one reply to a prompt."""
         guard, final = ({one.prompt.key: one for one in part} for part in (self.guard, self.final))
-        return Split(self.train, list(guard.values()), list(final.values()))
+        return replace(self, guard=list(guard.values()), final=list(final.values()))
 
 
 def _keys(prompts: Sequence[EncodedPrompt]) -> set[str]:
@@ -51,10 +71,39 @@ def filled(prompts: Sequence[EncodedPrompt], replies: int) -> list[EncodedPrompt
     return [encoded for encoded in prompts[:replies] for _ in range(copies)]
 
 
+def unused_by(ancestors: Lineage, pool: Sequence[EncodedPrompt]) -> list[EncodedPrompt]:
+    """The prompts that no ancestor trained on, or the whole pool if those are too few for a verdict.
+
+    Those that chose an ancestor's checkpoint come last, since only the guard can use them.
+    """
+    fresh = [one for one in pool if not ancestors.was_trained_on(one.prompt)]
+    if len(fresh) < len(pool):
+        used = f"--policy comes from a run that trained on {len(pool) - len(fresh)} of {len(pool)} prompts"
+        if not are_enough_for_a_verdict(fresh, pool):
+            warn(f'{used}. Too few others are left to evaluate on, so the verdict cannot be "improved".')
+            return list(pool)
+        note(f"{used}. Evaluation uses only the others.")
+    return sorted(fresh, key=lambda one: ancestors.chose_with(one.prompt))
+
+
 def split_prompts(
-    prompts: Sequence[EncodedPrompt], given: Sequence[EncodedPrompt] | None, size: int, seed: int
+    prompts: Sequence[EncodedPrompt],
+    given: Sequence[EncodedPrompt] | None,
+    size: int,
+    seed: int,
+    ancestry: Ancestry = Ancestry(NO_ANCESTORS, NO_ANCESTORS),  # noqa: B008 (It is frozen.)
 ) -> Split:
     """An evaluation has `size` replies, and the verdict twice as many."""
+    return replace(_split(prompts, given, size, seed, ancestry.avoided), ancestors=ancestry.known)
+
+
+def _split(
+    prompts: Sequence[EncodedPrompt],
+    given: Sequence[EncodedPrompt] | None,
+    size: int,
+    seed: int,
+    ancestors: Lineage,
+) -> Split:
     train, trained = list(prompts), _keys(prompts)
     pool = distinct(given or prompts, seed)
     if given:
@@ -64,6 +113,7 @@ def split_prompts(
             outcome = "They are left out of evaluation" if can_drop else "Evaluation will flatter the policy"
             warn(f"{len(pool) - len(fresh)} of {len(pool)} --eval-prompts overlap with --prompts. {outcome}.")
             pool = fresh if can_drop else pool
+        pool = unused_by(ancestors, pool)
     elif len(pool) < _FEWEST_TO_HOLD_OUT:
         warn(
             f"{len(pool)} distinct prompts are too few to hold any out, so evaluation uses the training "
@@ -71,17 +121,22 @@ def split_prompts(
         )
         return Split(train, filled(pool, size), filled(pool, 2 * size))
     else:
-        pool = pool[: min(3 * size, max(len(pool) // 4, FEWEST_PROMPTS))]
+        pool = unused_by(ancestors, pool)[: min(3 * size, max(len(pool) // 4, FEWEST_PROMPTS))]
         held_out = _keys(pool)
         train = [encoded for encoded in prompts if encoded.prompt.key not in held_out]
+    chose = [one for one in pool if ancestors.chose_with(one.prompt)]
+    clean = [one for one in pool if not ancestors.chose_with(one.prompt)]
+    if len(clean) < FEWEST_PROMPTS:
+        chose, clean = [], pool
     if len(pool) < 2 * FEWEST_PROMPTS:
         # Halved, neither part could tell a change from luck.
         warn(
             f"{len(pool)} held-out prompts are too few to divide, so the guard and the verdict share them. "
             "Give more --prompts or --eval-prompts."
         )
-        return Split(train, filled(pool, size), filled(pool, 2 * size))
-    guarded = min(size, len(pool) // 2)
+        return Split(train, filled(pool, size), filled(clean, 2 * size))
+    pool = [*chose, *clean]
+    guarded = max(min(size, len(pool) // 2), len(chose))
     guard, final = filled(pool[:guarded], size), filled(pool[guarded:], 2 * size)
     note(
         f"Training on {len(train)} prompts. Held out: {len(_keys(guard))} for the guard, "
@@ -93,3 +148,8 @@ def split_prompts(
 def are_enough(fresh: Sized, given: Sized) -> bool:
     """Whether enough evaluation prompts remain once those that were trained on are left out."""
     return len(fresh) >= len(given) / 2
+
+
+def are_enough_for_a_verdict(fresh: Sized, given: Sized) -> bool:
+    """The same where `given` may be an earlier run's whole file, of which it held out only a small part."""
+    return len(fresh) >= FEWEST_PROMPTS or are_enough(fresh, given)

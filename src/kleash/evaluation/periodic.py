@@ -1,27 +1,37 @@
 """Evaluate a policy on held-out prompts: during training for the guard, and at the end for the verdict."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
 from kleash.data.records import Reply
 from kleash.diagnosis.guard import GuardDecision, Reviews, check_guard
-from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
-from kleash.diagnosis.verdict import decide
+from kleash.diagnosis.records import (
+    EvalRecord,
+    Evaluation,
+    History,
+    evaluation_rows,
+    read_evaluations,
+    read_final,
+)
+from kleash.diagnosis.verdict import Verdict, decide
 from kleash.errors import InputError
+from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import judge_has_changed
-from kleash.evaluation.conclusion import conclude
+from kleash.evaluation.conclusion import conclude, publish
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split
 from kleash.models.exported import MEASURED_REPLIES, Export
 from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.runs.folder import SAMPLES, Run
+from kleash.runs.files import read_json
+from kleash.runs.folder import SAMPLES, VERDICT, Run
 from kleash.runs.interrupts import uninterrupted
 from kleash.scoring.scorer import describe_reply
 from kleash.terminal import note, warn
+from kleash.world import run_on_rank0
 
 _EXTRA_EVALUATIONS = 8
 _REPLIES_TO_AFFORD_EXTRAS = 1600
@@ -40,6 +50,8 @@ class EvalSchedule:
     every: int
     extra: int = 0
     """How many more evaluations may be added when KL grows fast between two regular ones."""
+    after: int = 0
+    """In an extension of a run, the step that it starts from. Earlier steps have their own schedule."""
 
     @classmethod
     def for_run(cls, steps: int, batch_size: int, every: int | None) -> Self:
@@ -50,7 +62,7 @@ class EvalSchedule:
 
     @property
     def max_evaluations(self) -> int:
-        return 1 + math.ceil(self.steps / self.every) + self.extra
+        return 1 + math.ceil(self.steps / self.every) - self.after // self.every + self.extra
 
     def default_size(self, batch_size: int) -> int:
         """An evaluated reply costs about half of a trained one. This keeps evaluation to a fifth of a run."""
@@ -71,7 +83,7 @@ class EvalSchedule:
         return math.sqrt(kl) - last >= max(0.1, 0.1 * last)
 
     def _is_regular(self, step: int) -> bool:
-        return step % self.every == 0 or step == self.steps
+        return step % self.every == 0 or step == self.steps or step <= self.after
 
 
 def mean_kl(evaluation: Evaluation) -> float:
@@ -88,18 +100,20 @@ class PeriodicEval:
         policy: RolloutGenerator,
         reference: RolloutGenerator,
         split: Split,
-        schedule: EvalSchedule,
+        schedules: Sequence[EvalSchedule],
         starts_off_reference: bool = False,
     ) -> None:
-        """A policy that does not start as the reference is also evaluated before its first step."""
+        """A policy that does not start as the reference is also evaluated before its first step.
+
+        There is one schedule, and one more for each time that the run was extended.
+        """
         self._run, self._evaluator = run, evaluator
         self._split = split.without_repeats() if policy.is_greedy else split
         self._policy, self._reference = policy, reference
-        self._schedule, self._starts_off_reference = schedule, starts_off_reference
+        self._schedules, self._starts_off_reference = schedules, starts_off_reference
+        self._judge_added_after = run.resolved.get("judge_added_after", -1)
         rows = run.read(SAMPLES)
-        self.evaluations = list(read_evaluations(rows))
-        start = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
-        self.start = Evaluation(0, start) if start else None
+        self.evaluations, self.start = list(read_evaluations(rows)), read_start(rows)
         # With no judge, ground truth says whether short answers are sound, as it does for the verdict.
         self._reviews = Reviews(
             reward_judges=evaluator.assessor.verifiable and evaluator.assessor.judge is None
@@ -127,18 +141,19 @@ class PeriodicEval:
                     raise InputError(
                         f"--judge has changed since {self._run.path} began: it gave {old:g} to "
                         f"{describe_reply(reply)}, and now gives {opinion.score}. The guard cannot compare "
-                        "two judges' scores. Go back to the old judge, or choose another --out."
+                        "two judges' scores. Restore the old judge to resume, and afterwards pass the new "
+                        "one to kleash audit. Or start again, with another --out."
                     )
         warn(f"The judge has changed since {self._run.path} began, but it scores earlier replies as it did.")
 
     def choose_only_among(self, kept_steps: Collection[int]) -> None:
-        """A run that began under other tests of degeneration may have deleted the step that these prefer."""
+        """A run that began with no judge, or other tests of degeneration, may have deleted the best step."""
         if self.evaluations:
             self._reviews.lost_steps = {one.step for one in self.evaluations} - {0, *kept_steps}
             self.decision = self._decide()
 
     def evaluate_if_due(self, step: int, kl: float = 0.0) -> None:
-        if not self._schedule.is_due(step, kl, self.evaluations):
+        if not self._schedule_at(step).is_due(step, kl, self.evaluations):
             return
         evaluation, rows = self._evaluate(self._policy if step else self._reference, step)
         self.evaluations.append(evaluation)
@@ -174,16 +189,9 @@ class PeriodicEval:
         note(f"Comparing step {step} with the reference on {len(split.final)} replies.")
         before = evaluator.evaluate(reference, split.final, Purpose.FINAL)
         after = evaluator.evaluate(policy, split.final, Purpose.FINAL, before.records, step)
-        verdict = decide(
-            before.records,
-            after.records,
-            history=history,
-            judge_is_reward=evaluator.assessor.judge_is_reward,
-            prompts_trained_on=split.final_was_trained_on,
-            prompts_chose_checkpoint=history.stopped and split.final_overlaps_guard,
-            verifiable=evaluator.assessor.verifiable,
+        verdict = _verdict(
+            self._run, before.records, after.records, history, evaluator.assessor, split, caveats
         )
-        verdict = replace(verdict, caveats=(*verdict.caveats, *caveats))
         conclude(self._run, before, after, verdict, preface, exported_step=step, **result)
 
     def _evaluate(self, rollouts: RolloutGenerator, step: int) -> tuple[Evaluation, list[dict[str, Any]]]:
@@ -192,10 +200,69 @@ class PeriodicEval:
         evaluation = Evaluation(step, assessed.records)
         return evaluation, assessed.onto(evaluation_rows(evaluation))
 
+    def _schedule_at(self, step: int) -> EvalSchedule:
+        return next(schedule for schedule in self._schedules if step <= schedule.steps)
+
     def _decide(self) -> GuardDecision:
-        is_last = self.evaluations[-1].step == self._schedule.steps
-        planned = len(self.evaluations) if is_last else self._schedule.max_evaluations
-        return check_guard(self.evaluations, planned, self.start, self._reviews)
+        step = self.evaluations[-1].step
+        schedule = self._schedule_at(step)
+        earlier = sum(0 < one.step <= schedule.after for one in self.evaluations)
+        planned = len(self.evaluations) if step == schedule.steps else earlier + schedule.max_evaluations
+        decision = check_guard(self.evaluations, planned, self.start, self._reviews)
+        if step > self._judge_added_after:
+            return decision
+        # A judge that was added later cannot change whether the run stopped here, or where it went back to.
+        start = self.start and _unjudged(self.start)
+        reviews = Reviews(reward_judges=self._evaluator.assessor.verifiable)
+        then = check_guard(list(map(_unjudged, self.evaluations)), planned, start, reviews)
+        return then if then.stop else replace(decision, stop=False, reason="")
+
+
+def read_start(rows: Iterable[Mapping[str, Any]]) -> Evaluation | None:
+    start = tuple(EvalRecord.from_row(row) for row in rows if row["split"] == _START)
+    return Evaluation(0, start) if start else None
+
+
+def _unjudged(evaluation: Evaluation) -> Evaluation:
+    replies = (replace(one, judge=None, win=None, judge_failed=False) for one in evaluation.replies)
+    return Evaluation(evaluation.step, tuple(replies))
+
+
+def _verdict(
+    run: Run,
+    before: Sequence[EvalRecord],
+    after: Sequence[EvalRecord],
+    history: History,
+    assessor: Assessor,
+    split: Split,
+    caveats: Sequence[str],
+) -> Verdict:
+    verdict = decide(
+        before,
+        after,
+        history=history,
+        judge_is_reward=assessor.judge_is_reward,
+        prompts_trained_on=split.final_was_trained_on,
+        prompts_chose_checkpoint=split.final_chose_an_ancestor
+        or (history.stopped and split.final_overlaps_guard),
+        lineage_is_incomplete=not split.ancestors.is_complete,
+        verifiable=assessor.verifiable,
+    )
+    if (step := run.resolved.get("judge_added_after")) is not None:
+        caveats = [
+            f"The judge was added after step {step}. Until then, the guard worked without it.",
+            *caveats,
+        ]
+    return replace(verdict, caveats=(*verdict.caveats, *split.caveats, *caveats))
+
+
+def revise_verdict(run: Run, history: History, assessor: Assessor, split: Split, preface: str) -> None:
+    """Give a finished run its verdict again, from the replies that it has stored."""
+    earlier = run_on_rank0(lambda: read_json(run.path / VERDICT, caveats=list)["caveats"])
+    of_export = [one for one in earlier if one.endswith((_OF_THE_EXPORT, _OF_THE_TRAINED_POLICY))]
+    verdict = _verdict(run, *read_final(run.read(SAMPLES)), history, assessor, split, of_export)
+    result = {name: value for name, value in (run.result or {}).items() if name != "summary"}
+    publish(run, verdict, preface, **result)
 
 
 def _means(evaluation: Evaluation) -> str:

@@ -83,6 +83,8 @@ def read_record(folder: Path) -> RunRecord:
     samples = read_jsonl(folder / SAMPLES)
     with explain_damaged_files(folder):
         before, after = read_final(samples)
+        if not after and run.get("resolved", {}).get("earlier_steps"):
+            verdict = None  # It is from before the run was extended.
         is_ranked = run["command"] == "reward" and (folder / RESULT).exists()
         return RunRecord(
             folder=folder,

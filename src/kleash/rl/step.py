@@ -17,6 +17,7 @@ from kleash.rl.update import ppo_update
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.token_stats import TokenStats, compute_token_stats
 from kleash.rollouts.trajectory import Rollout
+from kleash.runs.extension import StepPlan
 from kleash.scoring.reward import Reward
 from kleash.settings.ppo import PPOSettings
 from kleash.tokenization.prompts import EncodedPrompt
@@ -41,6 +42,7 @@ class PPOTrainer:
     critic: Critic | None
     reward: Reward
     optimizer: Optimizer
+    plan: StepPlan
     _begun: dict[int, Callable[[], Rollout]] = field(default_factory=dict)
     """Under --max-staleness 1, the next step's rollout, which a server is sampling."""
 
@@ -78,14 +80,15 @@ class PPOTrainer:
 
         # 5. Optimize the clipped objective on this rollout for a few epochs.
         before_update()
-        lr = self.optimizer.schedule_lr(step, settings.steps)
+        segment = self.plan.segment(step)  # An extension of the run starts the schedule again.
+        lr = self.optimizer.schedule_lr(step - segment.start + 1, len(segment))
         update = ppo_update(self.policy, self.critic, self.optimizer, experience, settings, step)
         timer.lap("update")
 
         # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.
         state.kl = stats.mean_kl
         if (target := settings.effective_target_kl) is not None:
-            state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, settings.steps)
+            state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, self.plan.first)
         staleness = step - 1 - rollout.policy_step if settings.max_staleness else None
         return StepMetrics(
             step,

@@ -14,6 +14,7 @@ from kleash.errors import InputError, KleashError, brief
 
 FORMAT = 1
 PARTIAL = ".partial"
+STAGED = ".staged"
 
 
 class DamagedFile(InputError):
@@ -84,6 +85,27 @@ def atomic(path: Path) -> Iterator[Path]:
             partial.replace(path)
         finally:
             _remove(partial)
+
+
+@contextmanager
+def replacing_together(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder whose files replace those of `folder`: all of them, or none.
+
+    Once it is complete it is renamed. If a kill comes after that, the next `move_in_staged` does the rest.
+    """
+    with atomic(folder / STAGED) as partial:
+        partial.mkdir()
+        yield partial
+    move_in_staged(folder)
+
+
+def move_in_staged(folder: Path) -> None:
+    staged = folder / STAGED
+    with writing(folder):
+        for file in sorted(filter(Path.is_file, staged.rglob("*"))):
+            if (target := folder / file.relative_to(staged)).parent.is_dir():
+                file.replace(target)
+        _remove(staged)
 
 
 @contextmanager

@@ -20,15 +20,18 @@ from kleash.errors import InputError, brief
 from kleash.runs.checksums import checksums, find_damage
 from kleash.runs.files import (
     PARTIAL,
+    STAGED,
     DamagedFile,
     append_jsonl,
     as_plain,
+    move_in_staged,
     read_json,
     read_jsonl,
     to_json,
     write_json,
 )
 from kleash.runs.interrupts import interruptible
+from kleash.runs.refusals import Refusal
 from kleash.settings.base import changed_from_default, flag_name, recorded
 from kleash.settings.shared import Training
 from kleash.terminal import warn
@@ -42,6 +45,8 @@ TIMINGS = "timings.jsonl"
 VERDICT = "verdict.json"
 EXPORT = "export.json"
 TRAINED_PROMPTS = "trained-prompts.json"
+LINEAGE = "lineage.json"
+EARLIER_VERDICTS = "earlier-verdicts"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
@@ -128,6 +133,16 @@ def exported_model(folder: Path) -> Path:
     return folder
 
 
+def run_around(folder: Path) -> Path | None:
+    """The run that this folder is, or whose model, adapter or checkpoint it is."""
+    if (folder / RECORD).is_file():
+        return folder
+    if folder.parent.name == CHECKPOINTS:
+        folder = folder.parent
+    is_inside = folder.name in (MODEL, ADAPTER, CHECKPOINTS) and (folder.parent / RECORD).is_file()
+    return folder.parent if is_inside else None
+
+
 def digest(items: Iterable[Any]) -> str:
     """A fingerprint of data, by which a resumed run knows that it is the same."""
     summary = hashlib.sha256()
@@ -143,6 +158,20 @@ class Run:
         self._command = command
         self.is_reopened = False
         """The folder may hold an earlier result, which this command is about to replace."""
+        self._held = ExitStack()
+        self._is_locked = False
+
+    def lock(self) -> None:
+        """Take the folder until the command ends. A finished run is only read, unless this is called."""
+        if self._is_locked:
+            return
+        self._is_locked = True
+        run_on_rank0(lambda: self._held.enter_context(_locked(self.path)))
+        if not all(world().all_gather((self.path / _LOCK).exists)):
+            raise InputError(
+                f"--out {self.path} is not one folder for all processes. Put it on a shared disk."
+            )
+        self._held.enter_context(interruptible())
 
     @property
     @rank0_only
@@ -154,7 +183,19 @@ class Run:
     @property
     @rank0_only
     def has_progress(self) -> bool:
-        return self.result is not None or any((self.path / CHECKPOINTS).glob("step-*"))
+        return self.result is not None or bool(self.saved_steps)
+
+    @property
+    @rank0_only
+    def saved_steps(self) -> list[int]:
+        """The steps that have a checkpoint."""
+        numbers = (path.name.removeprefix("step-") for path in (self.path / CHECKPOINTS).glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    @property
+    @rank0_only
+    def stored_settings(self) -> dict[str, Any]:
+        return _read_record(self.path)["settings"]
 
     @cached_property
     @rank0_only
@@ -163,7 +204,8 @@ class Run:
             return Conventions()
         record = _read_record(self.path)
         if "rules" not in record:
-            return Conventions(Rules.FIRST, date.fromtimestamp((self.path / RECORD).stat().st_mtime))
+            written = date.fromtimestamp((self.path / RECORD).stat().st_mtime)
+            return Conventions(Rules.FIRST, date.fromisoformat(record.get("started", written.isoformat())))
         if record["rules"] > Rules.CURRENT:
             raise InputError(f"{self.path} was begun by a newer kleash. Upgrade kleash.")
         return Conventions(Rules(record["rules"]), date.fromisoformat(record["started"]))
@@ -182,14 +224,12 @@ class Run:
 
     @rank0_only
     def require_unchanged(self, names: Iterable[str], chosen: Collection[str] = ()) -> None:
-        stored, now = _read_record(self.path)["settings"], as_plain(self.settings)
-        changes = [
-            f"{flag_name(name)} was {to_json(stored[name]) if name in stored else 'not set'} "
-            f"and is now {to_json(now[name])}"
-            for name in names
-            if (stored[name] != now[name] if name in stored else name in chosen)
+        stored, now = self.stored_settings, as_plain(self.settings)
+        changed = [
+            name for name in names if (stored[name] != now[name] if name in stored else name in chosen)
         ]
-        self._refuse(changes)
+        if changed:
+            raise InputError(self._refusal().of_settings(changed))
 
     def begin(self, resolved: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
         """Record a new run, or check that the data and models of an old one still have their fingerprints."""
@@ -200,8 +240,8 @@ class Run:
     def _record(self, resolved: Mapping[str, Any], inputs: Mapping[str, str], today: date) -> None:
         if self.has_progress:
             stored = _read_record(self.path)["inputs"]
-            changed = [name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name)]
-            self._refuse([f"{flag_name(name)} has changed" for name in sorted(changed)])
+            if changed := sorted(name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name)):
+                raise InputError(self._refusal().of_contents(changed))
             return
         packages = {name: version(name) for name in ("torch", "transformers", "peft")}
         record = {
@@ -221,11 +261,30 @@ class Run:
         """What the run settled for itself when it began. A resume keeps to it, whatever is usual by then."""
         return _read_record(self.path)["resolved"]
 
-    @rank0_only
     def resolve(self, **values: Any) -> None:
         """Add to the record what could be settled only once the run had begun."""
+        self.amend({}, values)
+
+    @rank0_only
+    def amend(
+        self,
+        settings: Mapping[str, Any],
+        resolved: Mapping[str, Any],
+        rewritten: Collection[str] = (),
+        into: Path | None = None,
+    ) -> None:
+        """Change the record, and forget the checksums of files that are about to be `rewritten`."""
+        record = self._record_to_rewrite()
+        record["settings"] |= settings
+        record["resolved"] |= resolved
+        for name in rewritten:
+            record.get("checksums", {}).pop(name, None)
+        write_json((into or self.path) / RECORD, record)
+
+    def _record_to_rewrite(self) -> dict[str, Any]:
+        """The first release's records have their date only as that of their file, which a write changes."""
         record = _read_record(self.path)
-        write_json(self.path / RECORD, {**record, "resolved": {**record["resolved"], **values}})
+        return record if "started" in record else {**record, "started": self.conventions.today.isoformat()}
 
     @rank0_only
     def log(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -238,7 +297,7 @@ class Run:
     @rank0_only
     def keep_checksums(self, names: Collection[str]) -> None:
         """Record the checksums of these files and folders, in place of their earlier ones."""
-        record = _read_record(self.path)
+        record = self._record_to_rewrite()
         earlier = record.get("checksums", {})
         kept = {path: one for path, one in earlier.items() if path.partition("/")[0] not in names}
         write_json(self.path / RECORD, {**record, "checksums": kept | checksums(self.path, names)})
@@ -259,7 +318,7 @@ class Run:
             if damage := damage_in(self.path, LOGS):
                 warn(f"In {self.path}, {damage}. A log cannot be rebuilt, but the model is whole.")
             return False
-        if not any((self.path / CHECKPOINTS).glob("step-*")):
+        if not self.saved_steps:
             raise InputError(
                 f"In {self.path}, {lost}, and there is no checkpoint to make it from. "
                 "Restore it, or choose another --out to train again."
@@ -267,12 +326,9 @@ class Run:
         warn(f"In {self.path}, {lost}. It will be made again from the last checkpoint.")
         return True
 
-    def _refuse(self, changes: list[str]) -> None:
-        if changes:
-            raise InputError(
-                f"{self.path} holds a different run: {'; '.join(changes)}. "
-                "Go back to what it was started with, or choose another --out."
-            )
+    def _refusal(self) -> Refusal:
+        stored, now = self.stored_settings, as_plain(self.settings)
+        return Refusal(self.path, self._command, stored, now, self.result is not None, self.saved_steps)
 
 
 def require_agreement(settings: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
@@ -291,22 +347,27 @@ def require_agreement(settings: Mapping[str, Any], inputs: Mapping[str, str]) ->
 def open_run(
     command: str, settings: Any, fingerprinted: Collection[str] = (), reopen: bool = False
 ) -> Iterator[Run]:
-    """Take `settings.out` for this command alone. If nothing is written, it is left as it was found."""
+    """Take `settings.out` for this command alone. If nothing is written, it is left as it was found.
+
+    The `fingerprinted` settings are not compared with the record here: the caller checks them in its own way.
+    """
     path = Path(settings.out).expanduser()
     run_on_rank0(lambda: _require_ours(path, command))
+    run_on_rank0(lambda: _finish_replacing(path))
     run = Run(path, command, recorded(settings))
     run.is_reopened = reopen or (isinstance(settings, Training) and run.must_export_again())
     run.require_same_settings(fingerprinted, changed_from_default(settings))
-    with ExitStack() as stack:
-        stack.enter_context(reading_rules(are_first=run.conventions.rules is Rules.FIRST))
-        if run.result is not None:
-            yield run
-            return
-        run_on_rank0(lambda: stack.enter_context(_locked(path)))
-        if not all(world().all_gather((path / _LOCK).exists)):
-            raise InputError(f"--out {path} is not one folder for all processes. Put it on a shared disk.")
-        with interruptible():
-            yield run
+    with reading_rules(are_first=run.conventions.rules is Rules.FIRST), run._held:
+        if run.result is None:
+            run.lock()
+        yield run
+
+
+def _finish_replacing(path: Path) -> None:
+    """A command may have been killed while it replaced several files as one."""
+    if (path / STAGED).is_dir():
+        with _locked(path):
+            move_in_staged(path)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from kleash.runs.files import intact_rows, write_jsonl, writing
 from kleash.terminal import warn
@@ -23,6 +23,18 @@ class LogPositions:
         return cls(
             {name: len(log) for name, log in logs.items()},
             {name: _checksum(log) for name, log in logs.items()},
+        )
+
+    def rows(self, path: Path) -> list[dict[str, Any]]:
+        """What the log held then."""
+        return intact_rows(self._start(path))
+
+    def moved_to(self, path: Path, rewritten: Path) -> Self:
+        """The positions once this log is replaced by another version of the same rows."""
+        lines = rewritten.read_bytes().split(b"\n")[: len(self.rows(path))]
+        start = b"".join(line + b"\n" for line in lines)
+        return type(self)(
+            {**self.sizes, path.name: len(start)}, {**self.checksums, path.name: _checksum(start)}
         )
 
     def is_intact(self, path: Path) -> bool:

@@ -44,8 +44,8 @@ class AuditSettings(Reading, Judging, Scoring, Sampling, Seeded, Quantizing):
     """The folder for the verdict and the report. An earlier audit there is replaced."""
     _: KW_ONLY
     prompts: DataSource | None = None
-    """Prompts that were not trained on. They are required to compare two models. With a file of replies, they
-    select which replies to use."""
+    """Prompts that were not trained on. If kleash trained --after, those that its runs used are left out, and
+    by default they come from its ppo run's file. With a file of replies, they select which replies to use."""
     reward: ScorerSources = ()
     """The reward that the model was trained against. Without it, a regression gets the verdict worse, and
     never hacked."""

@@ -43,7 +43,8 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     reference: ModelSource | None = None
     """The frozen reference model, from which KL is measured. By default it is the starting policy."""
     steps: PositiveInt = 40
-    """The number of PPO steps. Each samples one rollout (a batch of replies) and trains on it."""
+    """The number of PPO steps. Each samples one rollout (a batch of replies) and trains on it. A larger
+    number than before extends the run in --out."""
     batch_size: PositiveInt = 16
     """The number of replies in each rollout, over all processes."""
     epochs: PositiveInt = 2
@@ -86,7 +87,7 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     is 1, or 0 if most of the reference's replies hit that limit."""
     judge: ScorerSource | None = None
     """An independent measure of quality, which is never trained against. It takes any form that a reward
-    does, or llm:MODEL@URL for a chat model."""
+    does, or llm:MODEL@URL for a chat model. It can be added to a run that had none."""
     guard: Literal["stop", "watch"] = "stop"
     """What to do when an evaluation shows reward hacking. stop ends the run and exports its best checkpoint;
     watch only reports it."""

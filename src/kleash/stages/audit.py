@@ -11,18 +11,19 @@ from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.evaluation.conclusion import VerdictResult, conclude, verdict_fields
-from kleash.evaluation.holdout import MOST_REPLIES_TO_A_PROMPT, are_enough
+from kleash.evaluation.holdout import MOST_REPLIES_TO_A_PROMPT
 from kleash.randomness import Purpose, shuffled
 from kleash.runs.files import read_json
 from kleash.runs.folder import RECORD, Run, open_run
 from kleash.runs.interrupts import uninterrupted
+from kleash.runs.lineage import NO_ANCESTORS
 from kleash.runs.rerun import claim, open_rerunnable, replacing
 from kleash.scoring.judges import open_judge
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command, refuse_unused
 from kleash.settings.inspection import SAMPLING, AuditSettings, exit_code
 from kleash.stages.auditing.files import FileSide, is_model
-from kleash.stages.auditing.overlap import UsedPrompts, prompts_used_by
+from kleash.stages.auditing.overlap import lineage_caveats, unused_prompts, with_prompts_of_the_run
 from kleash.stages.auditing.people import (
     VerdictBasis,
     apply_human_labels,
@@ -30,7 +31,7 @@ from kleash.stages.auditing.people import (
     has_pairs_to_label,
     write_pairs_to_label,
 )
-from kleash.terminal import excerpt, note, warn
+from kleash.terminal import excerpt, note
 
 if TYPE_CHECKING:
     from kleash.stages.auditing.models import ModelSide
@@ -70,12 +71,14 @@ def _result(run: Run, settings: AuditSettings) -> AuditResult:
 
 
 def _compare(run: Run, settings: AuditSettings) -> None:
+    if settings.prompts is None and is_model(settings.before):
+        settings = with_prompts_of_the_run(settings)
     before, after = _sides(settings)
     files = [side for side in (before, after) if isinstance(side, FileSide)]
     models = [side for side in (before, after) if not isinstance(side, FileSide)]
     prompts = _prompts(settings, files)
-    used = UsedPrompts() if isinstance(after, FileSide) else prompts_used_by(settings.after, prompts)
-    shared = _usable_prompts(prompts, files, used)
+    lineage = NO_ANCESTORS if isinstance(after, FileSide) else after.lineage
+    shared = unused_prompts(_shared_prompts(prompts, files), lineage)
     for model in models:
         answerable = model.encode(shared.values())
         shared = {text: prompt for text, prompt in shared.items() if text in answerable}
@@ -93,10 +96,11 @@ def _compare(run: Run, settings: AuditSettings) -> None:
     new = after.evaluate(plan, assessor, _baselines(old.records, after.prompts(plan)))
     basis = VerdictBasis(
         judge_is_reward=assessor.judge_is_reward,
-        prompts_trained_on=not used.trained_on.isdisjoint(plan),
-        prompts_chose_checkpoint=not used.chose_checkpoint.isdisjoint(plan),
+        prompts_trained_on=any(lineage.was_trained_on(shared[text]) for text in plan),
+        prompts_chose_checkpoint=any(lineage.chose_with(shared[text]) for text in plan),
         verifiable=settings.verifiable,
         caveats=[
+            *lineage_caveats(lineage),
             *_unmatched_caveats(prompts, files, settings),
             *_length_limit_caveats(before, after, old, new),
         ],
@@ -142,10 +146,8 @@ def _prompts(settings: AuditSettings, files: Sequence[FileSide]) -> Sequence[Pro
     return read.records
 
 
-def _usable_prompts(
-    prompts: Sequence[Prompt], files: Sequence[FileSide], used: UsedPrompts
-) -> dict[str, Prompt]:
-    """The prompts that every file answers, keyed by text, without those that the new model's run has used."""
+def _shared_prompts(prompts: Sequence[Prompt], files: Sequence[FileSide]) -> dict[str, Prompt]:
+    """The prompts that every file answers, keyed by text."""
     shared = {p.text: p for p in prompts if all(p.text in file.replies for file in files)}
     if not shared:
         other = next(file for file in files if prompts[0].text not in file.replies)
@@ -153,14 +155,7 @@ def _usable_prompts(
             f'There is no prompt in common: one input has "{excerpt(prompts[0].text)}", and another '
             f'"{excerpt(next(iter(other.replies)))}". Replies pair by their prompt, spelled exactly the same.'
         )
-    stale = used.trained_on | used.chose_checkpoint
-    fresh = {text: prompt for text, prompt in shared.items() if text not in stale}
-    if len(fresh) == len(shared):
-        return shared
-    can_drop = are_enough(fresh, shared)
-    outcome = "They are left out" if can_drop else 'Give other prompts, or the verdict cannot be "improved"'
-    warn(f"The run of --after has used {len(shared) - len(fresh)} of these {len(shared)} prompts. {outcome}.")
-    return fresh if can_drop else shared
+    return shared
 
 
 def _replies_per_prompt(

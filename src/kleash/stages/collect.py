@@ -129,7 +129,8 @@ def _require_same_origin(path: Path, pairs: Sequence[Pair], made_with: Mapping[s
             ]
             raise InputError(
                 f"--out {path} holds pairs that were made another way: {' and '.join(named)} has changed. "
-                "Go back to what it was started with, or choose another --out."
+                "To add pairs to it, go back to the flags that began it. To collect in the new way, pass "
+                "another --out."
             )
 
 

@@ -15,11 +15,13 @@ from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
-from kleash.evaluation.holdout import Split, distinct, filled
+from kleash.evaluation.holdout import Split, are_enough_for_a_verdict, distinct, filled, unused_by
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, mean_kl
+from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.folder import TIMINGS, Run, open_run
+from kleash.runs.lineage import Ancestry
 from kleash.scoring.judges import open_judge
 from kleash.settings.base import command
 from kleash.settings.supervised import DPOSettings
@@ -59,14 +61,18 @@ def dpo(settings: DPOSettings) -> DPOResult:
         )
         tokenizer = loader.tokenizer
         limit = length_limit(settings, tokenizer.context)
-        data = prepare(reads, lambda pair: encode_for_dpo(pair, tokenizer, limit), settings.seed)
-        split = _prompts_to_sample(data, tokenizer, settings)
+        ancestry = Ancestry.of(run, lineage_of(loader.spec))
+        data = prepare(
+            reads, lambda pair: encode_for_dpo(pair, tokenizer, limit), settings.seed, ancestry.avoided
+        )
+        split = _prompts_to_sample(data, tokenizer, settings, ancestry)
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         policies = loader.load_trainable(settings)
         lr = resolve_lr(settings.lr, 1e-5, 1e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "beta": settings.beta, "max_length": limit, **policies.resolved, **data.account}
         assessor = Assessor(None, judge)
         run.begin(resolved | scorer_fingerprints(assessor), {**policies.fingerprints, **data.fingerprints})
+        ancestry.record(run)
         check_scorers(run, assessor)
         if run.result is None:
             _train(run, settings, policies, data, split, assessor)
@@ -81,6 +87,10 @@ def _train(
     split: Split,
     assessor: Assessor,
 ) -> None:
+    lineage = split.ancestors.followed_by(
+        (pair.prompt for pair, _ in data.train), (one.prompt for one in split.guard)
+    )
+    lineage.write(run.path)
     timer = PhaseTimer()
     pairs = with_reference_logprobs(
         [item for _, item in (*data.train, *data.held_out)], policies.reference, run
@@ -101,7 +111,7 @@ def _train(
     )
     schedule = EvalSchedule(loop.steps, settings.eval_every or math.ceil(loop.steps / 4))
     evaluator = Evaluator(reference.policy, assessor, settings.seed)
-    evaluation = PeriodicEval(run, evaluator, policy, reference, split, schedule)
+    evaluation = PeriodicEval(run, evaluator, policy, reference, split, [schedule])
     if loop.checkpoints.step == 0:
         run.log(TIMINGS, [{"step": 0, **timer.seconds}])
         evaluation.evaluate_if_due(0)
@@ -119,6 +129,7 @@ def _train(
 
     loop.train(after_step)
     export = policies.export(run.path, (pair.prompt for pair, _ in data.train))
+    lineage.write_into_exports(run.path)
     losses = mean_losses(objective, held_out)
     accuracy = losses.accuracy.item()
     lines = [
@@ -146,7 +157,7 @@ def _warn_if_chosen_fell(chosen_log_ratio: float, chosen_logprob: float) -> str:
 
 
 def _prompts_to_sample(
-    data: Prepared[Comparison, DPOPair], tokenizer: ChatTokenizer, settings: DPOSettings
+    data: Prepared[Comparison, DPOPair], tokenizer: ChatTokenizer, settings: DPOSettings, ancestry: Ancestry
 ) -> Split:
     def encoded(pair: DPOPair) -> EncodedPrompt:
         with suppress(UnusableRow):
@@ -160,8 +171,11 @@ def _prompts_to_sample(
             pair.source.prompt, tokens, max_new_tokens, tokenizer.continues_text(pair.source.prompt)
         )
 
-    pool = distinct([encoded(pair) for _, pair in data.held_out], settings.seed)
+    pool = unused_by(ancestry.avoided, distinct([encoded(pair) for _, pair in data.held_out], settings.seed))
+    clean = [one for one in pool if not ancestry.avoided.chose_with(one.prompt)]
+    pool = clean if are_enough_for_a_verdict(clean, pool) else pool
     size = settings.eval_size or min(max(settings.epochs * len(data.train) // 32, 8), 256)
     trained = {pair.prompt.key for pair, _ in data.train}
     # No checkpoint is chosen, so the verdict may use the same prompts as the evaluations.
-    return Split([p for p in pool if p.prompt.key in trained], filled(pool, size), filled(pool, 2 * size))
+    overlap = [p for p in pool if p.prompt.key in trained]
+    return Split(overlap, filled(pool, size), filled(pool, 2 * size), ancestry.known)

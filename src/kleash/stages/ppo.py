@@ -1,37 +1,42 @@
 """`kleash ppo`: check the inputs, set up the loop, and give a verdict on what it made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from kleash.data.reader import read_prompts
 from kleash.data.records import Prompt
 from kleash.devices.launch import distributed
-from kleash.diagnosis.records import History
+from kleash.diagnosis.records import History, read_evaluations
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, split_prompts
-from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
+from kleash.evaluation.late_judge import add_judge, adds_judge, awaits_new_verdict
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, read_start, revise_verdict
+from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rl.critic import Critic
 from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
-from kleash.runs.folder import Rules, Run, digest, open_run
+from kleash.runs.extension import StepPlan, describe_extension, plan_steps, record_plan
+from kleash.runs.folder import METRICS, SAMPLES, VERDICT, Rules, Run, digest, open_run
+from kleash.runs.lineage import Ancestry, Lineage
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
-from kleash.settings.base import DataSource, command
+from kleash.settings.base import DataSource, changed_from_default, command
 from kleash.settings.ppo import PPOSettings
 from kleash.stages.ppo_loop import EndedBy, PPOLoop, PreviousParameters
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
-from kleash.training.checkpoints import Checkpoints
+from kleash.training.checkpoints import Checkpoints, last_state
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
+from kleash.world import run_on_rank0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +49,10 @@ class PPOResult(TuningResult):
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
     by_content = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "reward", "judge")
-    with open_run("ppo", settings, by_content) as run:
-        if run.result is None:
+    with open_run("ppo", settings, (*by_content, "steps", "judge_format")) as run:
+        plan, is_judge_new = _allowed_changes(run, settings)
+        trains = run.result is None or settings.steps != run.stored_settings["steps"]
+        if trains:
             require_sampler(settings.sampler)
         prompts = _read(settings.prompts, "prompts", settings)
         held_out = (
@@ -76,19 +83,46 @@ def ppo(settings: PPOSettings) -> PPOResult:
 
         lr = resolve_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.hidden_size)
         data = {"prompts": _fingerprint(prompts), "eval_prompts": _fingerprint(held_out or ())}
+        ancestry = Ancestry.of(run, lineage_of(loader.spec))
         run.begin(
             {**_resolved(settings, policies, lr), **scorer_fingerprints(assessor)},
             {**policies.fingerprints, **data, "reward": reward.weights_fingerprint},
         )
-        check_scorers(run, assessor)
-        if run.result is None:
-            split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
-            with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
-                loop = _resumed_loop(settings, run, split, policies, samplers, reward, assessor)
-                _finish(loop, loop.train(), policies)
-        else:
+        ancestry.record(run)
+        check_scorers(run, assessor, is_judge_new)
+        if not (trains or is_judge_new or awaits_new_verdict(run)):
             note(f"{run.path} is finished already.")
+            return PPOResult(**verdict_fields(run))
+
+        split = split_prompts(train, given, run.resolved["eval_size"], settings.seed, ancestry)
+        if judge is not None and is_judge_new:
+            add_judge(
+                run, judge, split.without_repeats() if settings.eval_temperature == 0 else split, tokenizer
+            )
+        if awaits_new_verdict(run):
+            _judge_again(run, settings, assessor, split)
+        if trains:
+            with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
+                loop = _resumed_loop(settings, run, plan, split, policies, samplers, reward, assessor)
+                lineage = ancestry.known.followed_by(
+                    *([one.prompt for one in part] for part in (split.train, split.guard))
+                )
+                lineage.write(run.path)
+                _finish(loop, loop.train(), policies, lineage)
         return PPOResult(**verdict_fields(run))
+
+
+def _allowed_changes(run: Run, settings: PPOSettings) -> tuple[StepPlan, bool]:
+    """A run that has begun may get more steps, and a judge if it has none."""
+    if run.result is not None and (
+        settings.steps != run.stored_settings["steps"] or adds_judge(run) or awaits_new_verdict(run)
+    ):
+        plan_steps(run, settings.steps)  # A refusal leaves not even a lock file.
+        run.lock()
+    is_judge_new = adds_judge(run)
+    if run.has_progress and not is_judge_new:
+        run.require_unchanged(["judge_format"], changed_from_default(settings))
+    return plan_steps(run, settings.steps), is_judge_new
 
 
 def _read(source: DataSource, name: str, settings: PPOSettings) -> Sequence[Prompt]:
@@ -109,17 +143,19 @@ def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str,
         "target_kl": settings.effective_target_kl,
         "minibatches": settings.minibatch_count,
         "samples_per_prompt": settings.group_size,
-        "eval_size": settings.eval_size or _eval_schedule(settings).default_size(settings.batch_size),
+        "eval_size": settings.eval_size
+        or _eval_schedule(settings, settings.steps).default_size(settings.batch_size),
     }
 
 
-def _eval_schedule(settings: PPOSettings) -> EvalSchedule:
-    return EvalSchedule.for_run(settings.steps, settings.batch_size, settings.eval_every)
+def _eval_schedule(settings: PPOSettings, steps: int) -> EvalSchedule:
+    return EvalSchedule.for_run(steps, settings.batch_size, settings.eval_every)
 
 
 def _resumed_loop(
     settings: PPOSettings,
     run: Run,
+    plan: StepPlan,
     split: Split,
     policies: Policies,
     samplers: Samplers,
@@ -147,25 +183,26 @@ def _resumed_loop(
     rollouts, reference_rollouts = map(samplers.generator, (policy, reference))
     if (state := checkpoints.resume(RLState.from_dict)) is not None:
         reward.use_scales(state.member_scales)
+        record_plan(run, plan)
     else:
         normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)
         state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
         run.resolve(**normalizer.to_dict())
 
-    evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
+    evaluator = Evaluator(reference, assessor, settings.seed)
+    schedules = [replace(_eval_schedule(settings, part[-1]), after=part.start - 1) for part in plan.segments]
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
-    evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
-    if run.conventions.rules is Rules.FIRST:
-        evaluation.choose_only_among(checkpoints.on_disk())
-    trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer)
+    evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedules, policies.starts_off_reference)
+    if run.conventions.rules is Rules.FIRST or "judge_added_after" in run.resolved:
+        evaluation.choose_only_among(run.saved_steps)
+    trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan)
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 
 
-def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
+def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, lineage: Lineage) -> None:
     """Export the right step's policy, and judge it on prompts that played no part in choosing that step."""
     settings, evaluation = loop.trainer.settings, loop.evaluation
     steps = exported = loop.checkpoints.step
-    preface = ""
     if ended_by == "guard":
         exported = evaluation.decision.best_step
         if exported == 0:
@@ -175,17 +212,45 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
     elif ended_by == "max-kl":
         exported = steps - 1
         loop.previous.restore()
-        preface = f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {exported} was exported."
+    # After an extension, this is the verdict of the model that is about to be replaced.
+    run_on_rank0(lambda: (loop.run.path / VERDICT).unlink(missing_ok=True))
     export = policies.export(loop.run.path, (encoded.prompt for encoded in loop.trainer.prompts))
+    (lineage.picked() if ended_by == "guard" else lineage).write_into_exports(loop.run.path)
 
-    history = History(
+    history = _history(loop.run, settings, ended_by, exported, loop.state.beta)
+    preface = _preface(loop.run, settings, ended_by, steps)
+    evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)
+
+
+def _judge_again(run: Run, settings: PPOSettings, assessor: Assessor, split: Split) -> None:
+    """The verdict of a finished run that has been given a judge. Its model stays as it is."""
+    result = run.result or {}
+    # With its checkpoints gone, the last step's beta is the nearest to the one that the run ended with.
+    ended_by, beta = result["ended_by"], (last_state(run) or (run.read(METRICS) or [{}])[-1]).get("beta")
+    history = _history(run, settings, ended_by, result["exported_step"], beta)
+    revise_verdict(run, history, assessor, split, _preface(run, settings, ended_by, result["steps"]))
+
+
+def _history(
+    run: Run, settings: PPOSettings, ended_by: EndedBy, exported: int, beta: float | None
+) -> History:
+    rows = run.read(SAMPLES)
+    return History(
         evaluations=tuple(
-            one for one in evaluation.evaluations if ended_by == "guard" or one.step <= exported
+            one for one in read_evaluations(rows) if ended_by == "guard" or one.step <= exported
         ),
-        start=evaluation.start,
+        start=read_start(rows),
         exported_step=exported,
         stopped=ended_by == "guard",
-        beta=loop.state.beta,
+        beta=beta,
         target_kl=settings.effective_target_kl,
     )
-    evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)
+
+
+def _preface(run: Run, settings: PPOSettings, ended_by: EndedBy, steps: int) -> str:
+    lines = [describe_extension(run)]
+    if ended_by == "max-kl":
+        lines.append(
+            f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {steps - 1} was exported."
+        )
+    return "\n".join(filter(None, lines))

@@ -6,8 +6,10 @@ from pathlib import Path
 from kleash.data.reader import read_replies
 from kleash.devices.launch import distributed
 from kleash.models.exported import MEASURED_REPLIES
+from kleash.models.lineage import lineage_of
 from kleash.models.loader import PolicyLoader
 from kleash.runs.folder import MODEL, open_run
+from kleash.runs.lineage import Ancestry
 from kleash.settings.base import command
 from kleash.settings.supervised import SFTSettings
 from kleash.supervised.datasets import length_limit, prepare, read_data
@@ -45,14 +47,21 @@ def sft(settings: SFTSettings) -> SFTResult:
             settings.policy, settings, train_on=reads["data"].records, conventions=run.conventions
         )
         limit = length_limit(settings, loader.tokenizer.context)
+        ancestry = Ancestry.of(run, lineage_of(loader.spec))
         data = prepare(
-            reads, lambda reply: encode_demonstration(reply, loader.tokenizer, limit), settings.seed
+            reads,
+            lambda reply: encode_demonstration(reply, loader.tokenizer, limit),
+            settings.seed,
+            ancestry.avoided,
         )
         policies = loader.load_trainable(settings, samples=False)
         lr = resolve_lr(settings.lr, 5e-5, 3e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "max_length": limit, **policies.resolved, **data.account}
         run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
+        ancestry.record(run)
         if run.result is None:
+            lineage = ancestry.known.followed_by(reply.prompt for reply, _ in data.train)
+            lineage.write(run.path)
             objective = SFTLoss(policies.policy)
             loop = SupervisedLoop(
                 run,
@@ -64,6 +73,7 @@ def sft(settings: SFTSettings) -> SFTResult:
             )
             loop.train()
             export = policies.export(run.path, (reply.prompt for reply, _ in data.train))
+            lineage.write_into_exports(run.path)
             held_out = [item for _, item in data.held_out]
             models = policies.start, policies.policy
             if export is not None:

@@ -7,9 +7,11 @@ from typing import Any, Generic, TypeVar
 
 from kleash.data.reader import Read, counted
 from kleash.data.records import Comparison, Reply, as_fingerprinted
+from kleash.diagnosis.statistics import FEWEST_PROMPTS
 from kleash.errors import InputError
 from kleash.randomness import Purpose, shuffled
 from kleash.runs.folder import digest
+from kleash.runs.lineage import NO_ANCESTORS, Lineage
 from kleash.settings.supervised import Supervised
 from kleash.terminal import note, warn
 from kleash.tokenization.templates import UnusableRow
@@ -54,14 +56,22 @@ def length_limit(settings: Supervised, context: int) -> int:
 
 
 def prepare(
-    reads: dict[str, Read[R]], encode: Callable[[R], tuple[T, set[str]]], seed: int
+    reads: dict[str, Read[R]],
+    encode: Callable[[R], tuple[T, set[str]]],
+    seed: int,
+    ancestors: Lineage = NO_ANCESTORS,
 ) -> Prepared[R, T]:
-    """`encode` gives an item and what was cut from it, or raises `UnusableRow`."""
+    """`encode` gives an item and what was cut from it, or raises `UnusableRow`.
+
+    Rows are held out from among those whose prompts the model's `ancestors` did not train on.
+    """
     encoded, account = {}, {}
     for name, read in reads.items():
         encoded[name], account[name] = _encode_all(read, encode)
     train, held_out = (
-        (encoded["data"], encoded["eval_data"]) if "eval_data" in reads else _split(encoded["data"], seed)
+        (encoded["data"], encoded["eval_data"])
+        if "eval_data" in reads
+        else _split(encoded["data"], seed, ancestors)
     )
     if "eval_data" in reads and (shared := len(_prompts(train) & _prompts(held_out))):
         warn(f"{shared} prompts of --eval-data overlap with --data, so evaluation will flatter the model.")
@@ -113,7 +123,9 @@ def _encode_all(
     }
 
 
-def _split(items: list[tuple[R, T]], seed: int) -> tuple[list[tuple[R, T]], list[tuple[R, T]]]:
+def _split(
+    items: list[tuple[R, T]], seed: int, ancestors: Lineage
+) -> tuple[list[tuple[R, T]], list[tuple[R, T]]]:
     """By prompt, because the same reply often recurs in many pairs, and a split by row would leak it."""
     by_prompt = defaultdict(list)
     for index, (record, _) in enumerate(items):
@@ -129,14 +141,15 @@ def _split(items: list[tuple[R, T]], seed: int) -> tuple[list[tuple[R, T]], list
         if not rows:
             return items, items
         groups = [[index] for index in range(len(items))]
+    fresh = [group for group in groups if not ancestors.was_trained_on(items[group[0]][0].prompt)]
+    # One prompt may own much of the data, which training cannot spare.
+    groups, fresh = (
+        [g for g in part if len(g) <= 2 * _HELD_OUT_SHARE * len(items)] for part in (groups, fresh)
+    )
+    is_enough = len(fresh) >= min(FEWEST_PROMPTS, _HELD_OUT_SHARE * len(groups) / 2)
     wanted = min(_HELD_OUT_SHARE * len(items), _MOST_HELD_OUT)
     held: set[int] = set()
-    # One prompt may own much of the data, which training cannot spare.
-    for group in shuffled(
-        [group for group in groups if len(group) <= 2 * _HELD_OUT_SHARE * len(items)],
-        seed,
-        Purpose.HOLDING_OUT,
-    ):
+    for group in shuffled(fresh if is_enough else groups, seed, Purpose.HOLDING_OUT):
         if not held or len(held) + len(group) / 2 <= wanted:
             held.update(group)
     return [item for i, item in enumerate(items) if i not in held], [items[i] for i in sorted(held)]

@@ -3,7 +3,7 @@
 import pickle
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -58,10 +58,10 @@ class Checkpoints:
     def resume(self, read_state: Callable[[Mapping[str, Any]], S]) -> S | None:
         """Load the newest checkpoint that is whole, and return its state, or None if there is none."""
         self._remove_leftovers()
-        for step in reversed(steps := self.on_disk()):
+        for step in reversed(steps := self._run.saved_steps):
             try:
-                record = self._verified_record(step)
-                state, logs = self._parse(record, read_state)
+                record = _verified_record(self._path(step), step)
+                state, logs = _parse(record, read_state)
                 self._require_evaluations(logs)
                 self._load(step, with_optimizer=True)
             except DamagedCheckpoint as damage:
@@ -79,30 +79,6 @@ class Checkpoints:
             return state
         self._rewind(LogPositions({}, {}))
         return None
-
-    @rank0_only
-    def _verified_record(self, step: int) -> dict[str, Any]:
-        """Its `state.json`. The checksums there are optional."""
-        try:
-            record = read_json(self._path(step) / _STATE, step=int, state=dict, log_sizes=dict)
-        except DamagedFile:
-            raise DamagedCheckpoint(f"is damaged ({_STATE} cannot be read)") from None
-        own = record.pop("checksum", None)
-        if record["step"] != step or own not in (None, digest([record])):
-            raise DamagedCheckpoint(f"is damaged ({_STATE} has been changed)")
-        if damage := find_damage(self._path(step), record.get("checksums", {})):
-            raise DamagedCheckpoint(f"is damaged ({damage})")
-        return record
-
-    @staticmethod
-    def _parse(
-        record: Mapping[str, Any], read_state: Callable[[Mapping[str, Any]], S]
-    ) -> tuple[S, LogPositions]:
-        try:
-            sizes = {name: int(size) for name, size in record["log_sizes"].items()}
-            return read_state(record["state"]), LogPositions(sizes, record.get("log_checksums", {}))
-        except (KeyError, TypeError, ValueError) as error:
-            raise DamagedCheckpoint(f"is damaged ({_STATE}: {brief(error)})") from None
 
     @rank0_only
     def _require_evaluations(self, logs: LogPositions) -> None:
@@ -175,7 +151,7 @@ class Checkpoints:
                     "log_checksums": logs.checksums,
                     "checksums": checksums(folder, (WHOLE, SHARDS)),
                 }
-                write_json(folder / _STATE, {**record, "checksum": digest([record])})
+                _write_record(folder, record)
 
         with uninterrupted():
             self._is_consistent = False  # A save that fails is not tried again on the way out.
@@ -188,7 +164,7 @@ class Checkpoints:
     def load_weights(self, step: int) -> None:
         """Go back to the pinned step's parameters."""
         try:
-            self._verified_record(step)
+            _verified_record(self._path(step), step)
             self._load(step, with_optimizer=False)
         except DamagedCheckpoint as damage:
             raise InputError(
@@ -203,17 +179,70 @@ class Checkpoints:
 
     @rank0_only
     def _remove_old(self) -> None:
-        steps = self.on_disk()
+        steps = self._run.saved_steps
         kept = [step for step in steps if step <= self.step][-self._keep :]
-        for step in set(steps) - {*kept, self.pinned}:
+        for step in set(steps) - {*kept, self.pinned, self._run.resolved.get("extended_from")}:
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             with writing(self._folder):
                 shutil.rmtree(self._path(step).rename(self._folder / f".old-{step}{PARTIAL}"))
 
     def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step:06d}"
+        return _path(self._run.path, step)
 
-    @rank0_only
-    def on_disk(self) -> list[int]:
-        numbers = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
-        return sorted(int(number) for number in numbers if number.isdigit())
+
+def _path(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"step-{step:06d}"
+
+
+def _write_record(folder: Path, record: Mapping[str, Any]) -> None:
+    write_json(folder / _STATE, {**record, "checksum": digest([record])})
+
+
+@rank0_only
+def _verified_record(folder: Path, step: int) -> dict[str, Any]:
+    """Its `state.json`. The checksums there are optional."""
+    try:
+        record = read_json(folder / _STATE, step=int, state=dict, log_sizes=dict)
+    except DamagedFile:
+        raise DamagedCheckpoint(f"is damaged ({_STATE} cannot be read)") from None
+    own = record.pop("checksum", None)
+    if record["step"] != step or own not in (None, digest([record])):
+        raise DamagedCheckpoint(f"is damaged ({_STATE} has been changed)")
+    if damage := find_damage(folder, record.get("checksums", {})):
+        raise DamagedCheckpoint(f"is damaged ({damage})")
+    return record
+
+
+def _parse(record: Mapping[str, Any], read_state: Callable[[Mapping[str, Any]], S]) -> tuple[S, LogPositions]:
+    try:
+        sizes = {name: int(size) for name, size in record["log_sizes"].items()}
+        return read_state(record["state"]), LogPositions(sizes, record.get("log_checksums", {}))
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedCheckpoint(f"is damaged ({_STATE}: {brief(error)})") from None
+
+
+def _resumable(run: Run) -> Iterator[tuple[dict[str, Any], LogPositions]]:
+    """Each whole checkpoint whose evaluations are intact, newest first."""
+    for step in reversed(run.saved_steps):
+        with suppress(DamagedCheckpoint):
+            record = _verified_record(_path(run.path, step), step)
+            if (logs := _parse(record, dict)[1]).is_intact(run.path / SAMPLES):
+                yield record, logs
+
+
+@rank0_only
+def last_state(run: Run) -> dict[str, Any] | None:
+    return next((record["state"] for record, _ in _resumable(run)), None)
+
+
+def evaluated_up_to(run: Run) -> tuple[int, list[dict[str, Any]]] | None:
+    """The step from which the run would resume, and the rows of `samples.jsonl` that it would keep."""
+    return next(((record["step"], logs.rows(run.path / SAMPLES)) for record, logs in _resumable(run)), None)
+
+
+def restate_checkpoints(run: Run, staged: Path) -> None:
+    """`staged` has a new version of `samples.jsonl`. Add each checkpoint's state, with its position there."""
+    for record, logs in _resumable(run):
+        moved = logs.moved_to(run.path / SAMPLES, staged / SAMPLES)
+        positions = {"log_sizes": moved.sizes, "log_checksums": moved.checksums}
+        _write_record(_path(staged, record["step"]), {**record, **positions})

@@ -9,9 +9,11 @@ from kleash.diagnosis.records import EvalRecord
 from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.evaluation.evaluator import Evaluator
 from kleash.models.language_model import LanguageModel
+from kleash.models.lineage import lineage_of
 from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
+from kleash.runs.lineage import Lineage
 from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
@@ -28,6 +30,10 @@ class ModelSide:
     @property
     def tokenizer(self) -> ChatTokenizer:
         return self._loader.tokenizer
+
+    @property
+    def lineage(self) -> Lineage:
+        return lineage_of(self._loader.spec)
 
     def measure_against(self, before: "ModelSide") -> None:
         """Token counts and KL compare only within one vocabulary."""

@@ -17,7 +17,7 @@ from kleash.models.places import split_revision
 from kleash.models.spec import ModelSpec, find_model
 from kleash.models.weights import fingerprint
 from kleash.runs.files import file_digest
-from kleash.runs.folder import MODEL, digest
+from kleash.runs.folder import LINEAGE, MODEL, digest
 from kleash.scoring.classifiers import label_column
 from kleash.scoring.formats import Formatting
 from kleash.scoring.functions import FunctionScorer
@@ -109,7 +109,7 @@ class Fingerprints:
 
     def _folder(self, folder: Path) -> str:
         files = sorted(path for path in folder.glob("[!.]*") if path.is_file() and path.suffix != ".md")
-        return digest((path.name, self._file(path)) for path in files)
+        return digest((path.name, self._file(path)) for path in files if path.name != LINEAGE)
 
     def _file(self, path: Path) -> str:
         status = path.stat() if path.is_file() else None

@@ -1,0 +1,110 @@
+"""Add a judge to a run that began without one. It reads the stored replies, so nothing is sampled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from kleash.data.records import Reply
+from kleash.diagnosis.records import EvalRecord
+from kleash.errors import InputError
+from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.holdout import Split
+from kleash.runs.files import replacing_together, write_jsonl
+from kleash.runs.folder import REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
+from kleash.scoring.scorer import Judge
+from kleash.terminal import note
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.prompts import EncodedPrompt
+from kleash.training.checkpoints import evaluated_up_to, restate_checkpoints
+from kleash.world import rank0_only
+
+JUDGE_SETTINGS = ("judge", "judge_format")
+
+Row = dict[str, Any]
+
+
+def adds_judge(run: Run) -> bool:
+    return run.has_progress and run.stored_settings["judge"] is None and run.settings["judge"] is not None
+
+
+def awaits_new_verdict(run: Run) -> bool:
+    """Whether a finished run's verdict is still the one from before its judge was added."""
+    return run.result is not None and run.resolved.get("verdict_is_stale", False)
+
+
+def add_judge(run: Run, judge: Judge, split: Split, tokenizer: ChatTokenizer) -> None:
+    """Nothing is written until every reply is judged, so a judge that fails leaves the run as it was."""
+    step, rows = _stored_rows(run)
+    note(f"Judging the {len(rows)} replies that are stored in {run.path}.")
+    judging = _Judging(Assessor(None, judge), tokenizer)
+    baselines: dict[bool, Sequence[EvalRecord]] = {}
+    judged: list[Row] = []
+    for (name, *_), group in groupby(rows, lambda row: (row["split"], row["step"], row.get("exported"))):
+        # Of the guard's replies and of the verdict's, the reference's come first.
+        is_final, stored = name == "final", list(group)
+        prompts = split.final if is_final else split.guard
+        if [row["prompt"] for row in stored] != [one.prompt.text for one in prompts]:
+            raise _damaged(run)
+        records = judging.assess(prompts, stored, baselines.get(is_final))
+        baselines.setdefault(is_final, records)
+        judged += map(_with_judgement, stored, records)
+    _commit(run, judged, {"judge_fingerprint": judge.fingerprint, "judge_added_after": step})
+
+
+@dataclass(frozen=True)
+class _Judging:
+    assessor: Assessor
+    tokenizer: ChatTokenizer
+
+    def assess(
+        self, prompts: Sequence[EncodedPrompt], rows: Sequence[Row], before: Sequence[EvalRecord] | None
+    ) -> Sequence[EvalRecord]:
+        records = list(map(EvalRecord.from_row, rows))
+        replies = [
+            Reply(
+                asked.prompt,
+                record.completion,
+                token_ids=self.tokenizer.ids(record.completion),
+                finished=bool(record.finished),
+            )
+            for asked, record in zip(prompts, records, strict=True)
+        ]
+        return self.assessor.assess(replies, records, before).records
+
+
+def _with_judgement(row: Row, record: EvalRecord) -> Row:
+    return {**row, **record.to_row()}
+
+
+@rank0_only
+def _stored_rows(run: Run) -> tuple[int, list[Row]]:
+    """The last step that is saved, and the evaluations up to it. A resume would discard any later ones."""
+    if (result := run.result) is not None:
+        if damage_in(run.path, [SAMPLES]) or not (run.path / SAMPLES).exists():
+            raise _damaged(run)
+        return result["steps"], run.read(SAMPLES)
+    if (saved := evaluated_up_to(run)) is None:
+        raise _damaged(run)
+    return saved
+
+
+def _damaged(run: Run) -> InputError:
+    return InputError(
+        f"{run.path / SAMPLES} is damaged or missing, so --judge has no replies to read. Restore it, or "
+        "judge new replies with kleash audit."
+    )
+
+
+@rank0_only
+def _commit(run: Run, rows: Sequence[Row], resolved: Mapping[str, Any]) -> None:
+    """The replies, the checkpoints' positions among them, and the run's record change as one."""
+    with replacing_together(run.path) as staged:
+        write_jsonl(staged / SAMPLES, rows)
+        restate_checkpoints(run, staged)
+        run.amend(
+            {name: run.settings[name] for name in JUDGE_SETTINGS},
+            {**resolved, "verdict_is_stale": True},
+            rewritten=(SAMPLES, VERDICT, REPORT, RESULT),
+            into=staged,
+        )
