@@ -78,7 +78,7 @@ class PPOTrainer:
 
         # 5. Optimize the clipped objective on this rollout for a few epochs.
         before_update()
-        lr = self.optimizer.schedule_lr(step, settings.steps)
+        lr = self.optimizer.schedule_lr(step, settings.steps, settings.warmup_steps or 0)
         update = ppo_update(self.policy, self.critic, self.optimizer, experience, settings, step)
         timer.lap("update")
 

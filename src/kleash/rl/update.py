@@ -106,14 +106,14 @@ def ppo_losses(
             critic.values(examples, hidden), old_values, returns, settings.value_clip
         )
     loss = (
-        clipped_surrogate(log_ratio, advantages, settings.clip)
+        clipped_surrogate(log_ratio, advantages, settings.clip, settings.clip_high)
         + settings.value_weight * value_loss / experience.value_scale
         - settings.entropy_bonus * entropy
     )
     return PPOLosses(
         loss=loss.sum(),
         value_loss=value_loss.sum(),
-        clipped_count=is_clipped(log_ratio, advantages, settings.clip).sum(),
+        clipped_count=is_clipped(log_ratio, advantages, settings.clip, settings.clip_high).sum(),
         approx_kl=approx_kl(log_ratio).sum(),
         sampler_gap=(logprobs - experience.sampler_logprobs[rows][mask]).abs().max(),
     )

@@ -58,6 +58,9 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     this, in nats per reply."""
     clip: PositiveFloat = 0.2
     """The PPO clip range (epsilon): probability ratios are clipped to within this distance of 1."""
+    clip_high: PositiveFloat | None = None
+    """A separate upper clip range, as in DAPO: ratios are clipped to between 1 - --clip and 1 + this. By
+    default it equals --clip."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The coefficient of the entropy bonus."""
     max_kl: PositiveFloat | None = None
@@ -132,6 +135,13 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
                 "--max-update-kl has nothing to stop early, since each rollout gets only one optimizer step. "
                 "Raise --epochs or --minibatches."
             )
+        if self.epochs * self.minibatch_count == 1:
+            refuse_unused(self, ["clip_high"], "every ratio is 1 when a rollout gets only one optimizer step")
+        return self
+
+    @model_validator(mode="after")
+    def _outlasts_the_warmup(self) -> Self:
+        self.require_steps_after_warmup(self.steps)
         return self
 
     @model_validator(mode="after")

@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic.dataclasses import dataclass
 
+from kleash.errors import InputError
 from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, flag_name, refuse_unused
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ else:
     Trackers = Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMore, Flag("tensorboard|wandb")]
 
 RewardFormat: TypeAlias = Literal["auto", "template", "pair", "transcript", "plain"]
+
+LRSchedule: TypeAlias = Literal["linear", "cosine", "constant"]
 
 Combination: TypeAlias = Literal["sum", "mean", "min", "mean-minus-spread", "average-weights"]
 
@@ -247,8 +250,14 @@ class Training(Seeded, Quantizing, Running):
     """Training."""
 
     lr: NonNegativeFloat | None = None
-    """The peak learning rate, which decays linearly toward 0. The default depends on the model's hidden size
-    and on whether LoRA is used."""
+    """The peak learning rate. The default depends on the model's hidden size and on whether LoRA is used."""
+    lr_schedule: LRSchedule = "linear"
+    """How the learning rate changes after warmup. linear and cosine decay toward 0 at the end of the run."""
+    warmup_steps: NonNegativeInt | None = None
+    """The number of steps over which the learning rate rises linearly to its peak. By default it is 0 for
+    ppo, and 5% of the run for sft, reward and dpo."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decoupled weight decay, on trained matrices but not on biases and norms."""
     lora_rank: NonNegativeInt | None = None
     """The rank of the LoRA adapters; 0 is full fine-tuning. By default it is 16, or 0 for a model with under
     50 million parameters that is not quantized."""
@@ -265,6 +274,13 @@ class Training(Seeded, Quantizing, Running):
     """How many of the newest checkpoints to keep on disk."""
     trackers: Trackers = ()
     """Also log each step's metrics to these trackers. Each needs the pip extra of the same name."""
+
+    def require_steps_after_warmup(self, steps: int) -> None:
+        if (self.warmup_steps or 0) >= steps:
+            raise InputError(
+                f"--warmup-steps is {self.warmup_steps} and the run has {steps} steps, so the learning rate "
+                "would never reach its peak. Lower it, or train for longer."
+            )
 
     @field_validator("export_dtype", mode="before")
     @classmethod

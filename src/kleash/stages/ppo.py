@@ -140,7 +140,7 @@ def _resumed_loop(
         if body is not None:
             groups.append(ParamGroup(body.parameters.values(), lr))
             parts["critic"] = body.parameters
-    optimizer = Optimizer(groups, settings.max_grad_norm)
+    optimizer = Optimizer(groups, settings)
     tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
     checkpoints = Checkpoints(run, tensors, optimizer, settings, settings.steps)
 

@@ -96,7 +96,9 @@ class SupervisedLoop(Generic[T]):
         run.resolve(batch_size=batch_size)
         self._steps_in_epoch = math.ceil(len(items) / batch_size)
         self.steps = settings.epochs * self._steps_in_epoch
-        self._optimizer = Optimizer([ParamGroup(trainable.parameters.values(), lr)], settings.max_grad_norm)
+        self._warmup = int(_WARMUP * self.steps) if settings.warmup_steps is None else settings.warmup_steps
+        settings.require_steps_after_warmup(self.steps)
+        self._optimizer = Optimizer([ParamGroup(trainable.parameters.values(), lr)], settings)
         self.checkpoints = Checkpoints(run, trainable.parameters, self._optimizer, settings, self.steps)
         self._state = self.checkpoints.resume(SupervisedState.from_dict) or SupervisedState()
 
@@ -124,7 +126,7 @@ class SupervisedLoop(Generic[T]):
                 epoch, batch = self._batch(step)
                 metrics = _as_row(mean_losses(self._objective, batch, backward=True))
                 with checkpoints.advancing():
-                    lr = self._optimizer.schedule_lr(step, self.steps, warmup=int(_WARMUP * self.steps))
+                    lr = self._optimizer.schedule_lr(step, self.steps, self._warmup)
                     update = {
                         "lr": lr,
                         "grad_norm": self._optimizer.step(),
