@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 
-def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: float, clip_high: float | None = None) -> Tensor:
+def clipped_surrogate(
+    log_ratio: Tensor, advantage: Tensor, clip: float, clip_high: float | None = None
+) -> Tensor:
     """PPO's policy loss: -min(r A, clip(r, 1 - e, 1 + e) A) (Schulman et al., 2017).
 
     r = exp(log_ratio) is the probability ratio of the policy to the old policy, which sampled the token.

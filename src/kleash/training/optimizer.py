@@ -54,7 +54,7 @@ class Optimizer:
                 alike = [weight for weight in parameters if decays[weight] == decay]
                 by_decay.append({"params": alike, "lr": group.lr, "peak": group.lr, "weight_decay": decay})
         # Gradients shrink as a run nears its optimum. With the usual 0.999, Adam is slow to notice.
-        self.adam = torch.optim.AdamW(by_decay, betas=(0.9, 0.95), fused=True)
+        self.adam = torch.optim.Adam(by_decay, betas=(0.9, 0.95), fused=True, decoupled_weight_decay=True)
 
     def schedule_lr(self, step: int, steps: int, warmup: int = 0) -> float:
         """Set each group's learning rate for this step, and return the first group's."""
