@@ -80,8 +80,7 @@ class PPOTrainer:
 
         # 5. Optimize the clipped objective on this rollout for a few epochs.
         before_update()
-        segment = self.plan.segment(step)  # An extension of the run starts the schedule again.
-        lr = self.optimizer.schedule_lr(step - segment.start + 1, len(segment))
+        lr = self.optimizer.schedule_lr(*self.plan.lr_position(step, settings.warmup_steps or 0))
         update = ppo_update(self.policy, self.critic, self.optimizer, experience, settings, step)
         timer.lap("update")
 

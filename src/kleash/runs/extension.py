@@ -29,8 +29,13 @@ class StepPlan:
     def segments(self) -> list[range]:
         return [range(start + 1, end + 1) for start, end in pairwise((0, *self.ends))]
 
-    def segment(self, step: int) -> range:
-        return next(segment for segment in self.segments if step in segment)
+    def lr_position(self, step: int, warmup: int) -> tuple[int, int, int]:
+        """The step within its segment, that segment's length, and its warmup: each has a whole LR schedule.
+
+        Only the first warms up, since afterwards Adam has its moments.
+        """
+        segment = next(segment for segment in self.segments if step in segment)
+        return step - segment.start + 1, len(segment), warmup if segment.start == 1 else 0
 
 
 def _stored_plan(run: Run) -> StepPlan:
