@@ -57,9 +57,17 @@ def test_an_interrupted_sweep_resumes_with_a_beta_added_but_not_with_other_setti
     result = sweep([0, 1, 0.1, 1.0], steps=1)
     assert trained == [1, 0.1, 0] == list(result.runs)
     assert result.recommended_beta is None and "--judge" in result.sentence
-    with pytest.raises(kleash.InputError, match="--steps was 1 and is now 2"):
-        sweep([5, 1], steps=2)
+    with pytest.raises(kleash.InputError, match="--batch-size was 32 and is now 8"):
+        sweep([5, 1], steps=1, batch_size=8)
     assert not (result.out / "beta-5").exists()
+
+    ended = result.out / "beta-0.1" / "result.json"
+    ended.write_text(ended.read_text("utf-8").replace('"steps"\n', '"guard"\n'), encoding="utf-8")
+    record = json.loads(ended.with_name("run.json").read_bytes())
+    del record["checksums"]
+    ended.with_name("run.json").write_text(json.dumps(record), encoding="utf-8")
+    longer = sweep([1, 0.1], steps=2)
+    assert [(run.steps, run.ended_by) for run in longer.runs.values()] == [(2, "steps"), (1, "guard")]
 
 
 def finished(verdict, gain, p_rise):

@@ -12,6 +12,13 @@ from kleash.terminal import note
 from kleash.world import rank0_only
 
 
+class CannotExtend(InputError):
+    def __init__(self, message: str, steps: int = 0) -> None:
+        super().__init__(message)
+        self.steps = steps
+        """The --steps with which the run finished."""
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """Each --steps that a run has been given, in order. The steps up to each of them are one segment.
@@ -73,10 +80,11 @@ def _require_extendable(run: Run) -> None:
         reason, change = "its checkpoints, which held the optimizer's state, are gone", ""
     else:
         return
-    raise InputError(
+    raise CannotExtend(
         f"{run.path} cannot be extended: {reason}. To train on from its model{change}, start a new run: "
         f"pass {new_run_from(run.path, 'ppo', stored)}. "
-        f"To use the run as it is, pass --steps {stored['steps']}."
+        f"To use the run as it is, pass --steps {stored['steps']}.",
+        stored["steps"],
     )
 
 

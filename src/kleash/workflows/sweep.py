@@ -7,13 +7,14 @@ from typing import Any, cast
 
 from kleash.diagnosis.statistics import ONE_SIDED, Estimate, number, with_interval
 from kleash.reporting.reports import SWEEP, write_sweep_report
+from kleash.runs.extension import CannotExtend
 from kleash.runs.files import write_json
 from kleash.runs.folder import RECORD, REPORT
 from kleash.runs.rerun import claim, open_rerunnable
 from kleash.settings.base import command
 from kleash.settings.ppo import Optimizing, SweepSettings
 from kleash.stages.ppo import PPOResult, ppo
-from kleash.terminal import note, printable
+from kleash.terminal import note, printable, warn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,9 @@ def sweep(settings: SweepSettings) -> SweepResult:
             note(f"Beta {beta:g}, {len(runs) + 1} of {len(betas)}.")
             try:
                 runs[beta] = ppo(**{**shared, "out": folders[beta]}, beta=beta)
+            except CannotExtend as stopped:
+                warn(f"{folders[beta]} cannot be extended, and stays as it is.")
+                runs[beta] = ppo(**{**shared, "out": folders[beta], "steps": stopped.steps}, beta=beta)
             finally:
                 # Bad input leaves a new folder as it was found.
                 if all(entry.name == RECORD for entry in run.path.glob("[!.]*")):
