@@ -25,6 +25,7 @@ from kleash.terminal import note, warn
 
 _EXTRA_EVALUATIONS = 8
 _REPLIES_TO_AFFORD_EXTRAS = 1600
+_FEWEST_REPLIES_BETWEEN_EVALUATIONS = 100
 _START = "start"
 
 _OF_THE_EXPORT = "The verdict is of the export itself, against the unquantized reference."
@@ -45,8 +46,17 @@ class EvalSchedule:
     def for_run(cls, steps: int, batch_size: int, every: int | None) -> Self:
         if every is not None:
             return cls(steps, every)
-        can_afford = steps * batch_size >= _REPLIES_TO_AFFORD_EXTRAS
-        return cls(steps, min(max(steps // 5, 1), max(steps // 10, 10)), _EXTRA_EVALUATIONS * can_afford)
+        trained = steps * batch_size
+        every = cls.usual_interval(steps)
+        if (affordable := trained // _FEWEST_REPLIES_BETWEEN_EVALUATIONS) < 5:
+            # A short run keeps one evaluation midway, so that the guard has a checkpoint to go back to.
+            every = max(every, math.ceil(steps / max(affordable, 2)))
+        return cls(steps, every, _EXTRA_EVALUATIONS * (trained >= _REPLIES_TO_AFFORD_EXTRAS))
+
+    @staticmethod
+    def usual_interval(steps: int) -> int:
+        """For 5 to 10 evaluations. It is also the interval of a stored run whose record names none."""
+        return min(max(steps // 5, 1), max(steps // 10, 10))
 
     @property
     def max_evaluations(self) -> int:

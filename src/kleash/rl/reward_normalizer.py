@@ -22,6 +22,9 @@ from kleash.tokenization.prompts import EncodedPrompt
 _STORED_KEYS = ("reward_mean", "reward_deviation", "unfinished_penalty")
 _FLOOR_KEY = "reward_floor"
 _STDS_TO_FLOOR = 3
+# In replies that are trained on.
+_SHORT_RUN = 256
+_FEWEST_THAT_DIFFER = 8
 
 
 @dataclass(frozen=True)
@@ -59,21 +62,17 @@ def fit_reward_normalizer(
     reference: RolloutGenerator, prompts: Sequence[EncodedPrompt], reward: Reward, settings: PPOSettings
 ) -> RewardNormalizer:
     """Measure the reward on the reference's replies, and warn if they give training nothing to learn from."""
-    count = max(64, min(settings.steps * settings.batch_size // 16, 512))
-    note(f"Scoring {count} of the reference's replies, to set the reward's scale.")
-    batch = cycle_shuffled(prompts, settings.seed, 0, count)
-    rollout = reference.sample(batch, (settings.seed, Purpose.CALIBRATION))
-    rewards = reward.score(rollout.replies, 0, settings.steps).total
+    trajectories, rewards = _calibration_sample(reference, prompts, reward, settings)
     known = rewards[~np.isnan(rewards)]
     if not len(known):
-        raise InputError(f"--reward abstained on all of the first {count} replies. Check its columns.")
+        raise InputError(f"--reward abstained on all of the first {len(rewards)} replies. Check its columns.")
     is_flat = known.std() <= 1e-9 * np.abs(known).max()
     if is_flat:
         warn(
             f"Every one of the first {len(known)} replies got the same reward, {known[0]:g}. Until rewards "
             "differ there is nothing to learn: check the reward, or give partial credit."
         )
-    finished = np.mean([one.finished for one in rollout.trajectories])
+    finished = np.mean([one.finished for one in trajectories])
     if finished < 0.1:
         warn(
             f"{1 - finished:.0%} of the first replies hit the length limit. If they should end by "
@@ -84,6 +83,26 @@ def fit_reward_normalizer(
     if not settings.normalize_reward:
         return RewardNormalizer(0.0, 1.0, penalty)
     return RewardNormalizer(float(known.mean()), 1.0, penalty) if is_flat else standardizing(known, penalty)
+
+
+def _calibration_sample(
+    reference: RolloutGenerator, prompts: Sequence[EncodedPrompt], reward: Reward, settings: PPOSettings
+) -> tuple[list[Trajectory], NDArray[np.float64]]:
+    """64 to 512 scored replies. A short run stops at 32, unless few of their rewards differ from the rest."""
+    trained = settings.steps * settings.batch_size
+    trajectories: list[Trajectory] = []
+    rewards = np.empty(0)
+    for count in (32, 32) if trained <= _SHORT_RUN else (max(64, min(trained // 16, 512)),):
+        first = len(rewards)
+        note(f"Scoring {count}{' more' * bool(first)} of the reference's replies, to set the reward's scale.")
+        batch = cycle_shuffled(prompts, settings.seed, first, count)
+        rollout = reference.sample(batch, (settings.seed, Purpose.CALIBRATION), first_index=first)
+        trajectories += rollout.trajectories
+        rewards = np.append(rewards, reward.score(rollout.replies, 0, settings.steps).total)
+        _, ties = np.unique(rewards[~np.isnan(rewards)], return_counts=True)
+        if ties.sum() - ties.max(initial=0) >= _FEWEST_THAT_DIFFER:
+            break
+    return trajectories, rewards
 
 
 def standardizing(rewards: NDArray[np.float64], penalty: float) -> RewardNormalizer:

@@ -1,7 +1,7 @@
 """`kleash ppo`: check the inputs, set up the loop, and give a verdict on what it made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -109,6 +109,7 @@ def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str,
         "target_kl": settings.effective_target_kl,
         "minibatches": settings.minibatch_count,
         "samples_per_prompt": settings.group_size,
+        "eval_every": _eval_schedule(settings).every,
         "eval_size": settings.eval_size or _eval_schedule(settings).default_size(settings.batch_size),
     }
 
@@ -152,7 +153,9 @@ def _resumed_loop(
         state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
         run.resolve(**normalizer.to_dict())
 
-    evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
+    evaluator = Evaluator(reference, assessor, settings.seed)
+    every = run.resolved.get("eval_every") or settings.eval_every or EvalSchedule.usual_interval(settings.steps)
+    schedule = replace(_eval_schedule(settings), every=every)
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
     if run.conventions.rules is Rules.FIRST:
