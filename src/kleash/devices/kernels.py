@@ -9,6 +9,7 @@ from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.pytorch_utils import Conv1D
 
 from kleash.devices.matmul import is_float32_on_cpu, product
 
@@ -33,6 +34,8 @@ def use_fast_layers(network: nn.Module) -> None:
     for module in network.modules():
         if type(module) is nn.Linear and torch.backends.mkl.is_available():
             mix_in(module, _FastLinear)
+        elif type(module) is Conv1D and torch.backends.mkl.is_available():
+            mix_in(module, _FastConv1D)
         elif type(module) is lora.Linear and _is_plain_lora(module):
             mix_in(module, _InPlaceLoRA)
         elif is_gated_mlp(module):
@@ -56,6 +59,16 @@ class _FastLinear(nn.Linear):
             output.add_(self.bias)
         # Not a view where that can be avoided: autograd copies a view that is later changed in place.
         return output if states.ndim == 2 else output.view(*states.shape[:-1], self.out_features)
+
+
+class _FastConv1D(Conv1D):
+    """GPT-2's linear layer, whose weight is stored transposed."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        if not is_float32_on_cpu(states, self.weight):
+            return super().forward(states)
+        output = product(states.reshape(-1, self.nx), self.weight.t()).add_(self.bias)
+        return output if states.ndim == 2 else output.view(*states.shape[:-1], self.nf)
 
 
 def _is_plain_lora(layer: Any) -> bool:
