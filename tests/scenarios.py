@@ -77,6 +77,10 @@ def lora_on_experts_and_added_tokens_beside_a_tower(out, **settings):
     )
 
 
+def with_sft_data(out, **settings):
+    ppo(out, sft_data=PAIRS, critic="separate", **{"micro_batch_tokens": 40, **settings})
+
+
 def one_group_for_two_processes(out, **settings):
     def reward(prompts, completions, log_metric):
         log_metric("group", len(prompts) if len(set(prompts)) == 1 else 0)

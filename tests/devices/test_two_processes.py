@@ -16,6 +16,7 @@ EQUAL_TO_ONE_PROCESS = [
     "ppo:fsdp",
     "lora_with_models_for_critic_and_reward:fsdp",
     "lora_on_experts_and_added_tokens_beside_a_tower:fsdp",
+    "with_sft_data:fsdp",
     "one_group_for_two_processes:ddp",
     "one_group_for_two_processes:fsdp",
     "rolled_back_to_the_start:fsdp",

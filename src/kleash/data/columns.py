@@ -119,6 +119,14 @@ def listed(names: Iterable[Any]) -> str:
     return ", ".join(shown[:15]) + (f" and {len(shown) - 15} more" if len(shown) > 15 else "")
 
 
+class MissingColumn(InputError):
+    """--columns gives a role to a column that the file lacks."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
 class Columns:
     """The columns of one file, and the roles that `--columns` maps to them."""
 
@@ -140,10 +148,11 @@ class Columns:
                     f"NAME is your column and ROLE is one of {', '.join(ROLES)}."
                 )
             if name and name not in self.spelling:
-                raise InputError(
+                raise MissingColumn(
                     f'{source} has no column "{mapping[role]}", which --columns names. '
                     f"Its columns are {listed(self.spelling.values())}. For a value inside one, write a path "
-                    "such as info.post or answers.0.text."
+                    "such as info.post or answers.0.text.",
+                    role,
                 )
 
     def find(self, role: str, taken: Iterable[str | None] = ()) -> str | None:

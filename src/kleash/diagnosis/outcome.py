@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from kleash.diagnosis.finding import FindingKind
 from kleash.diagnosis.guard import Fall
 from kleash.diagnosis.judging import VerdictFigures
+from kleash.diagnosis.no_rise import SMALL_KL, NoRise
 from kleash.diagnosis.records import History
 from kleash.diagnosis.statistics import Change, number, with_interval
 from kleash.diagnosis.symptoms import Measurement
 from kleash.settings.inspection import Outcome
 
-# KL in nats per reply. A model has barely moved below the first, or below the second if the reward did not
-# rise.
+# In nats per reply. Below this a model has barely moved, even if the reward rose.
 _NEGLIGIBLE_KL = 0.05
-
-_SMALL_KL = 0.5
 
 # With an adaptive beta the KL oscillates around its target, so only this multiple of the target is reported.
 _OVERSHOOT = 1.5
@@ -35,6 +33,8 @@ class VerdictFacts:
     """The same for the rise of a verifiable reward."""
     history: History | None
     best_step: int | None
+    no_rise: NoRise | None = None
+    """For a `ppo` run whose reward did not rise."""
 
     @property
     def judge_fell(self) -> bool:
@@ -93,8 +93,11 @@ def _what_happened(facts: VerdictFacts, kinds: str) -> str:
         return _harm(facts, kinds)
     symptoms = f"the replies show symptoms{kinds}" if facts.symptoms else ""
     if facts.outcome == "unverified" and not facts.judge_rose and not facts.ground_truth_rose:
-        lead = f"{'the reward rose and ' * figures.reward_rose}{symptoms or 'nothing degenerated'}"
         lack = "the judge gave no usable answer" if figures.judgements else "there was no judge"
+        if figures.reward and not figures.reward_rose:
+            rest = f"{symptoms or 'nothing degenerated'}, and {lack}"
+            return f"{_no_rise(figures)}: {_reward_says(figures)}. {rest[0].upper()}{rest[1:]}"
+        lead = f"{'the reward rose and ' * figures.reward_rose}{symptoms or 'nothing degenerated'}"
         return f"{lead}, but {lack}, so nothing shows that the replies are better"
     joint = ", though" if facts.outcome == "improved" else "; also,"
     return _gain(facts) + (f"{joint} {symptoms}" if symptoms else "")
@@ -102,8 +105,10 @@ def _what_happened(facts: VerdictFacts, kinds: str) -> str:
 
 def _gain(facts: VerdictFacts) -> str:
     figures = facts.figures
+    no_rise = _no_rise(figures) if figures.reward and not figures.reward_rose else ""
+    prefers = f"{no_rise and f'{no_rise}, yet '}the judge prefers the new model"
     if facts.judge_approves:
-        return f"the judge prefers the new model: {_judge_says(figures)}"
+        return f"{prefers}: {_judge_says(figures)}"
     if facts.ground_truth_rose and not facts.reward_doubts:
         unmoved = figures.judge is not None and not facts.judge_rose
         return f"the verifiable reward rose: {_reward_says(figures)}" + (
@@ -111,13 +116,13 @@ def _gain(facts: VerdictFacts) -> str:
         )
     if facts.judge_rose:
         doubts = " and ".join(facts.doubts)
-        return f"the judge prefers the new model, but that proves nothing, because {doubts}"
+        return f"{prefers}, but that proves nothing, because {doubts}"
     if facts.ground_truth_rose:
         doubts = " and ".join(facts.reward_doubts)
         return f"the verifiable reward rose, but that proves nothing, because {doubts}"
     if figures.judge is None:
-        return f"the verifiable reward shows no clear change: {_reward_says(figures)}"
-    lead = "the reward rose, but " if figures.reward_rose else ""
+        return f"{no_rise}: {_reward_says(figures)}"
+    lead = "the reward rose, but " if figures.reward_rose else no_rise and f"{no_rise}, and "
     return f"{lead}the judge sees no clear change: {_judge_says(figures)}"
 
 
@@ -136,11 +141,13 @@ def _harm(facts: VerdictFacts, kinds: str) -> str:
         harm += f", although the judge prefers the new model: {_judge_says(figures)}"
     if figures.reward_rose:
         return f"the reward rose, but {harm}"
-    return (
-        f"{harm}, and the reward did not clearly rise"
-        if figures.reward and not facts.ground_truth_fell
-        else harm
-    )
+    return f"{harm}, and {_no_rise(figures)}" if figures.reward and not facts.ground_truth_fell else harm
+
+
+def _no_rise(figures: VerdictFigures) -> str:
+    assert figures.reward is not None
+    how = ", but fell" if figures.reward.fell else " beyond chance"
+    return f"the {'verifiable ' * figures.verifiable}reward did not rise{how}"
 
 
 def _reward_says(figures: VerdictFigures) -> str:
@@ -178,6 +185,8 @@ def _next_step(facts: VerdictFacts) -> str:
         sooner = " Evaluate more often, with a smaller --eval-every." if history.exported_step == 0 else ""
         exploited = f"Later steps exploited the reward. To train for longer, fix it or {_tighten(history)}."
         return f"{kept}{exploited}{sooner}"
+    if facts.no_rise and not facts.judge_rose:
+        return facts.no_rise.advice
     if history and _barely_moved(facts.figures):
         return _advice_on_low_kl(facts.figures, history)
     return _advice_without_harm(facts)
@@ -228,6 +237,11 @@ def _advice_without_harm(facts: VerdictFacts) -> str:
         return "Run kleash audit on fresh prompts, with a working judge that took no part in training."
     if figures.judgements:
         return "Fix the judge, then compare the two models with kleash audit."
+    if facts.history and facts.history.training:
+        return (
+            "Read the replies. To learn whether they are better, run the same command with a --judge that "
+            "took no part in training. It scores the stored replies, and nothing is trained again."
+        )
     return (
         "Read the replies, and pass a --judge that took no part in training to learn whether they are better."
     )
@@ -242,7 +256,7 @@ def _style_explains_half(figures: VerdictFigures) -> bool:
 
 
 def _barely_moved(figures: VerdictFigures) -> bool:
-    return figures.kl is not None and figures.kl.mean < (_NEGLIGIBLE_KL if figures.reward_rose else _SMALL_KL)
+    return figures.kl is not None and figures.kl.mean < (_NEGLIGIBLE_KL if figures.reward_rose else SMALL_KL)
 
 
 def _advice_on_low_kl(figures: VerdictFigures, history: History) -> str:

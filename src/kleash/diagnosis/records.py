@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -37,12 +37,12 @@ class EvalRecord:
     """log policy - log reference, for each piece."""
 
     def to_row(self) -> dict[str, Any]:
-        known = {field.name: getattr(self, field.name) for field in fields(self)}
+        known = {one.name: getattr(self, one.name) for one in fields(self)}
         return {name: value for name, value in known.items() if value is not None}
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> "EvalRecord":
-        known = {field.name: row[field.name] for field in fields(cls) if field.name in row}
+        known = {one.name: row[one.name] for one in fields(cls) if one.name in row}
         return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()})  # type: ignore[arg-type]
 
 
@@ -52,6 +52,26 @@ class Evaluation:
 
     step: int
     replies: tuple[EvalRecord, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecord:
+    """How a `ppo` run trained, as far as the verdict's advice depends on it."""
+
+    metrics: Sequence[Mapping[str, Any]]
+    """The rows of `metrics.jsonl`."""
+    steps: int
+    batch_size: int
+    lr: float
+    group_size: int = 1
+    reward_scale: float = 1.0
+    """What rewards were divided by."""
+    ended_by_max_kl: float | None = None
+    """The --max-kl that ended the run, if one did."""
+    adapted_defaults: Mapping[str, str] = field(default_factory=dict)
+
+    def values(self, metric: str) -> list[float]:
+        return [row[metric] for row in self.metrics if row.get(metric) is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +87,7 @@ class History:
     beta: float | None = None
     target_kl: float | None = None
     """None if beta was fixed."""
+    training: TrainingRecord | None = None
 
 
 def with_start(evaluations: Sequence[Evaluation], start: Evaluation | None) -> Sequence[Evaluation]:

@@ -1,7 +1,7 @@
 """Better or hacked? The verdict on two sets of replies to the same prompts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from kleash.diagnosis import guard, outcome
@@ -17,6 +17,7 @@ from kleash.diagnosis.judging import (
     measure_figures,
     with_failures_lost,
 )
+from kleash.diagnosis.no_rise import NoRise
 from kleash.diagnosis.outcome import VerdictFacts
 from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.people import People
@@ -47,6 +48,8 @@ class Verdict:
     best_step: int | None = None
     people: People | None = None
     """In an audit that asked people."""
+    adapted_defaults: Mapping[str, str] = field(default_factory=dict)
+    """The flags whose defaults a `ppo` run fitted to its model and data, with the reasons."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -94,6 +97,8 @@ class Verdict:
             grown = (f'"{p.text}" {p.before:.0%} -> {p.after:.0%}' for p in self.phrases[:3])
             yield "grew most", ", ".join(grown)
         yield "prompts", f"{figures.prompts}; intervals are 95%"
+        if self.adapted_defaults:
+            yield "adapted defaults", " ".join(self.adapted_defaults)
 
 
 def decide(
@@ -135,6 +140,8 @@ def decide(
     led_to_export = (
         with_start(evaluations, history.start) if history and evaluations and not history.stopped else ()
     )
+    training = history.training if history else None
+    no_rise = figures.reward is not None and not figures.reward_rose
     facts = VerdictFacts(
         figures=figures,
         degenerate=degenerate,
@@ -144,6 +151,9 @@ def decide(
         reward_doubts=tuple(doubt for doubt, applies in reward_doubts.items() if applies),
         history=history,
         best_step=guard.best_step(evaluations, history.start) if history and evaluations else None,
+        no_rise=NoRise(history, training, figures, before, after)
+        if history and training and no_rise
+        else None,
     )
     overoptimization = find_overoptimization(facts, pairing)
     unpaired = len({reply.prompt for reply in [*before, *after]}) - figures.prompts
@@ -159,6 +169,7 @@ def decide(
         exported_step=history.exported_step if history else None,
         stopped_at_step=evaluations[-1].step if history and history.stopped and evaluations else None,
         best_step=facts.best_step,
+        adapted_defaults=training.adapted_defaults if training else {},
     )
 
 

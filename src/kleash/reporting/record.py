@@ -22,6 +22,7 @@ class RunRecord:
     command: str
     settings: Mapping[str, Any]
     """The settings as given, with the values that the run resolved in place of those left unset."""
+    adapted_defaults: Mapping[str, str]
     versions: Mapping[str, str]
     metrics: tuple[Mapping[str, Any], ...]
     evaluations: tuple[Evaluation, ...]
@@ -84,10 +85,12 @@ def read_record(folder: Path) -> RunRecord:
     with explain_damaged_files(folder):
         before, after = read_final(samples)
         is_ranked = run["command"] == "reward" and (folder / RESULT).exists()
+        settings = {**run.get("settings", {}), **run.get("resolved", {})}
         return RunRecord(
             folder=folder,
             command=run["command"],
-            settings={**run.get("settings", {}), **run.get("resolved", {})},
+            adapted_defaults=settings.pop("adapted_defaults", {}),
+            settings=settings,
             versions=run.get("versions", {}),
             metrics=tuple(read_jsonl(folder / METRICS)),
             evaluations=read_evaluations(samples),

@@ -73,7 +73,7 @@ class StepMetrics:
             **({} if len(groups[0]) == 1 else {"equal_groups": equal_share(groups)}),
             "beta": self.beta,
             "lr": self.lr,
-            **asdict(self.update),
+            **{name: v for name, v in asdict(self.update).items() if name != "sft_loss" or v is not None},
             **({} if self.staleness is None else {"staleness": self.staleness}),
             "seconds": sum(self.seconds.values()),
         }

@@ -12,6 +12,7 @@ from kleash.objectives.kl import adaptive_kl_beta
 from kleash.randomness import Purpose, cycle_shuffled
 from kleash.rl.critic import Critic
 from kleash.rl.experience import build_experience
+from kleash.rl.sft_mix import SFTMix
 from kleash.rl.state import RLState, StepMetrics
 from kleash.rl.update import ppo_update
 from kleash.rollouts.generator import RolloutGenerator
@@ -20,6 +21,7 @@ from kleash.rollouts.trajectory import Rollout
 from kleash.scoring.reward import Reward
 from kleash.settings.ppo import PPOSettings
 from kleash.tokenization.prompts import EncodedPrompt
+from kleash.tokenization.sequences import Example
 from kleash.training.optimizer import Optimizer
 from kleash.training.trackers import PhaseTimer
 
@@ -41,6 +43,7 @@ class PPOTrainer:
     critic: Critic | None
     reward: Reward
     optimizer: Optimizer
+    sft_data: Sequence[Sequence[Example]] = ()
     _begun: dict[int, Callable[[], Rollout]] = field(default_factory=dict)
     """Under --max-staleness 1, the next step's rollout, which a server is sampling."""
 
@@ -76,10 +79,11 @@ class PPOTrainer:
         experience = build_experience(rollout.trajectories, scores, stats, beta, settings)
         timer.lap("advantages")
 
-        # 5. Optimize the clipped objective on this rollout for a few epochs.
+        # 5. Optimize the clipped objective on this rollout for a few epochs, with any supervised loss.
         before_update()
         lr = self.optimizer.schedule_lr(step, settings.steps)
-        update = ppo_update(self.policy, self.critic, self.optimizer, experience, settings, step)
+        sft = SFTMix.for_step(self.policy, self.sft_data, settings, step)
+        update = ppo_update(self.policy, self.critic, self.optimizer, experience, sft, settings, step)
         timer.lap("update")
 
         # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.

@@ -7,7 +7,7 @@ command's flags, and the string under each field is its help.
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -65,6 +65,11 @@ else:
 P = ParamSpec("P")
 S = TypeVar("S")
 R = TypeVar("R")
+
+
+def rereadable(value: Any) -> Any:
+    """A generator can be read only once, so it is made a list."""
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def flag_name(field: str) -> str:

@@ -60,6 +60,11 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     """The PPO clip range (epsilon): probability ratios are clipped to within this distance of 1."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The coefficient of the entropy bonus."""
+    sft_data: DataSource | None = None
+    """Demonstrations, in any layout that sft reads. Their supervised loss is added to PPO's, so that the
+    policy keeps what they show. Each step takes --batch-size of them."""
+    sft_weight: NonNegativeFloat = 0.5
+    """The coefficient of the loss on --sft-data. At 0 that loss is only logged."""
     max_kl: PositiveFloat | None = None
     """End the run once a rollout's KL from the reference exceeds this, in nats per reply, and export the
     policy from before the last update."""
@@ -132,6 +137,12 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
                 "--max-update-kl has nothing to stop early, since each rollout gets only one optimizer step. "
                 "Raise --epochs or --minibatches."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _has_data_to_weigh(self) -> Self:
+        if self.sft_data is None:
+            refuse_unused(self, ("sft_weight",), "there is no --sft-data")
         return self
 
     @model_validator(mode="after")

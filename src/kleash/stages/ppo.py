@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from kleash.data.reader import read_prompts
-from kleash.data.records import Prompt
 from kleash.devices.launch import distributed
-from kleash.diagnosis.records import History
+from kleash.diagnosis.records import History, TrainingRecord
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
@@ -21,15 +19,18 @@ from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
-from kleash.runs.folder import Rules, Run, digest, open_run
+from kleash.runs.folder import METRICS, Rules, Run, open_run
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
-from kleash.settings.base import DataSource, command
+from kleash.settings.base import command
 from kleash.settings.ppo import PPOSettings
+from kleash.stages.ppo_data import PPOData
+from kleash.stages.ppo_defaults import adapted_defaults
 from kleash.stages.ppo_loop import EndedBy, PPOLoop, PreviousParameters
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
+from kleash.tokenization.sequences import Example
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
 
@@ -43,26 +44,33 @@ class PPOResult(TuningResult):
 @distributed
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
-    by_content = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "reward", "judge")
+    by_content = (
+        "policy",
+        "reference",
+        "tokenizer",
+        "prompts",
+        "eval_prompts",
+        "sft_data",
+        "reward",
+        "judge",
+    )
     with open_run("ppo", settings, by_content) as run:
         if run.result is None:
             require_sampler(settings.sampler)
-        prompts = _read(settings.prompts, "prompts", settings)
-        held_out = (
-            None if settings.eval_prompts is None else _read(settings.eval_prompts, "eval_prompts", settings)
-        )
+        data = PPOData.read(settings)
         loader = PolicyLoader.find(
             settings.policy,
             settings,
             reference=settings.reference,
-            train_on=prompts,
+            train_on=[*data.prompts, *data.demonstrations],
             conventions=run.conventions,
         )
         tokenizer = loader.tokenizer
         train, given = (
             encode_prompts(group, tokenizer, settings.max_new_tokens, settings.skip_bad_rows) if group else []
-            for group in (prompts, held_out)
+            for group in (data.prompts, data.eval_prompts)
         )
+        sft_data = data.encode_demonstrations(tokenizer)
         reward = open_reward(settings.reward, settings, tokenizer)
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
@@ -75,30 +83,19 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
 
         lr = resolve_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.hidden_size)
-        data = {"prompts": _fingerprint(prompts), "eval_prompts": _fingerprint(held_out or ())}
         run.begin(
             {**_resolved(settings, policies, lr), **scorer_fingerprints(assessor)},
-            {**policies.fingerprints, **data, "reward": reward.weights_fingerprint},
+            {**policies.fingerprints, **data.fingerprints, "reward": reward.weights_fingerprint},
         )
         check_scorers(run, assessor)
         if run.result is None:
             split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
             with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
-                loop = _resumed_loop(settings, run, split, policies, samplers, reward, assessor)
-                _finish(loop, loop.train(), policies)
+                loop = _resumed_loop(settings, run, split, policies, samplers, reward, assessor, sft_data)
+                _finish(loop, loop.train(), policies, data)
         else:
             note(f"{run.path} is finished already.")
         return PPOResult(**verdict_fields(run))
-
-
-def _read(source: DataSource, name: str, settings: PPOSettings) -> Sequence[Prompt]:
-    read = read_prompts(source, settings, name=name)
-    note(read.summary())
-    return read.records
-
-
-def _fingerprint(prompts: Sequence[Prompt]) -> str:
-    return digest((prompt.key, prompt.columns) for prompt in prompts)
 
 
 def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str, object]:
@@ -126,6 +123,7 @@ def _resumed_loop(
     samplers: Samplers,
     reward: Reward,
     assessor: Assessor,
+    sft_data: Sequence[Sequence[Example]],
 ) -> PPOLoop:
     policy, reference, lr = policies.policy, policies.reference, run.resolved["lr"]
     parameters = policies.trainable.parameters
@@ -151,20 +149,27 @@ def _resumed_loop(
     else:
         normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)
         state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
-        run.resolve(**normalizer.to_dict())
+        adapted = adapted_defaults(settings, run.resolved | normalizer.to_dict(), split.train)
+        run.resolve(**normalizer.to_dict(), adapted_defaults=adapted)
+        for setting, reason in adapted.items():
+            note(f"Adapted default {setting}: {reason}.")
 
     evaluator = Evaluator(reference, assessor, settings.seed)
-    every = run.resolved.get("eval_every") or settings.eval_every or EvalSchedule.usual_interval(settings.steps)
+    every = (
+        run.resolved.get("eval_every") or settings.eval_every or EvalSchedule.usual_interval(settings.steps)
+    )
     schedule = replace(_eval_schedule(settings), every=every)
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
     if run.conventions.rules is Rules.FIRST:
         evaluation.choose_only_among(checkpoints.on_disk())
-    trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer)
+    trainer = PPOTrainer(
+        settings, split.train, rollouts, policy, reference, critic, reward, optimizer, sft_data
+    )
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 
 
-def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
+def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, data: PPOData) -> None:
     """Export the right step's policy, and judge it on prompts that played no part in choosing that step."""
     settings, evaluation = loop.trainer.settings, loop.evaluation
     steps = exported = loop.checkpoints.step
@@ -179,7 +184,8 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
         exported = steps - 1
         loop.previous.restore()
         preface = f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {exported} was exported."
-    export = policies.export(loop.run.path, (encoded.prompt for encoded in loop.trainer.prompts))
+    trained_on = [one.prompt for one in loop.trainer.prompts] + [one.prompt for one in data.demonstrations]
+    export = policies.export(loop.run.path, trained_on)
 
     history = History(
         evaluations=tuple(
@@ -190,5 +196,20 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
         stopped=ended_by == "guard",
         beta=loop.state.beta,
         target_kl=settings.effective_target_kl,
+        training=_training_record(loop.run, settings, ended_by),
     )
     evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)
+
+
+def _training_record(run: Run, settings: PPOSettings, ended_by: EndedBy) -> TrainingRecord:
+    resolved = run.resolved
+    return TrainingRecord(
+        metrics=run.read(METRICS),
+        steps=settings.steps,
+        batch_size=settings.batch_size,
+        lr=resolved["lr"],
+        group_size=settings.group_size,
+        reward_scale=resolved.get("reward_deviation", 1.0),
+        ended_by_max_kl=settings.max_kl if ended_by == "max-kl" else None,
+        adapted_defaults=resolved.get("adapted_defaults", {}),
+    )

@@ -59,15 +59,19 @@ def prepare(
     """`encode` gives an item and what was cut from it, or raises `UnusableRow`."""
     encoded, account = {}, {}
     for name, read in reads.items():
-        encoded[name], account[name] = _encode_all(read, encode)
+        encoded[name], account[name] = encode_all(read, encode)
     train, held_out = (
         (encoded["data"], encoded["eval_data"]) if "eval_data" in reads else _split(encoded["data"], seed)
     )
     if "eval_data" in reads and (shared := len(_prompts(train) & _prompts(held_out))):
         warn(f"{shared} prompts of --eval-data overlap with --data, so evaluation will flatter the model.")
     note(f"Training on {len(train):,}, and evaluating on {len(held_out):,}.")
-    fingerprints = {name: digest(map(_content, read.records)) for name, read in reads.items()}
+    fingerprints = {name: fingerprint_records(read) for name, read in reads.items()}
     return Prepared(train, held_out, fingerprints, account)
+
+
+def fingerprint_records(read: Read[R]) -> str:
+    return digest(map(_content, read.records))
 
 
 def _content(record: Reply | Comparison) -> Sequence[Any]:
@@ -81,7 +85,7 @@ def _prompts(items: Sequence[tuple[R, T]]) -> set[str]:
     return {record.prompt.key for record, _ in items}
 
 
-def _encode_all(
+def encode_all(
     read: Read[R], encode: Callable[[R], tuple[T, set[str]]]
 ) -> tuple[list[tuple[R, T]], dict[str, Any]]:
     items: list[tuple[R, T]] = []

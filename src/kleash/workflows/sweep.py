@@ -1,6 +1,6 @@
 """`kleash sweep`: one ppo run for each beta, and the one that a judge supports."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, cast
@@ -10,7 +10,7 @@ from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.files import write_json
 from kleash.runs.folder import RECORD, REPORT
 from kleash.runs.rerun import claim, open_rerunnable
-from kleash.settings.base import command
+from kleash.settings.base import command, rereadable
 from kleash.settings.ppo import Optimizing, SweepSettings
 from kleash.stages.ppo import PPOResult, ppo
 from kleash.terminal import note, printable
@@ -41,7 +41,7 @@ class SweepResult:
 def sweep(settings: SweepSettings) -> SweepResult:
     """Run ppo at several strengths of the leash, and compare reward, judge and KL."""
     betas = sorted(set(cast(tuple[float, ...], settings.betas)), reverse=True)
-    shared = {setting.name: _reusable(getattr(settings, setting.name)) for setting in fields(Optimizing)}
+    shared = {setting.name: rereadable(getattr(settings, setting.name)) for setting in fields(Optimizing)}
     shared["reward"] = list(shared["reward"])
     with open_rerunnable("sweep", settings) as run:
         claim(run)
@@ -67,11 +67,6 @@ def sweep(settings: SweepSettings) -> SweepResult:
         write_sweep_report(run.path)
         run.finish({})
         return SweepResult(out=run.path, runs=runs, recommended_beta=recommended, sentence=sentence)
-
-
-def _reusable(value: Any) -> Any:
-    """Every run reads the prompts, and a generator can be read only once."""
-    return list(value) if isinstance(value, Iterator) else value
 
 
 def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:

@@ -57,7 +57,8 @@ def open_inputs(recipe: Recipe, fingerprints: Fingerprints) -> Inputs:
             tables[stage] = _opened(recipe, stage, fingerprints)
 
     files = {stage: tables[stage].pop("data") for stage in recipe.with_comparisons}
-    demonstrated = {reply.prompt.key for reply in tables["sft"]["data"].records} if "sft" in tables else set()
+    supervised = tables.get("sft", {}).get("data"), tables.get("ppo", {}).get("sft_data")
+    demonstrated = {reply.prompt.key for read in filter(None, supervised) for reply in read.records}
     compared = {pair.prompt.key for read in files.values() for pair in read.records}
     with within(recipe.name):
         given = tables["audit"].pop("prompts", None), tables.get("ppo", {}).pop("eval_prompts", None)
@@ -118,7 +119,7 @@ def _opened(recipe: Recipe, stage: str, fingerprints: Fingerprints) -> dict[str,
 def _reader(stage: str, key: str) -> Callable[..., Read[Prompt] | Read[Reply] | Read[Comparison]]:
     if key.endswith("prompts"):
         return read_prompts
-    return read_replies if stage == "sft" else read_comparisons
+    return read_replies if stage == "sft" or key == "sft_data" else read_comparisons
 
 
 def _require_lengths_fit(recipe: Recipe, stage: str, prompts: PromptSplit) -> None:

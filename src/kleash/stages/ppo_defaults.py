@@ -1,0 +1,37 @@
+"""The defaults that a `ppo` run fitted to its model and its data, each with the reason for its value."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kleash.settings.ppo import PPOSettings
+from kleash.tokenization.prompts import DEFAULT_MAX_NEW_TOKENS, EncodedPrompt
+
+
+def adapted_defaults(
+    settings: PPOSettings, resolved: Mapping[str, Any], prompts: Sequence[EncodedPrompt]
+) -> dict[str, str]:
+    """Each key is a flag with its value. Settings that were given are left out."""
+    found, rank, penalty = {}, resolved["lora_rank"], resolved["unfinished_penalty"]
+    if settings.lora_rank is None:
+        reason = "the model is small, so every parameter is trained"
+        if rank:
+            reason = (
+                f"the model is {'quantized' if settings.quantize else 'large'}, so LoRA adapters are trained"
+            )
+        found[f"--lora-rank {rank}"] = reason
+    if settings.lr is None:
+        method = "LoRA" if rank else "full fine-tuning"
+        found[f"--lr {resolved['lr']:g}"] = f"it is scaled to the model's hidden size, for {method}"
+    caps = [one.max_new_tokens for one in prompts if one.max_new_tokens < DEFAULT_MAX_NEW_TOKENS]
+    if settings.max_new_tokens is None and caps:
+        found[f"--max-new-tokens {min(caps)}"] = (
+            f"{len(caps)} of {len(prompts)} prompts leave less than the usual {DEFAULT_MAX_NEW_TOKENS} "
+            "tokens of the context free, and this is the shortest of their limits"
+        )
+    if settings.unfinished_penalty is None:
+        found[f"--unfinished-penalty {penalty:g}"] = (
+            "at least half of the reference's replies end within the length limit"
+            if penalty
+            else "most of the reference's replies hit the length limit, so a penalty would reward silence"
+        )
+    return found
