@@ -81,7 +81,7 @@ class PPOTrainer:
 
         # 5. Optimize the clipped objective on this rollout for a few epochs, with any supervised loss.
         before_update()
-        lr = self.optimizer.schedule_lr(step, settings.steps)
+        lr = self.optimizer.schedule_lr(step, settings.steps, settings.warmup_steps or 0)
         sft = SFTMix.for_step(self.policy, self.sft_data, settings, step)
         update = ppo_update(self.policy, self.critic, self.optimizer, experience, sft, settings, step)
         timer.lap("update")
