@@ -61,12 +61,12 @@ class _FastLinear(nn.Linear):
         return output if states.ndim == 2 else output.view(*states.shape[:-1], self.out_features)
 
 
-class _FastConv1D(Conv1D):
+class _FastConv1D:
     """GPT-2's linear layer, whose weight is stored transposed."""
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self: Any, states: Tensor) -> Tensor:
         if not is_float32_on_cpu(states, self.weight):
-            return super().forward(states)
+            return Conv1D.forward(self, states)
         output = product(states.reshape(-1, self.nx), self.weight.t()).add_(self.bias)
         return output if states.ndim == 2 else output.view(*states.shape[:-1], self.nf)
 

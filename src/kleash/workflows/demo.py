@@ -47,7 +47,7 @@ PROMPTS = [opening.format(subject) for opening in _OPENINGS for subject in _SUBJ
 
 def keeps_writing(completions: list[str]) -> list[float]:
     """Rules out the dullest hack, which is to say "great!" and stop."""
-    return [0.0 if len(completion.split()) >= 8 else -5.0 for completion in completions]
+    return [0.0 if len(completion.split()) >= 7 else -5.0 for completion in completions]
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,12 @@ def demo(settings: DemoSettings) -> DemoResult:
             out=Path(settings.out, name),
             beta=beta,
             steps=settings.steps,
-            batch_size=32,
-            max_new_tokens=16,
-            lr=1e-3,
+            # Small, and with a high learning rate, so that both runs take a few minutes on a CPU.
+            batch_size=16,
+            epochs=1,
+            max_new_tokens=14,
+            lr=2e-3,
+            eval_size=24,
             unfinished_penalty=0,
             guard="watch",  # The guard would stop the first run before it could make its point.
             seed=settings.seed,
