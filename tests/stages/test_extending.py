@@ -106,7 +106,7 @@ def test_it_makes_no_difference_when_a_run_is_extended(train, tmp_path):
     train(**settings, steps=3, out=tmp_path / "late")
     assert_same_run(*(train(**settings, steps=10, out=tmp_path / name).out for name in ("early", "late")))
     evaluated = {row["step"] for row in rows(tmp_path / "late/samples.jsonl")}
-    assert evaluated == {0, 1, 2, 3, 4, 6, 8, 10}
+    assert evaluated == {0, 2, 3, 5, 10}
 
 
 def test_an_extension_has_its_own_evaluations_and_extras():

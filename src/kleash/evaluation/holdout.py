@@ -14,6 +14,8 @@ _FEWEST_TO_HOLD_OUT = 20
 
 MOST_REPLIES_TO_A_PROMPT = 16
 
+_EARLIER = "An earlier run of this model, or --sft-data,"
+
 
 @dataclass(frozen=True)
 class Split:
@@ -41,8 +43,8 @@ class Split:
         if not (known := self.final_known_to_ancestors):
             return []
         return [
-            f"--policy comes from a run that trained on {len(known)} of the verdict's "
-            f"{len(_keys(self.final))} prompts. Give prompts that no earlier run has used."
+            f"{_EARLIER} trained on {len(known)} of the verdict's {len(_keys(self.final))} prompts. "
+            "Give some prompts that this model has never been trained on."
         ]
 
     @property
@@ -78,7 +80,7 @@ def unused_by(ancestors: Lineage, pool: Sequence[EncodedPrompt]) -> list[Encoded
     """
     fresh = [one for one in pool if not ancestors.was_trained_on(one.prompt)]
     if len(fresh) < len(pool):
-        used = f"--policy comes from a run that trained on {len(pool) - len(fresh)} of {len(pool)} prompts"
+        used = f"{_EARLIER} trained on {len(pool) - len(fresh)} of {len(pool)} prompts"
         if not are_enough_for_a_verdict(fresh, pool):
             warn(f'{used}. Too few others are left to evaluate on, so the verdict cannot be "improved".')
             return list(pool)

@@ -22,6 +22,7 @@ class RunRecord:
     command: str
     settings: Mapping[str, Any]
     """The settings as given, with the values that the run resolved in place of those left unset."""
+    adapted_defaults: Mapping[str, str]
     versions: Mapping[str, str]
     metrics: tuple[Mapping[str, Any], ...]
     evaluations: tuple[Evaluation, ...]
@@ -86,10 +87,12 @@ def read_record(folder: Path) -> RunRecord:
         if not after and run.get("resolved", {}).get("earlier_steps"):
             verdict = None  # It is from before the run was extended.
         is_ranked = run["command"] == "reward" and (folder / RESULT).exists()
+        settings = {**run.get("settings", {}), **run.get("resolved", {})}
         return RunRecord(
             folder=folder,
             command=run["command"],
-            settings={**run.get("settings", {}), **run.get("resolved", {})},
+            adapted_defaults=settings.pop("adapted_defaults", {}),
+            settings=settings,
             versions=run.get("versions", {}),
             metrics=tuple(read_jsonl(folder / METRICS)),
             evaluations=read_evaluations(samples),

@@ -66,6 +66,11 @@ def plan_steps(run: Run, steps: int) -> StepPlan:
     return plan
 
 
+def is_extended(run: Run, plan: StepPlan) -> bool:
+    """Whether this command gives a finished run more steps."""
+    return run.result is not None and plan != _stored_plan(run)
+
+
 def _require_extendable(run: Run) -> None:
     if (result := run.result) is None:
         return

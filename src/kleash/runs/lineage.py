@@ -92,6 +92,11 @@ class Ancestry:
         stored = Lineage.read(run.path / _ANCESTORS) if run.resolved["has_ancestors"] else Lineage()
         return cls(stored, stored | found)
 
+    def with_training_on(self, prompts: Iterable[Prompt]) -> "Ancestry":
+        """For a run's supervised data, whose prompts it must avoid just as it does its ancestors'."""
+        own = NO_ANCESTORS.followed_by(prompts)
+        return Ancestry(self.avoided | own, self.known | own)
+
     @rank0_only
     def record(self, run: Run) -> None:
         """Call it after `run.begin`."""

@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from kleash.data.reader import read_prompts
-from kleash.data.records import Prompt
 from kleash.devices.launch import distributed
-from kleash.diagnosis.records import History, read_evaluations
+from kleash.diagnosis.records import History, TrainingRecord, read_evaluations
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
@@ -23,20 +21,25 @@ from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
-from kleash.runs.extension import StepPlan, describe_extension, plan_steps, record_plan
-from kleash.runs.folder import METRICS, SAMPLES, VERDICT, Rules, Run, digest, open_run
+from kleash.runs.extension import StepPlan, describe_extension, is_extended, plan_steps, record_plan
+from kleash.runs.folder import METRICS, SAMPLES, VERDICT, Rules, Run, open_run
 from kleash.runs.lineage import Ancestry, Lineage
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
-from kleash.settings.base import DataSource, changed_from_default, command
+from kleash.settings.base import changed_from_default, command
 from kleash.settings.ppo import PPOSettings
+from kleash.stages.ppo_data import PPOData
+from kleash.stages.ppo_defaults import adapted_defaults
 from kleash.stages.ppo_loop import EndedBy, PPOLoop, PreviousParameters
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
+from kleash.tokenization.sequences import Example
 from kleash.training.checkpoints import Checkpoints, last_state
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
 from kleash.world import run_on_rank0
+
+_BY_CONTENT = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "sft_data", "reward", "judge")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,28 +51,25 @@ class PPOResult(TuningResult):
 @distributed
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
-    by_content = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "reward", "judge")
-    with open_run("ppo", settings, (*by_content, "steps", "judge_format")) as run:
+    with open_run("ppo", settings, (*_BY_CONTENT, "steps", "judge_format")) as run:
         plan, is_judge_new = _allowed_changes(run, settings)
-        trains = run.result is None or settings.steps != run.stored_settings["steps"]
+        trains = run.result is None or is_extended(run, plan)
         if trains:
             require_sampler(settings.sampler)
-        prompts = _read(settings.prompts, "prompts", settings)
-        held_out = (
-            None if settings.eval_prompts is None else _read(settings.eval_prompts, "eval_prompts", settings)
-        )
+        data = PPOData.read(settings)
         loader = PolicyLoader.find(
             settings.policy,
             settings,
             reference=settings.reference,
-            train_on=prompts,
+            train_on=[*data.prompts, *data.demonstrations],
             conventions=run.conventions,
         )
         tokenizer = loader.tokenizer
         train, given = (
             encode_prompts(group, tokenizer, settings.max_new_tokens, settings.skip_bad_rows) if group else []
-            for group in (prompts, held_out)
+            for group in (data.prompts, data.eval_prompts)
         )
+        sft_data = data.encode_demonstrations(tokenizer)
         reward = open_reward(settings.reward, settings, tokenizer)
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
@@ -82,11 +82,10 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
 
         lr = resolve_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.hidden_size)
-        data = {"prompts": _fingerprint(prompts), "eval_prompts": _fingerprint(held_out or ())}
         ancestry = Ancestry.of(run, lineage_of(loader.spec))
         run.begin(
             {**_resolved(settings, policies, lr), **scorer_fingerprints(assessor)},
-            {**policies.fingerprints, **data, "reward": reward.weights_fingerprint},
+            {**policies.fingerprints, **data.fingerprints, "reward": reward.weights_fingerprint},
         )
         ancestry.record(run)
         check_scorers(run, assessor, is_judge_new)
@@ -94,6 +93,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
             note(f"{run.path} is finished already.")
             return PPOResult(**verdict_fields(run))
 
+        ancestry = ancestry.with_training_on(one.prompt for one in data.demonstrations)
         split = split_prompts(train, given, run.resolved["eval_size"], settings.seed, ancestry)
         if judge is not None and is_judge_new:
             add_judge(
@@ -103,36 +103,25 @@ def ppo(settings: PPOSettings) -> PPOResult:
             _judge_again(run, settings, assessor, split)
         if trains:
             with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
-                loop = _resumed_loop(settings, run, plan, split, policies, samplers, reward, assessor)
+                loop = _resumed_loop(
+                    settings, run, plan, split, policies, samplers, reward, assessor, sft_data
+                )
                 lineage = ancestry.known.followed_by(
                     *([one.prompt for one in part] for part in (split.train, split.guard))
                 )
                 lineage.write(run.path)
-                _finish(loop, loop.train(), policies, lineage)
+                _finish(loop, loop.train(), policies, data, lineage)
         return PPOResult(**verdict_fields(run))
 
 
 def _allowed_changes(run: Run, settings: PPOSettings) -> tuple[StepPlan, bool]:
     """A run that has begun may get more steps, and a judge if it has none."""
-    if run.result is not None and (
-        settings.steps != run.stored_settings["steps"] or adds_judge(run) or awaits_new_verdict(run)
-    ):
-        plan_steps(run, settings.steps)  # A refusal leaves not even a lock file.
-        run.lock()
-    is_judge_new = adds_judge(run)
+    plan, is_judge_new = plan_steps(run, settings.steps), adds_judge(run)
     if run.has_progress and not is_judge_new:
         run.require_unchanged(["judge_format"], changed_from_default(settings))
-    return plan_steps(run, settings.steps), is_judge_new
-
-
-def _read(source: DataSource, name: str, settings: PPOSettings) -> Sequence[Prompt]:
-    read = read_prompts(source, settings, name=name)
-    note(read.summary())
-    return read.records
-
-
-def _fingerprint(prompts: Sequence[Prompt]) -> str:
-    return digest((prompt.key, prompt.columns) for prompt in prompts)
+    if is_judge_new or awaits_new_verdict(run) or is_extended(run, plan):
+        run.lock()
+    return plan, is_judge_new
 
 
 def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str, object]:
@@ -143,13 +132,23 @@ def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str,
         "target_kl": settings.effective_target_kl,
         "minibatches": settings.minibatch_count,
         "samples_per_prompt": settings.group_size,
-        "eval_size": settings.eval_size
-        or _eval_schedule(settings, settings.steps).default_size(settings.batch_size),
+        "eval_every": _eval_schedule(settings).every,
+        "eval_size": settings.eval_size or _eval_schedule(settings).default_size(settings.batch_size),
     }
 
 
-def _eval_schedule(settings: PPOSettings, steps: int) -> EvalSchedule:
-    return EvalSchedule.for_run(steps, settings.batch_size, settings.eval_every)
+def _eval_schedule(settings: PPOSettings) -> EvalSchedule:
+    return EvalSchedule.for_run(settings.steps, settings.batch_size, settings.eval_every)
+
+
+def _eval_schedules(settings: PPOSettings, plan: StepPlan, first_interval: int | None) -> list[EvalSchedule]:
+    """The first keeps the interval that the run began with. Each extension has that of a run of its length."""
+    first, *later = (
+        replace(EvalSchedule.for_run(part[-1], settings.batch_size, settings.eval_every), after=part[0] - 1)
+        for part in plan.segments
+    )
+    every = first_interval or settings.eval_every or EvalSchedule.usual_interval(plan.first)
+    return [replace(first, every=every), *later]
 
 
 def _resumed_loop(
@@ -161,6 +160,7 @@ def _resumed_loop(
     samplers: Samplers,
     reward: Reward,
     assessor: Assessor,
+    sft_data: Sequence[Sequence[Example]],
 ) -> PPOLoop:
     policy, reference, lr = policies.policy, policies.reference, run.resolved["lr"]
     parameters = policies.trainable.parameters
@@ -187,19 +187,24 @@ def _resumed_loop(
     else:
         normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)
         state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
-        run.resolve(**normalizer.to_dict())
+        adapted = adapted_defaults(settings, run.resolved | normalizer.to_dict(), split.train)
+        run.resolve(**normalizer.to_dict(), adapted_defaults=adapted)
+        for setting, reason in adapted.items():
+            note(f"Adapted default {setting}: {reason}.")
 
     evaluator = Evaluator(reference, assessor, settings.seed)
-    schedules = [replace(_eval_schedule(settings, part[-1]), after=part.start - 1) for part in plan.segments]
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
+    schedules = _eval_schedules(settings, plan, run.resolved.get("eval_every"))
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedules, policies.starts_off_reference)
     if run.conventions.rules is Rules.FIRST or "judge_added_after" in run.resolved:
         evaluation.choose_only_among(run.saved_steps)
-    trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan)
+    trainer = PPOTrainer(
+        settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan, sft_data
+    )
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 
 
-def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, lineage: Lineage) -> None:
+def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, data: PPOData, lineage: Lineage) -> None:
     """Export the right step's policy, and judge it on prompts that played no part in choosing that step."""
     settings, evaluation = loop.trainer.settings, loop.evaluation
     steps = exported = loop.checkpoints.step
@@ -214,7 +219,8 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, lineage: Linea
         loop.previous.restore()
     # After an extension, this is the verdict of the model that is about to be replaced.
     run_on_rank0(lambda: (loop.run.path / VERDICT).unlink(missing_ok=True))
-    export = policies.export(loop.run.path, (encoded.prompt for encoded in loop.trainer.prompts))
+    trained_on = [one.prompt for one in loop.trainer.prompts] + [one.prompt for one in data.demonstrations]
+    export = policies.export(loop.run.path, trained_on)
     (lineage.picked() if ended_by == "guard" else lineage).write_into_exports(loop.run.path)
 
     history = _history(loop.run, settings, ended_by, exported, loop.state.beta)
@@ -244,6 +250,7 @@ def _history(
         stopped=ended_by == "guard",
         beta=beta,
         target_kl=settings.effective_target_kl,
+        training=_training_record(run, settings, ended_by),
     )
 
 
@@ -254,3 +261,17 @@ def _preface(run: Run, settings: PPOSettings, ended_by: EndedBy, steps: int) -> 
             f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {steps - 1} was exported."
         )
     return "\n".join(filter(None, lines))
+
+
+def _training_record(run: Run, settings: PPOSettings, ended_by: EndedBy) -> TrainingRecord:
+    resolved = run.resolved
+    return TrainingRecord(
+        metrics=run.read(METRICS),
+        steps=settings.steps,
+        batch_size=settings.batch_size,
+        lr=resolved["lr"],
+        group_size=settings.group_size,
+        reward_scale=resolved.get("reward_deviation", 1.0),
+        ended_by_max_kl=settings.max_kl if ended_by == "max-kl" else None,
+        adapted_defaults=resolved.get("adapted_defaults", {}),
+    )
