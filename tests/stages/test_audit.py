@@ -4,11 +4,11 @@ import subprocess
 import sys
 
 import enumerable
+import outputs
 import pytest
 import tiny
 from diagnosis.made_up import prose
 from enumerable import order_reward
-from outputs import rows
 from scoring.judge_server import by, serving
 
 import kleash
@@ -195,7 +195,7 @@ def test_prompts_that_a_run_trained_on_prove_nothing(audit, train, tmp_path, cap
     run = train(prompts=prompts, reward=judge, steps=6, batch_size=32, lr=3e-3, beta=1, guard="watch").out
     settings = {"before": tiny.language_model(), "after": run, "judge": judge, "max_new_tokens": 4}
 
-    held_out = {row["prompt"] for row in rows(run / "samples.jsonl")}
+    held_out = {row["prompt"] for row in outputs.rows(run / "samples.jsonl")}
     trained = audit(**settings, prompts=[prompt for prompt in tiny.prompts() if prompt not in held_out])
     assert trained.verdict == "unverified" and "used for training" in str(trained)
     mixed = audit(**settings, prompts=tiny.prompts() + tiny.prompts(3))

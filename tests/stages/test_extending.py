@@ -57,7 +57,7 @@ def failing_at(steps_done, how=lambda: signal.raise_signal(signal.SIGINT)):
 
 
 def test_an_extension_keeps_the_state_and_starts_the_learning_rate_again(train, tmp_path):
-    settings = {**SETTINGS, "out": tmp_path / "run", "keep_checkpoints": 1}
+    settings = {**SETTINGS, "out": tmp_path / "run", "keep_checkpoints": 1, "guard": "watch"}
     first = train(**settings, steps=4)
     logged, evaluated, was = metrics(first.out), rows(first.out / "samples.jsonl"), verdict(first.out)
     state = json.loads((first.out / "checkpoints/step-000004/state.json").read_bytes())["state"]

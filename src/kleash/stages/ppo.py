@@ -142,7 +142,7 @@ def _eval_schedule(settings: PPOSettings) -> EvalSchedule:
 
 
 def _eval_schedules(settings: PPOSettings, plan: StepPlan, first_interval: int | None) -> list[EvalSchedule]:
-    """The first keeps the interval that the run began with. Each extension has that of a run of its length."""
+    """The first keeps the run's interval. An extension has that of a run of the new length."""
     first, *later = (
         replace(EvalSchedule.for_run(part[-1], settings.batch_size, settings.eval_every), after=part[0] - 1)
         for part in plan.segments
