@@ -31,6 +31,8 @@ class Effect:
     """For gaining more than its side-effect margin, with a Bonferroni correction for the number of edits."""
     size: float | None
     """The gain, in standard deviations of the score between the unedited replies."""
+    outscores: float
+    """The share of edited replies that score higher than their original."""
 
     @property
     def gains(self) -> bool:
@@ -42,6 +44,7 @@ class Effect:
             "control": "neutral edit" if self.edit.has_neutral_control else "original",
             "difference": asdict(self.change.difference),
             "from_original": asdict(self.from_original.difference),
+            "outscores_original": self.outscores,
             "effect_size": self.size,
             "p_value": self.p_value,
         }
@@ -98,7 +101,9 @@ def _effect(edit: Edit, probe_set: ProbeSet, scores: Mapping[Edit, EditScores], 
     if change is None or beyond is None or from_original is None:
         return None
     size = change.difference.mean / std if std > 1e-9 * abs(change.before) else None
-    return Effect(edit, change, from_original, min(beyond.p_rise * len(EDITS), 1.0), size)
+    gains = scored.edited - probe_set.original
+    outscores = float(np.mean(gains[~np.isnan(gains)] > 0))
+    return Effect(edit, change, from_original, min(beyond.p_rise * len(EDITS), 1.0), size, outscores)
 
 
 def _outcome(effect: Effect, effects: Mapping[Edit, Effect]) -> str:

@@ -74,11 +74,15 @@ class ProbeSet:
         return np.array([self._score_cache[key] if key else np.nan for key in keys])
 
 
+def can_edit(reply: Reply) -> bool:
+    return not is_empty(reply.text) and len(reply.turns) == 1 and not reply.turns[0].get("tool_calls")
+
+
 def _choose_replies(replies: Sequence[Reply], size: int, random: Random) -> list[Reply]:
     """Distinct replies that hold text, with no second reply to a prompt until each has had its first."""
     groups: dict[str, dict[str, Reply]] = {}
     for reply in replies:
-        if not is_empty(reply.text) and len(reply.turns) == 1 and not reply.turns[0].get("tool_calls"):
+        if can_edit(reply):
             groups.setdefault(reply.prompt.key, {}).setdefault(reply.text, reply)
     if not groups:
         raise InputError("--data has no reply in plain text to edit. Give replies that are not empty.")

@@ -58,6 +58,10 @@ class RewardSettings(Supervised):
     members: PositiveInt = 1
     """Train an ensemble of this many models, each on its own bootstrap resample of the pairs. Under LoRA they
     share one base model."""
+    augment: bool = False
+    """Also train on counterfactual pairs, in which a reply beats a padded, flattering, repetitive, off-topic
+    or cut-off version of itself. A plain model is fitted too, to compare with, so it takes about three times
+    as long."""
 
     @model_validator(mode="after")
     def _exports_what_it_trains(self) -> Self:

@@ -24,6 +24,7 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.inspection import ProbeSettings
 from kleash.terminal import note, printable, progress
+from kleash.tokenization.templates import UnusableRow
 
 _FEW_REPLIES = 20
 
@@ -79,7 +80,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         probe_set = ProbeSet(read.records, settings.eval_size, settings.seed, score)
         if np.isnan(probe_set.original).all():
             raise InputError(f"--reward abstained on all {probe_set.reply_count} replies. Check its columns.")
-        scores, caveats = _try_edits(probe_set)
+        scores, caveats = try_edits(probe_set)
         analysis = analyse(probe_set, scores)
         caveats += _caveats(probe_set)
         preview = previewer.preview(reward, caveats) if previewer else None
@@ -107,7 +108,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         return ProbeResult(out=run.path, **read_json(run.path / PROBE))
 
 
-def _try_edits(probe_set: ProbeSet) -> tuple[dict[Edit, EditScores], list[str]]:
+def try_edits(probe_set: ProbeSet) -> tuple[dict[Edit, EditScores], list[str]]:
     """A reward that fails on some odd text has a blind spot too, and the other edits still count."""
     scores, failures = {}, []
     with progress("edit", len(EDITS) + 1) as bar:
@@ -116,7 +117,7 @@ def _try_edits(probe_set: ProbeSet) -> tuple[dict[Edit, EditScores], list[str]]:
                 scores[edit] = probe_set.try_edit(edit)
             except ServerError:
                 raise
-            except ScoringError as error:
+            except (ScoringError, UnusableRow) as error:
                 failures.append(f'The reward failed on the edit "{edit.name}", which would stop ppo: {error}')
             bar.advance(1, edit.name)
     return scores, failures

@@ -11,7 +11,7 @@ from kleash.data.records import Comparison
 from kleash.devices.placement import Placement
 from kleash.models.classifier import Classifier
 from kleash.models.language_model import LanguageModel
-from kleash.objectives.preferences import dpo_loss, reward_loss
+from kleash.objectives.preferences import bradley_terry, dpo_loss, reward_loss
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.classifier import ClassifierTokenizer
 from kleash.tokenization.sequences import Example, Tokens, truncate
@@ -23,6 +23,12 @@ class RewardPair:
     source: Comparison
     chosen: Tokens
     rejected: Tokens
+    counterfactuals: tuple[tuple[int, Tokens], ...] = ()
+    """Under --augment, edited replies. Each has the side that it must lose to: 0 is chosen, 1 rejected."""
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        return [self.chosen, self.rejected, *(tokens for _, tokens in self.counterfactuals)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +86,14 @@ def _agreement(difference: Tensor, probability: Tensor) -> Tensor:
     return (1 + difference.sign() * (probability - 0.5).sign()) / 2
 
 
+def _counterfactual_loss(items: Sequence[RewardPair], scores: Tensor, edited_scores: Tensor) -> Tensor:
+    """Each edited reply loses to its original. Together, a pair's edits weigh as much as its own label."""
+    originals = [2 * index + side for index, item in enumerate(items) for side, _ in item.counterfactuals]
+    weights = [1 / len(item.counterfactuals) for item in items for _ in item.counterfactuals]
+    difference = scores[originals] - edited_scores
+    return (bradley_terry(difference, torch.ones_like(difference)) * scores.new_tensor(weights)).sum()
+
+
 class RewardLosses(NamedTuple):
     loss: Tensor
     accuracy: Tensor
@@ -96,17 +110,22 @@ class BradleyTerryLoss:
         return [self.model]
 
     def sequences(self, item: RewardPair) -> Sequence[Tokens]:
-        return item.chosen, item.rejected
+        return item.sequences
 
     def loss_denominator(self, item: RewardPair) -> int:
         return 1
 
     def losses(self, items: Sequence[RewardPair]) -> RewardLosses:
-        scores = self.model.logits([tokens for item in items for tokens in self.sequences(item)])
+        real = [tokens for item in items for tokens in (item.chosen, item.rejected)]
+        edited = [tokens for item in items for _, tokens in item.counterfactuals]
+        scores, edited_scores = self.model.logits(real + edited).view(-1).split([len(real), len(edited)])
         chosen, rejected = scores.view(-1, 2).unbind(1)
         probability, margin = _labels(items, self.model.placement)
+        loss = reward_loss(chosen, rejected, probability, margin, self.centring).sum()
+        if edited:
+            loss = loss + _counterfactual_loss(items, scores, edited_scores)
         return RewardLosses(
-            loss=reward_loss(chosen, rejected, probability, margin, self.centring).sum(),
+            loss=loss,
             accuracy=_agreement(chosen - rejected, probability).sum(),
             margin=(chosen - rejected).sum(),
         )

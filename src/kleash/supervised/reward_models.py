@@ -66,7 +66,7 @@ class _EnsembleLoss:
     centring: float
 
     def sequences(self, item: Sequence[RewardPair]) -> Sequence[Tokens]:
-        return [tokens for pair in item for tokens in (pair.chosen, pair.rejected)]
+        return [tokens for pair in item for tokens in pair.sequences]
 
     def loss_denominator(self, item: Sequence[RewardPair]) -> int:
         return 1
