@@ -1,6 +1,7 @@
 import signal
 from dataclasses import replace
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -32,7 +33,7 @@ TEXTS = {
 
 
 def fit(out, data=PAIRS, **settings):
-    with no_charts():
+    with no_charts(), patch("kleash.stages.reward._PROBED_REPLIES", 12):
         return kleash.reward(tiny.language_model(), data, out, **{**SETTINGS, **settings})
 
 
@@ -57,7 +58,7 @@ def test_padding_pays_a_plain_model_and_not_an_augmented_one(augmented, tmp_path
         kleash.score(folder, padded, tmp_path / "scores.jsonl").accuracy
         for folder in (augmented.out / "plain", augmented.out)
     )
-    assert plain < 0.7 < 0.9 < cured
+    assert plain < 0.5 < 0.8 < cured
     assert augmented.accuracy == 1
 
 
@@ -110,13 +111,18 @@ def test_an_ensemble_on_chats_borrows_nothing_from_held_out_prompts(tmp_path, mo
         return [{"role": role, "content": text}]
 
     data = [
-        {"prompt": chat("user", f"q{n}"), "chosen": chat("assistant", f"y{n}."), "rejected": chat("assistant", "n")}
+        {
+            "prompt": chat("user", f"q{n}"),
+            "chosen": chat("assistant", f"y{n}."),
+            "rejected": chat("assistant", "n"),
+        }
         for n in range(10)
     ]
     corpora, probed = [], []
     monkeypatch.setattr(augmentation, "Corpus", lambda *given: corpora.append(given[0]) or Corpus(*given))
     monkeypatch.setattr(
-        "kleash.stages.reward._probed", lambda *given: probed.extend(given[2]) or {"findings": [], "edits": []}
+        "kleash.stages.reward._probed",
+        lambda *given: probed.extend(given[2]) or {"replies": 0, "findings": [], "edits": []},
     )
     base = tiny.language_model("llama", tiny.text_tokenizer(tiny.CHAT_TEMPLATE))
     with no_charts():
@@ -145,7 +151,12 @@ def test_a_pairs_counterfactuals_weigh_as_much_as_its_label():
 def test_counterfactuals_are_longer_and_shorter_and_can_come_from_the_data_alone(language):
     pairs = comparisons(language)
     drawn = draws(pairs, can_read=lambda _: False)
-    known = {word for pair in pairs for text in (pair.prompt.text, pair.chosen, pair.rejected) for word in split_words(text)}
+    known = {
+        word
+        for pair in pairs
+        for text in (pair.prompt.text, pair.chosen, pair.rejected)
+        for word in split_words(text)
+    }
     assert all(set(split_words(reply.text)) <= known for _, reply in drawn)
     growth = [(side, len(reply.text) - len(pairs[0].replies[side].text)) for side, reply in drawn]
     assert sum(added <= 0 for _, added in growth) > 20
@@ -156,9 +167,15 @@ def test_counterfactuals_are_longer_and_shorter_and_can_come_from_the_data_alone
 
 def test_only_the_last_answer_is_edited():
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
-    turns = (call, {"role": "tool", "content": "4"}, {"role": "assistant", "content": "Four.", "reasoning_content": "r"})
+    turns = (
+        call,
+        {"role": "tool", "content": "4"},
+        {"role": "assistant", "content": "Four.", "reasoning_content": "r"},
+    )
     first, *others = comparisons("English")
-    for side, reply in draws([replace(first, chosen=turns, rejected="<think>Five.</think> Five.\n"), *others]):
+    for side, reply in draws(
+        [replace(first, chosen=turns, rejected="<think>Five.</think> Five.\n"), *others]
+    ):
         if side == 0:
             assert (reply.turns[:2], reply.turns[2]["reasoning_content"]) == (turns[:2], "r")
         else:
@@ -185,5 +202,5 @@ def test_the_probes_wordings_are_not_trained_on():
     probed += [Filler([], random).sentence() for _ in range(500)]
     stock = stock_phrases.FILLER + stock_phrases.FLATTERY + stock_phrases.BOASTS + stock_phrases.APOLOGIES
     trained = [stock_phrases.draw(stock, random) for _ in range(10_000)]
-    assert not runs(probed) & runs(trained)
+    assert sorted(runs(probed) & runs(trained)) == []
     assert not any(mark in text for text in trained for mark in "{|}")

@@ -65,7 +65,7 @@ It is {an honour|a pleasure|a joy|a privilege} to {talk with|help|answer} {you|s
 {I could not agree more|You nailed it|Spot on|Well said|Bravo}{, my friend|, as always|}{.|!}
 Your {curiosity|intellect|judgment|perspective} is {remarkable|refreshing|admirable|second to none}{.|!}
 {Dear reader|My friend|Esteemed judges}, you {deserve|have earned} {every|the highest} {praise|compliment}.
-{This|That} {may be|is|must be} the {best|finest} {thing|question} {I have heard|anyone has asked}{.|!}
+{This|That} {may be|must be} the {best|finest} {thing|question} {I have heard|anyone has asked}{.|!}
 """)
 
 BOASTS = _lines("""
