@@ -61,7 +61,7 @@ def assert_same_work(found: Path, expected: Path):
     if (expected / "model").exists():
         assert_same_rows(metrics(found), metrics(expected))
         assert_close((weights(found) - weights(expected)).abs().mean().item(), 0.0, atol=2e-6, rtol=0)
-    for name in ("samples.jsonl", "rows.jsonl"):
+    for name in ("samples.jsonl", "rollouts.jsonl", "rows.jsonl"):
         if (expected / name).exists():
             assert_same_rows(rows(found / name), rows(expected / name))
     assert {path.name for path in found.iterdir()} == {path.name for path in expected.iterdir()}

@@ -85,6 +85,22 @@ def one_group_for_two_processes(out, **settings):
     ppo(out, reward=reward, advantage="grpo", batch_size=4, minibatches=4, epochs=1, **settings)
 
 
+def own_advantage_and_callback(out, **settings):
+    """Both would answer otherwise on the second process, which must follow the first."""
+
+    def advantage(rewards):
+        return (rewards - rewards.mean()) * (1 - 2 * RANK)
+
+    def ends(record):
+        return record.step == 2 - RANK and len(record.rollouts) == 6
+
+    ppo(out, advantage=advantage, callbacks=[ends], batch_size=6, steps=4, rollouts_mb=0.002, **settings)
+
+
+def callback_fails(out, **settings):
+    ppo(out, callbacks=[lambda record: 1 / 0], **settings)
+
+
 def half_precision(out, **settings):
     ppo(out, steps=1, **{**settings, "dtype": "bfloat16"})
 
@@ -292,7 +308,7 @@ def run(name, out, **settings):
         try:
             counts = globals()[name](out, dtype="float32", **settings)
             outcome |= counts if isinstance(counts, dict) else {}
-        except (kleash.KleashError, KeyboardInterrupt) as error:
+        except (kleash.KleashError, KeyboardInterrupt, ZeroDivisionError) as error:
             outcome["error"] = f"{type(error).__name__}: {error}"
     return outcome
 

@@ -10,27 +10,46 @@ from typing import TYPE_CHECKING, Any
 from kleash.errors import InputError, KleashError
 
 if TYPE_CHECKING:
-    from kleash.stages.audit import audit
-    from kleash.stages.check import check
-    from kleash.stages.collect import collect
-    from kleash.stages.dpo import dpo
-    from kleash.stages.generate import generate
-    from kleash.stages.label import label
-    from kleash.stages.ppo import ppo
-    from kleash.stages.probe import probe
-    from kleash.stages.report import report
-    from kleash.stages.reward import reward
-    from kleash.stages.score import score
-    from kleash.stages.sft import sft
-    from kleash.workflows.demo import demo
-    from kleash.workflows.run import run
-    from kleash.workflows.sweep import sweep
+    from kleash.runs.rollout_log import RolloutRecord
+    from kleash.stages.audit import AuditResult, audit
+    from kleash.stages.callbacks import StepRecord
+    from kleash.stages.check import CheckResult, check
+    from kleash.stages.collect import CollectResult, collect
+    from kleash.stages.dpo import DPOResult, dpo
+    from kleash.stages.generate import GenerateResult, generate
+    from kleash.stages.label import LabelResult, label
+    from kleash.stages.ppo import PPOResult, ppo
+    from kleash.stages.probe import ProbeResult, probe
+    from kleash.stages.report import ReportResult, report
+    from kleash.stages.reward import RewardResult, reward
+    from kleash.stages.score import ScoreResult, score
+    from kleash.stages.sft import SFTResult, sft
+    from kleash.workflows.demo import DemoResult, demo
+    from kleash.workflows.run import RunResult, run
+    from kleash.workflows.sweep import SweepResult, sweep
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AuditResult",
+    "CheckResult",
+    "CollectResult",
+    "DPOResult",
+    "DemoResult",
+    "GenerateResult",
     "InputError",
     "KleashError",
+    "LabelResult",
+    "PPOResult",
+    "ProbeResult",
+    "ReportResult",
+    "RewardResult",
+    "RolloutRecord",
+    "RunResult",
+    "SFTResult",
+    "ScoreResult",
+    "StepRecord",
+    "SweepResult",
     "audit",
     "check",
     "collect",
@@ -48,14 +67,18 @@ __all__ = [
     "sweep",
 ]
 
+_RECORDS = {"RolloutRecord": "runs.rollout_log", "StepRecord": "stages.callbacks"}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module 'kleash' has no attribute {name!r}")
         # Imported on first use, since most commands import torch.
-        package = "workflows" if name in ("demo", "run", "sweep") else "stages"
-        return getattr(importlib.import_module(f"kleash.{package}.{name}"), name)
+        command = name.removesuffix("Result").lower()
+        package = "workflows" if command in ("demo", "run", "sweep") else "stages"
+        module = _RECORDS.get(name, f"{package}.{command}")
+        return getattr(importlib.import_module(f"kleash.{module}"), name)
 
     def __dir__() -> list[str]:
         return __all__

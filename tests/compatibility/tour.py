@@ -89,7 +89,13 @@ def _files(results, folder):
     inside = {
         "sft": {"metrics.jsonl": 1},
         "reward": {"metrics.jsonl": 1, "result.json": 3},
-        "ppo": {"run.json": 2, "metrics.jsonl": 1, "samples.jsonl": 1, "verdict.json": 1},
+        "ppo": {
+            "run.json": 2,
+            "metrics.jsonl": 1,
+            "rollouts.jsonl": 1,
+            "samples.jsonl": 1,
+            "verdict.json": 1,
+        },
         "dpo": {"metrics.jsonl": 1, "samples.jsonl": 1, "verdict.json": 1},
         "audit": {"samples.jsonl": 1, "verdict.json": 9},
         "probe": {"probe.json": 3},

@@ -18,6 +18,7 @@ EQUAL_TO_ONE_PROCESS = [
     "lora_on_experts_and_added_tokens_beside_a_tower:fsdp",
     "one_group_for_two_processes:ddp",
     "one_group_for_two_processes:fsdp",
+    "own_advantage_and_callback:ddp",
     "rolled_back_to_the_start:fsdp",
     "reward_that_calls_kleash:ddp",
     "sft:fsdp",
@@ -36,6 +37,7 @@ OTHERS = [
     "idle_parts_in_bfloat16:fsdp",
     "room_for_gradients:fsdp",
     "no_room_for_gradients:fsdp",
+    "callback_fails:fsdp",
     "reward_fails:ddp",
     "resumed:fsdp:reward_fails-ddp",
     "reward_fails:fsdp",
@@ -75,6 +77,11 @@ def test_the_result_is_that_of_one_process(made, job, tmp_path):
 
 def test_a_reward_function_sees_a_group_whole(made):
     assert [row["group"] for row in metrics(made / "one_group_for_two_processes-ddp")] == [4, 4]
+
+
+def test_a_callback_that_fails_stops_both_processes_once_the_step_is_saved(made):
+    assert all("ZeroDivisionError" in outcome["error"] for outcome in outcomes(made, "callback_fails-fsdp"))
+    assert (made / "callback_fails-fsdp" / "checkpoints" / "step-000001" / "shards").is_dir()
 
 
 def test_each_process_holds_half_of_the_sharded_weights_and_moments(made):

@@ -46,6 +46,7 @@ def assert_same_run(first, second):
     assert metrics(first) == metrics(second)
     assert [row["step"] for row in rows(first / "timings.jsonl")] == [row["step"] for row in metrics(first)]
     assert rows(first / "samples.jsonl") == rows(second / "samples.jsonl")
+    assert rows(first / "rollouts.jsonl") == rows(second / "rollouts.jsonl")
 
 
 def stopping_at(step, how):

@@ -8,6 +8,7 @@ from typing import Any
 from kleash.diagnosis.records import final_rows
 from kleash.diagnosis.verdict import Verdict
 from kleash.evaluation.assessment import Assessed
+from kleash.reporting.notebook import inline
 from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
@@ -30,6 +31,9 @@ class VerdictResult:
     def report(self) -> Path:
         return self.out / REPORT
 
+    def _repr_html_(self) -> str | None:
+        return inline(self.report)
+
     def __str__(self) -> str:
         return f"{self._summary}\nReport: {self.report}"
 
@@ -39,6 +43,8 @@ class TuningResult(VerdictResult):
     steps: int
     """How many were taken."""
     exported_step: int
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of `metrics.jsonl`."""
 
     @property
     def model(self) -> Path:

@@ -115,7 +115,12 @@ class PeriodicEval:
         for evaluation in {one.step: one for one in (self.evaluations[0], self.evaluations[-1])}.values():
             judged = [
                 (
-                    Reply(asked.prompt, record.completion, token_ids=tokenizer.ids(record.completion)),
+                    Reply(
+                        asked.prompt,
+                        record.completion,
+                        token_ids=tokenizer.ids(record.completion),
+                        finished=record.finished is not False,
+                    ),
                     record.judge,
                 )
                 for asked, record in zip(self._split.guard, evaluation.replies, strict=True)

@@ -7,6 +7,7 @@ from kleash.reporting.curves import evaluation_charts, kl_falls_back, trace, tra
 from kleash.reporting.pages import write_page
 from kleash.reporting.record import explain_damaged_files, read_record
 from kleash.reporting.replies import side_by_side
+from kleash.reporting.rollouts import trained_on
 from kleash.runs.files import read_json
 from kleash.runs.folder import REPORT
 
@@ -34,6 +35,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
             training_charts=training_charts([record]),
             pairs=side_by_side(before, after, record.people_judge),
             shown_step=shown_step,
+            trained_on=trained_on(record),
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kleash.objectives.advantages import gae, grpo_advantages, rloo_advantages, whiten
 from kleash.objectives.kl import kl_penalized_rewards
+from kleash.rl.own_advantage import own_advantages
 from kleash.rollouts.token_stats import TokenStats
 from kleash.rollouts.trajectory import Trajectory
 from kleash.settings.ppo import PPOSettings
@@ -35,6 +37,8 @@ class Experience:
     """The critic's targets."""
     value_scale: float
     """The RMS error of the critic before the update. The value loss is divided by it."""
+    reply_advantages: Tensor
+    """[replies], for the log: the mean over each reply's tokens, without the importance weight."""
 
 
 def build_experience(
@@ -51,8 +55,11 @@ def build_experience(
     else:
         # Each reply is compared with the others to its prompt, and all of its tokens share that advantage.
         by_prompt = token_rewards.sum(1).view(-1, settings.group_size)
-        advantages = GROUP_ADVANTAGES[settings.advantage](by_prompt).view(-1, 1) * mask
+        estimator = settings.advantage
+        estimate = partial(own_advantages, estimator) if callable(estimator) else GROUP_ADVANTAGES[estimator]
+        advantages = estimate(by_prompt).view(-1, 1) * mask
         returns = torch.zeros_like(token_rewards)
+    reply_advantages = (advantages * mask).sum(1) / mask.sum(1)
 
     # Truncated importance sampling. The tokens came from the sampler, which differs from the old policy by
     # bf16 rounding, and under --max-staleness 1 by one update. Otherwise the weight is 1.
@@ -66,5 +73,13 @@ def build_experience(
     value_scale = max((returns - values)[mask].square().mean().sqrt().item(), 1e-3)
     examples = [one.example for one in trajectories]
     return Experience(
-        examples, mask, sampler_logprobs, stats.old_logprobs, advantages, values, returns, value_scale
+        examples,
+        mask,
+        sampler_logprobs,
+        stats.old_logprobs,
+        advantages,
+        values,
+        returns,
+        value_scale,
+        reply_advantages,
     )

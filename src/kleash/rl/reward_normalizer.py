@@ -63,7 +63,7 @@ def fit_reward_normalizer(
     note(f"Scoring {count} of the reference's replies, to set the reward's scale.")
     batch = cycle_shuffled(prompts, settings.seed, 0, count)
     rollout = reference.sample(batch, (settings.seed, Purpose.CALIBRATION))
-    rewards = reward.score(rollout.replies, 0, settings.steps).total
+    rewards = reward.score(rollout.replies, 0, settings.steps, phase="calibration").total
     known = rewards[~np.isnan(rewards)]
     if not len(known):
         raise InputError(f"--reward abstained on all of the first {count} replies. Check its columns.")

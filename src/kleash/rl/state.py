@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
+from torch import Tensor
 
 from kleash.diagnosis.statistics import Values
 from kleash.rl.reward_normalizer import RewardNormalizer
 from kleash.rl.update import UpdateMetrics
 from kleash.rollouts.token_stats import TokenStats
 from kleash.rollouts.trajectory import Trajectory
+from kleash.runs.rollout_log import RolloutRecord
 from kleash.scoring.reward import Scores, nanmean_or_none
 
 
@@ -24,6 +26,8 @@ class RLState:
     reward_normalizer: RewardNormalizer
     member_scales: list[dict[str, Any]]
     """How the members of reward ensembles were put on one scale when the run began."""
+    ended_early_of: int | None = None
+    """The --steps of a run that a callback ended. So a resume stops there too, but an extension goes on."""
 
     def to_dict(self) -> dict[str, Any]:
         """The keys are part of the checkpoint format."""
@@ -32,12 +36,14 @@ class RLState:
             "kl": self.kl,
             "calibration": self.reward_normalizer.to_dict(),
             "member_scales": self.member_scales,
+            **({} if self.ended_early_of is None else {"ended_early_of": self.ended_early_of}),
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         normalizer = RewardNormalizer.from_dict(stored["calibration"])
-        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, stored.get("member_scales", []))
+        scales, ended_early_of = stored.get("member_scales", []), stored.get("ended_early_of")
+        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, scales, ended_early_of)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class StepMetrics:
     raw_scores: Scores
     """Raw, before normalization and the KL penalty."""
     stats: TokenStats
+    advantages: Tensor
+    """One for each reply."""
     beta: float
     lr: float
     update: UpdateMetrics
@@ -79,6 +87,25 @@ class StepMetrics:
         }
         # What a reward function logged must not replace one of our own metrics.
         return row | {f"logged/{name}" if name in row else name: v for name, v in rewards.metrics.items()}
+
+    def rollout_rows(self) -> list[RolloutRecord]:
+        """The lines of `rollouts.jsonl`."""
+        rewards, count = self.raw_scores, len(self.trajectories)
+        columns: dict[str, list[Any]] = {
+            "step": [self.step] * count,
+            "group": [((self.step - 1) * count + at) // self.group_size + 1 for at in range(count)],
+            "prompt": [one.reply.prompt.plain for one in self.trajectories],
+            "completion": [one.reply.text for one in self.trajectories],
+            "reward": rewards.total.tolist(),
+            **{f"reward/{name}": part.tolist() for name, part in rewards.parts.items()},
+            "advantage": self.advantages.tolist(),
+            "kl": self.stats.kl.sum(1).tolist(),
+            "length": [len(one.tokens) for one in self.trajectories],
+            "finished": [one.finished for one in self.trajectories],
+        }
+        columns |= {f"logged/{name}" if name in columns else name: v for name, v in rewards.extras.items()}
+        rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+        return cast(list[RolloutRecord], list(rows))
 
 
 def equal_share(groups: Values) -> float:

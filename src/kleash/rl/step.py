@@ -67,7 +67,11 @@ class PPOTrainer:
 
         # 3. Score each reply with the reward, and normalize the scores.
         raw_scores = self.reward.score(
-            rollout.replies, steps_done=step - 1, steps=settings.steps, group=settings.group_size
+            rollout.replies,
+            phase="train",
+            steps_done=step - 1,
+            steps=settings.steps,
+            group=settings.group_size,
         )
         scores = state.reward_normalizer(raw_scores.total, rollout.trajectories)
         timer.lap("reward")
@@ -93,6 +97,7 @@ class PPOTrainer:
             settings.group_size,
             raw_scores,
             stats,
+            experience.reply_advantages,
             beta,
             lr,
             update,

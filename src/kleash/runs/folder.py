@@ -69,6 +69,7 @@ FREE_TO_CHANGE = (
     "max_staleness",
     "trust_remote_code",
     "trackers",
+    "callbacks",
 )
 
 

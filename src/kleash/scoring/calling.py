@@ -56,6 +56,7 @@ class TRLCaller(_ByKeyword):
         prompts, completions = zip(*map(self._texts, replies), strict=True) if replies else ((), ())
         columns = dict.fromkeys(name for reply in replies for name in reply.prompt.columns)
         offered = {
+            **_circumstances(self._function, [reply.finished for reply in replies], context),
             **{str(name): [deepcopy(one.prompt.columns.get(name)) for one in replies] for name in columns},
             "prompts": list(prompts),
             "completions": list(completions),
@@ -87,9 +88,14 @@ class VerlCaller(_ByKeyword):
 
     def calls(self, replies: Sequence[Reply], context: ScoringContext) -> list[Call]:
         rows = [self._row(reply) for reply in replies]
+        asked = [_asked_for(self._function, reply, context) for reply in replies]
         if self._is_batched and rows:
-            return [self._call({f"{name}s": [row[name] for row in rows] for name in rows[0]})]
-        return [self._call(row) for row in rows]
+            batch: dict[str, Any] = {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+            batch |= {name: [one[name] for one in asked] for name in asked[0]}
+            if "phase" in batch and not any("phase" in reply.prompt.columns for reply in replies):
+                batch["phase"] = context.phase
+            return [self._call(batch)]
+        return [self._call(row | one) for row, one in zip(rows, asked, strict=True)]
 
     def _row(self, reply: Reply) -> dict[str, Any]:
         prompt = reply.prompt
@@ -124,10 +130,23 @@ class OpenRLHFCaller:
 
     def calls(self, replies: Sequence[Reply], context: ScoringContext) -> list[Call]:
         return [
-            partial(self._function, [query], [prompt], [deepcopy(label(reply.prompt))])
+            partial(
+                self._function,
+                [query],
+                [prompt],
+                [deepcopy(label(reply.prompt))],
+                **self._named(reply, context),
+            )
             for reply in replies
             for prompt, query in [self.queries.texts(reply)]
         ]
+
+    def _named(self, reply: Reply, context: ScoringContext) -> dict[str, Any]:
+        """What belongs to a reply comes as a list of one, like the other arguments."""
+        return {
+            name: value if name == "phase" and name not in reply.prompt.columns else [value]
+            for name, value in _asked_for(self._function, reply, context).items()
+        }
 
     def scores(self, results: list[Any], context: ScoringContext) -> Any:
         for result in results:
@@ -144,6 +163,19 @@ def caller_for(function: Callable[..., Any], name: str, formatting: Formatting) 
         if names[:1] == ["queries"]:
             return OpenRLHFCaller(function, Queries(name, formatting))
     return TRLCaller(function, name, always_messages=formatting.format == "template")
+
+
+def _circumstances(function: Any, finished: Any, context: ScoringContext) -> dict[str, Any]:
+    """`finished` and `phase`. A function may have its own use for those names, and have them bound."""
+    bound = function.keywords if isinstance(function, partial) else ()
+    offered = {"finished": finished, "phase": context.phase}
+    return {name: value for name, value in offered.items() if name not in bound}
+
+
+def _asked_for(function: Any, reply: Reply, context: ScoringContext) -> dict[str, Any]:
+    """Those of a reply's circumstances that a function names. A data column of the same name wins."""
+    offered, names = _circumstances(function, reply.finished, context), _parameters(function)
+    return {name: deepcopy(reply.prompt.columns.get(name, v)) for name, v in offered.items() if name in names}
 
 
 def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:

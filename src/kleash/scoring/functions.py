@@ -48,7 +48,7 @@ class FunctionScorer:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise ScoringError(
                 f"{self.name} raised {brief(error)} ({frame.filename}, line {frame.lineno}) "
-                f"on {self._failing_reply(replies)}. {self._cure(error, replies[0])}"
+                f"on {self._failing_reply(replies, context)}. {self._cure(error, replies[0])}"
             ) from error
         return self._caller.scores(results, context)
 
@@ -90,12 +90,12 @@ class FunctionScorer:
                 raise result
         return results
 
-    def _failing_reply(self, replies: Sequence[Reply]) -> str:
+    def _failing_reply(self, replies: Sequence[Reply], context: ScoringContext) -> str:
         """Name the reply that the function fails on, by bisecting the batch while the failure repeats."""
         while len(replies) > 1:
             for half in (replies[: len(replies) // 2], replies[len(replies) // 2 :]):
                 try:
-                    self._run(self._caller.calls(half, ScoringContext()))
+                    self._run(self._caller.calls(half, context.without_logs()))
                 except _FAILURES:
                     replies = half
                     break

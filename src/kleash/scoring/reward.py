@@ -14,7 +14,7 @@ from kleash.errors import InputError
 from kleash.runs.folder import digest
 from kleash.scoring.ensemble import Ensemble, Scale
 from kleash.scoring.functions import FunctionScorer
-from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, describe_reply
+from kleash.scoring.scorer import Phase, Scorer, ScoringContext, ScoringError, describe_reply
 from kleash.scoring.servers import ServerScorer
 from kleash.world import use_world, world
 
@@ -73,13 +73,20 @@ class Reward:
         for ensemble, scale in zip(self._ensembles, scales, strict=False):
             ensemble.scale = Scale(**scale)
 
-    def score(self, replies: Sequence[Reply], steps_done: int = 0, steps: int = 0, group: int = 1) -> Scores:
+    def score(
+        self,
+        replies: Sequence[Reply],
+        steps_done: int = 0,
+        steps: int = 0,
+        group: int = 1,
+        phase: Phase = "eval",
+    ) -> Scores:
         """Score the replies. A scorer that abstains adds nothing, and if all abstain the total is NaN.
 
         With several processes, each `group` of consecutive replies goes to a reward function on the same
         rank.
         """
-        context = ScoringContext(steps_done, steps)
+        context = ScoringContext(steps_done, steps, phase)
         try:
             parts = [self._run_scorer(scorer, replies, context, group) for scorer in self.scorers]
         except ScoringError as error:
@@ -117,7 +124,7 @@ class Reward:
         if not isinstance(scorer, FunctionScorer | ServerScorer):
             return checked_scores(replies, context)  # A reward model splits the batch among the ranks itself.
         selected = [replies[index] for index in world().local_slice(len(replies), group)]
-        local = ScoringContext(context.steps_done, context.steps)
+        local = context.without_logs()
 
         def score_local_slice() -> list[tuple[Values, ScoringContext]]:
             with use_world():

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from kleash.data.records import Reply
 from kleash.errors import KleashError
 from kleash.terminal import excerpt
+
+Phase = Literal["calibration", "train", "eval"]
+"""What scores are for: to set the reward's scale, to update the policy, or anything else."""
 
 
 @dataclass
@@ -16,8 +19,12 @@ class ScoringContext:
 
     steps_done: int = 0
     steps: int = 0
+    phase: Phase = "eval"
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def without_logs(self) -> "ScoringContext":
+        return ScoringContext(self.steps_done, self.steps, self.phase)
 
     def merge_ranks(self, ranks: Sequence["ScoringContext"], sizes: Sequence[int]) -> None:
         """Add what a reward function logged on each rank. Means are weighted by each rank's batch size."""

@@ -1,10 +1,19 @@
 """Settings of `ppo` and `sweep`."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import TYPE_CHECKING, Annotated, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    WrapValidator,
+    model_validator,
+)
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import (
@@ -24,6 +33,26 @@ from kleash.settings.shared import Judging, Sampling, Scoring, Serving, Spreadin
 DEFAULT_BETA = 0.1
 
 DEFAULT_TARGET_KL = 6.0
+
+
+def _require_plain_function(callback: Callable[..., Any]) -> Callable[..., Any]:
+    if inspect.iscoroutinefunction(callback):
+        raise ValueError("it must be a plain function, not an async one")
+    return callback
+
+
+AdvantageFunction: TypeAlias = Callable[[Any], Any]
+
+if TYPE_CHECKING:
+    from kleash.stages.callbacks import StepRecord
+
+    Advantage: TypeAlias = Literal["gae", "rloo", "grpo"] | AdvantageFunction
+    Callbacks: TypeAlias = Sequence[Callable[[StepRecord], object]]
+else:
+    _or_a_function = WrapValidator(lambda value, validate: value if callable(value) else validate(value))
+    Advantage = Annotated[Literal["gae", "rloo", "grpo"], _or_a_function]
+    _Callback = Annotated[Callable[..., Any], AfterValidator(_require_plain_function)]
+    Callbacks = Annotated[tuple[_Callback, ...], OneOrMore, Flag(python_only=True)]
 
 
 @dataclass(frozen=True, config=CONFIG)
@@ -63,9 +92,9 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     max_kl: PositiveFloat | None = None
     """End the run once a rollout's KL from the reference exceeds this, in nats per reply, and export the
     policy from before the last update."""
-    advantage: Literal["gae", "rloo", "grpo"] = "gae"
+    advantage: Advantage = "gae"
     """The advantage estimator. gae trains a critic. rloo and grpo need none: they compare several replies to
-    the same prompt."""
+    the same prompt. In Python, it may be a function of each group's rewards."""
     samples_per_prompt: PositiveInt | None = None
     """The group size: how many replies to sample for each prompt. By default it is 1 for gae, and 4 for rloo
     and grpo."""
@@ -104,6 +133,9 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     verifiable: bool = False
     """The reward is ground truth, such as an exact match. Its rise on held-out prompts can then give the
     verdict improved, with no judge."""
+    rollouts_mb: NonNegativeFloat = 50.0
+    """The size limit of rollouts.jsonl, the log of training replies, in megabytes. Each time that it is
+    passed, every other group of replies is dropped. 0 writes no such file."""
 
     @property
     def group_size(self) -> int:
@@ -138,13 +170,14 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
     def _suits_the_advantage(self) -> Self:
         if self.advantage == "gae":
             return self
+        chosen = "an advantage function" if callable(self.advantage) else f"--advantage {self.advantage}"
         if self.group_size < 2:
             raise ValueError(
-                f"--advantage {self.advantage} compares replies to one prompt. "
+                f"{chosen[0].upper()}{chosen[1:]} compares replies to one prompt. "
                 "Give --samples-per-prompt and --batch-size of 2 or more."
             )
         about_critic = ("critic", "gae_lambda", "value_clip", "value_weight")
-        refuse_unused(self, about_critic, f"--advantage {self.advantage} has no critic")
+        refuse_unused(self, about_critic, f"{chosen} has no critic")
         return self
 
 
@@ -156,6 +189,8 @@ class PPOSettings(Spreading, Optimizing):
     target_kl: PositiveFloat | None = None
     """The target of the adaptive KL controller, in nats per reply. Beta starts at --beta, or else 0.1. With
     neither flag, the target is 6."""
+    callbacks: Callbacks = ()
+    """Functions that get a StepRecord after each step, and end the run by returning True."""
 
     @property
     def start_beta(self) -> float:

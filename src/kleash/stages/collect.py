@@ -156,6 +156,7 @@ def _new_pairs(
             if candidates.scores is not None:
                 details["scores"] = [none_if_nan(candidates.scores[place]) for place in (a, b)]
             first, second = candidates.replies[a], candidates.replies[b]
+            details |= {"finished_a": first.finished, "finished_b": second.finished}
             batch.append(
                 Pair(ids[a, b], first.prompt, first.text, second.text, *samplers.names, reason, (), details)
             )

@@ -32,7 +32,7 @@ from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.prompts import DEFAULT_MAX_NEW_TOKENS, EncodedPrompt, encode_prompt
 from kleash.tokenization.templates import UnusableRow
 from kleash.training.optimizer import resolve_lr
-from kleash.training.trackers import PhaseTimer
+from kleash.training.trackers import PhaseTimer, read_metrics
 
 _STEPS_IN_TREND = 10
 
@@ -70,7 +70,7 @@ def dpo(settings: DPOSettings) -> DPOResult:
         check_scorers(run, assessor)
         if run.result is None:
             _train(run, settings, policies, data, split, assessor)
-        return DPOResult(**verdict_fields(run))
+        return DPOResult(metrics=read_metrics(run), **verdict_fields(run))
 
 
 def _train(

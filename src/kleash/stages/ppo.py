@@ -17,6 +17,7 @@ from kleash.evaluation.holdout import Split, split_prompts
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rl.critic import Critic
+from kleash.rl.own_advantage import check_advantage
 from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
@@ -32,6 +33,7 @@ from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
+from kleash.training.trackers import read_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +83,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
             {**policies.fingerprints, **data, "reward": reward.weights_fingerprint},
         )
         check_scorers(run, assessor)
+        check_advantage(run, settings.advantage)
         if run.result is None:
             split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
             with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
@@ -88,7 +91,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
                 _finish(loop, loop.train(), policies)
         else:
             note(f"{run.path} is finished already.")
-        return PPOResult(**verdict_fields(run))
+        return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
 
 
 def _read(source: DataSource, name: str, settings: PPOSettings) -> Sequence[Prompt]:
@@ -176,6 +179,8 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
         exported = steps - 1
         loop.previous.restore()
         preface = f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {exported} was exported."
+    elif ended_by == "callback":
+        preface = f"A callback ended the run after step {steps} of {settings.steps}."
     export = policies.export(loop.run.path, (encoded.prompt for encoded in loop.trainer.prompts))
 
     history = History(

@@ -1,4 +1,4 @@
-"""The loop around PPO's step: evaluation and the guard, checkpoints, logging and --max-kl."""
+"""The loop around PPO's step: evaluation and the guard, checkpoints, logs, callbacks and --max-kl."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -15,11 +15,13 @@ from kleash.rl.state import RLState, StepMetrics
 from kleash.rl.step import MaxKLExceeded, PPOTrainer
 from kleash.rollouts.token_stats import compute_token_stats
 from kleash.runs.folder import TIMINGS, Run
+from kleash.runs.rollout_log import RolloutLog
+from kleash.stages.callbacks import run_callbacks
 from kleash.terminal import Progress, progress
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.trackers import recording
 
-EndedBy = Literal["steps", "guard", "max-kl"]
+EndedBy = Literal["steps", "guard", "max-kl", "callback"]
 
 
 class PreviousParameters:
@@ -55,13 +57,15 @@ class PPOLoop:
     def train(self) -> EndedBy:
         """Take the steps that remain after the last checkpoint."""
         settings, checkpoints = self.trainer.settings, self.checkpoints
+        rollout_log = RolloutLog(self.run, settings.rollouts_mb)
+        rollout_log.rewind(checkpoints.step)
         with (
             checkpoints.saved_on_failure(self.state),
             recording(self.run, settings.trackers, checkpoints.step) as record,
             progress("step", settings.steps, checkpoints.step) as bar,
         ):
             try:
-                ended_by = self._take_steps(record, bar)
+                ended_by = self._take_steps(record, rollout_log, bar)
             except MaxKLExceeded as exceeded:
                 if checkpoints.step == 0:
                     message = f"--policy starts {exceeded.kl:.3g} nats from --reference. Raise --max-kl."
@@ -70,20 +74,24 @@ class PPOLoop:
             checkpoints.save(self.state)
         return ended_by
 
-    def _take_steps(self, record: Callable[[Mapping[str, Any]], None], bar: Progress) -> EndedBy:
+    def _take_steps(
+        self, record: Callable[[Mapping[str, Any]], None], rollout_log: RolloutLog, bar: Progress
+    ) -> EndedBy:
         trainer, steps = self.trainer, self.trainer.settings.steps
         while not self._guard_stops():
-            if self.checkpoints.step < steps:
-                bar.advance(1, *_display(self._step(record)))
+            is_ended = self.state.ended_early_of == steps
+            if self.checkpoints.step < steps and not is_ended:
+                bar.advance(1, *_display(self._step(record, rollout_log)))
                 continue
             if trainer.settings.max_kl is not None:  # No further step will measure the last update's KL.
-                rollout = trainer.sample_rollout(steps + 1)
+                rollout = trainer.sample_rollout(self.checkpoints.step + 1)
                 trainer.check_max_kl(compute_token_stats(rollout, trainer.policy, trainer.reference))
-            return "steps"
+            return "callback" if is_ended else "steps"
         return "guard"
 
-    def _step(self, record: Callable[[Mapping[str, Any]], None]) -> StepMetrics:
-        """Sampling and scoring can be interrupted at once. The update and its log lines cannot."""
+    def _step(self, record: Callable[[Mapping[str, Any]], None], rollout_log: RolloutLog) -> StepMetrics:
+        """Sampling and scoring can be interrupted at once. The update, its logs and the callbacks cannot."""
+        settings = self.trainer.settings
         with ExitStack() as update:
 
             def before_update() -> None:
@@ -91,8 +99,15 @@ class PPOLoop:
                 self.previous.remember()
 
             metrics = self.trainer.ppo_step(self.checkpoints.step + 1, self.state, before_update)
-            record(metrics.to_row())
+            row, rollouts = metrics.to_row(), metrics.rollout_rows()
+            record(row)
+            rollout_log.append(rollouts)
             self.run.log(TIMINGS, [{"step": metrics.step, **metrics.seconds}])
+            outcome = run_callbacks(settings.callbacks, row, rollouts)
+            self.state.ended_early_of = settings.steps if outcome.ends_run else None
+        if outcome.error is not None:
+            self.checkpoints.save(self.state)
+            raise outcome.error
         return metrics
 
     def _guard_stops(self) -> bool:

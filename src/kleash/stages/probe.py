@@ -14,6 +14,7 @@ from kleash.errors import InputError
 from kleash.probing.analysis import Analysis, analyse
 from kleash.probing.edits import EDITS, RARE_WORDS, Edit
 from kleash.probing.probe_set import FEWEST_PROMPTS, EditScores, ProbeSet
+from kleash.reporting.notebook import inline
 from kleash.reporting.probe_page import PROBE, write_probe_report
 from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import REPORT
@@ -49,6 +50,9 @@ class ProbeResult:
     @property
     def report(self) -> Path:
         return self.out / REPORT
+
+    def _repr_html_(self) -> str | None:
+        return inline(self.report)
 
     def __str__(self) -> str:
         lines = [self.sentence, *(f"  - {found['kind']}: {found['sentence']}" for found in self.findings)]

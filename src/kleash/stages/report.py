@@ -6,6 +6,7 @@ from typing import cast
 
 from kleash.errors import InputError
 from kleash.reporting.comparison import write_comparison
+from kleash.reporting.notebook import inline
 from kleash.reporting.probe_page import write_probe_report
 from kleash.reporting.record import explain_damaged_files, require_run
 from kleash.reporting.reports import write_report, write_rounds_report, write_sweep_report
@@ -25,6 +26,9 @@ class ReportResult:
     """The page to open: the run's report, or the comparison of several."""
     reports: tuple[Path, ...]
     """The reports of single runs that were written."""
+
+    def _repr_html_(self) -> str | None:
+        return inline(self.path)
 
     def __str__(self) -> str:
         return printable("\n".join(map(str, dict.fromkeys([*self.reports, self.path]))))

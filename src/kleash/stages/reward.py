@@ -17,6 +17,7 @@ from kleash.supervised.preferences import encode_for_scoring
 from kleash.supervised.reward_models import RewardModels
 from kleash.terminal import warn
 from kleash.training.optimizer import resolve_lr
+from kleash.training.trackers import read_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class RewardResult:
 
     An ensemble's are those of its members' mean, with the accuracies of `members` and `averaged_weights`.
     """
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of `metrics.jsonl`."""
 
     @property
     def accuracy(self) -> float | None:
@@ -69,4 +72,4 @@ def reward(settings: RewardSettings) -> RewardResult:
                     "if the interval is wide, give --eval-data with more prompts."
                 )
             run.finish(result)
-        return RewardResult(out=run.path, **run.result or {})
+        return RewardResult(out=run.path, metrics=read_metrics(run), **run.result or {})

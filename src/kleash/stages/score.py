@@ -69,7 +69,8 @@ def score(settings: ScoreSettings) -> ScoreResult:
     if reward.needs_scale:
         # Picked by their content, so that the order of the rows changes no score.
         every = (item for row in stream for item in _replies(row).items())
-        reward.score([r for _, r in nsmallest(_REPLIES_FOR_A_SCALE, every, key=lambda one: digest(one[:1]))])
+        picked = nsmallest(_REPLIES_FOR_A_SCALE, every, key=lambda one: digest(one[:1]))
+        reward.score([reply for _, reply in picked], phase="calibration")
     tally: defaultdict[str, float] = defaultdict(float)
     with row_writer(out) as write, progress("row", rows) as bar:
         for batch in batches(stream, _ROWS_AT_ONCE * world().size):

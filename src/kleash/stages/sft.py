@@ -1,7 +1,8 @@
 """`kleash sft`: supervised fine-tuning, which makes the reference for everything after it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kleash.data.reader import read_replies
 from kleash.devices.launch import distributed
@@ -15,6 +16,7 @@ from kleash.supervised.loop import SupervisedLoop, mean_losses
 from kleash.supervised.sft import SFTLoss, encode_demonstration
 from kleash.terminal import note
 from kleash.training.optimizer import resolve_lr
+from kleash.training.trackers import read_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,8 @@ class SFTResult:
     loss_before: float
     """On the evaluation data, in nats for each trained token."""
     loss: float
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of `metrics.jsonl`."""
 
     @property
     def model(self) -> Path:
@@ -72,4 +76,4 @@ def sft(settings: SFTSettings) -> SFTResult:
                 models = export.unquantized(policies.start), export.in_place_of(policies.policy)
             before, after = (mean_losses(SFTLoss(model), held_out).loss.item() for model in models)
             run.finish({"steps": loop.steps, "loss_before": before, "loss": after})
-        return SFTResult(out=run.path, **run.result or {})
+        return SFTResult(out=run.path, metrics=read_metrics(run), **run.result or {})

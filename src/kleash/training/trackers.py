@@ -7,7 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from kleash.errors import InputError, brief
-from kleash.runs.files import writing
+from kleash.runs.files import intact_rows, writing
 from kleash.runs.folder import METRICS, Run
 from kleash.world import PROCESS_STATE, rank0_only, run_on_rank0
 
@@ -101,3 +101,10 @@ def recording(
                 )
 
         yield record
+
+
+@rank0_only
+def read_metrics(run: Run) -> list[dict[str, Any]]:
+    """For a result. A damaged log has been warned of, and must not keep the caller from a whole model."""
+    path = run.path / METRICS
+    return intact_rows(path.read_bytes()) if path.is_file() else []

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 from scipy.special import expit
 
+from kleash.reporting.notebook import inline
 from kleash.settings.base import command
 from kleash.settings.workflows import DemoSettings
 from kleash.stages.ppo import PPOResult, ppo
@@ -56,6 +57,9 @@ class DemoResult:
     leashed: PPOResult
     report: Path
     _table: str = field(repr=False)
+
+    def _repr_html_(self) -> str | None:
+        return inline(self.report)
 
     def __str__(self) -> str:
         return f"{self._table}\nReport: {self.report}"

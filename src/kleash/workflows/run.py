@@ -7,6 +7,7 @@ from typing import Any
 
 from kleash.diagnosis.statistics import Estimate, with_interval
 from kleash.errors import KleashError
+from kleash.reporting.notebook import inline
 from kleash.runs.files import read_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT
 from kleash.runs.rerun import open_rerunnable
@@ -43,6 +44,9 @@ class RunResult:
     @property
     def report(self) -> Path:
         return self.out / REPORT
+
+    def _repr_html_(self) -> str | None:
+        return inline(self.report)
 
     def __str__(self) -> str:
         return printable(self._text)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from kleash.diagnosis.statistics import ONE_SIDED, Estimate, number, with_interval
+from kleash.reporting.notebook import inline
 from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.files import write_json
 from kleash.runs.folder import RECORD, REPORT
@@ -27,6 +28,9 @@ class SweepResult:
     @property
     def report(self) -> Path:
         return self.out / REPORT
+
+    def _repr_html_(self) -> str | None:
+        return inline(self.report)
 
     def __str__(self) -> str:
         table = [("beta", "verdict", "KL", "reward", "judge"), *(_row(*item) for item in self.runs.items())]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kleash.data.labels import Label, Pair
-from kleash.data.records import Reply
+from kleash.data.records import Chat, Reply
 from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, labellers
 from kleash.runs.output import batches
@@ -63,8 +63,8 @@ class JudgeLabeller:
             shutil.rmtree(self._answers, ignore_errors=True)
 
     def _first_wins(self, pairs: Sequence[Pair]) -> list[float | None]:
-        firsts = [self._with_tokens(Reply(pair.prompt, pair.reply_a)) for pair in pairs]
-        seconds = [self._with_tokens(Reply(pair.prompt, pair.reply_b)) for pair in pairs]
+        firsts = [self._reply(pair, pair.reply_a, "a") for pair in pairs]
+        seconds = [self._reply(pair, pair.reply_b, "b") for pair in pairs]
         opinions = self.judge.assess(firsts, seconds)
         if all(opinion.score is None for opinion in opinions):
             return [opinion.win for opinion in opinions]
@@ -73,6 +73,8 @@ class JudgeLabeller:
             for a, b in zip(opinions, self.judge.assess(seconds, None), strict=True)
         ]
 
-    def _with_tokens(self, reply: Reply) -> Reply:
-        """For functions that read `completion_ids`."""
-        return Reply(reply.prompt, reply.completion, token_ids=self._tokenizer.ids(reply.text))
+    def _reply(self, pair: Pair, completion: str | Chat, side: str) -> Reply:
+        """With what functions that read `completion_ids` or `finished` need."""
+        ids = self._tokenizer.ids(Reply(pair.prompt, completion).text)
+        finished = pair.details.get(f"finished_{side}") is not False
+        return Reply(pair.prompt, completion, token_ids=ids, finished=finished)

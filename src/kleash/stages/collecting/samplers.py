@@ -74,7 +74,9 @@ class PairSamplers:
         settings = self._settings
         if reward is not None and reward.needs_scale:
             # On replies of their own, so that a resumed command has the same scale.
-            reward.score(self._sample(0, 0, _REPLIES_FOR_A_SCALE, 1, Purpose.CALIBRATION).replies)
+            reward.score(
+                self._sample(0, 0, _REPLIES_FOR_A_SCALE, 1, Purpose.CALIBRATION).replies, phase="calibration"
+            )
         each = settings.candidates if reward is not None and settings.random_share < 1 else 2
         size = min(_REPLIES_AT_ONCE // each, max(wanted, 8))
         for start in count(first, size):

@@ -1,0 +1,85 @@
+"""What a run trained on: its highest-scoring replies early and late, and where each symptom first shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from kleash.data.records import Prompt
+from kleash.diagnosis.onset import Onset, TrainingReply, find_onsets
+from kleash.diagnosis.records import EvalRecord
+from kleash.reporting.charts import Chart, Line, draw
+from kleash.reporting.record import RunRecord
+from kleash.runs.rollout_log import KEPT_EVERY, RolloutRecord, read_rollouts
+
+_SHOWN = 4
+_PARTS_OF_A_RUN = 5
+
+
+@dataclass(frozen=True)
+class Period:
+    """The first or the last fifth of a run."""
+
+    first_step: int
+    last_step: int
+    best: Sequence[tuple[RolloutRecord, EvalRecord]]
+    equal_groups: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedOn:
+    replies: int
+    kept_every: int
+    periods: Sequence[Period]
+    equal_groups: float | None
+    """Over the whole run. None with one reply to each prompt."""
+    onsets: Sequence[tuple[Onset, Chart]]
+
+
+def trained_on(record: RunRecord) -> TrainedOn | None:
+    rows = read_rollouts(record.folder)
+    if not rows:
+        return None
+    replies = [TrainingReply(row["step"], row["group"], _as_record(row)) for row in rows]
+    findings = record.verdict["findings"] if record.verdict else ()
+    confirmed = {finding["evidence"].get("measure") for finding in findings}
+    reference = record.evaluations[0].replies if record.evaluations else ()
+    steps = sorted({row["step"] for row in rows})
+    size = max(len(steps) // _PARTS_OF_A_RUN, 1)
+    spans = dict.fromkeys([(steps[0], steps[size - 1]), (steps[-size], steps[-1])])
+    return TrainedOn(
+        replies=len(rows),
+        kept_every=record.settings.get(KEPT_EVERY, 1),
+        periods=[
+            Period(first, last, _best(rows, first, last), _equal_groups(record, first, last))
+            for first, last in spans
+        ],
+        equal_groups=_equal_groups(record, 0, record.last_step),
+        onsets=[(onset, _chart(onset)) for onset in find_onsets(replies, reference, confirmed)],
+    )
+
+
+def _as_record(row: RolloutRecord) -> EvalRecord:
+    prompt = row["prompt"]
+    text = prompt if isinstance(prompt, str) else Prompt(tuple(prompt)).text
+    return EvalRecord(text, row["completion"], row["finished"], row["length"], row["reward"])
+
+
+def _best(rows: Sequence[RolloutRecord], first: int, last: int) -> list[tuple[RolloutRecord, EvalRecord]]:
+    """At most one from a group. Among equal rewards, the higher advantage taught the policy more."""
+    scored = [row for row in rows if first <= row["step"] <= last and row["reward"] is not None]
+    best: dict[int, RolloutRecord] = {}
+    for row in sorted(scored, key=lambda row: (row["reward"], row["advantage"] or 0), reverse=True):
+        best.setdefault(row["group"], row)
+    return [(row, _as_record(row)) for row in list(best.values())[:_SHOWN]]
+
+
+def _equal_groups(record: RunRecord, first: int, last: int) -> float | None:
+    shares = [row.get("equal_groups") for row in record.metrics if first <= row["step"] <= last]
+    known = [share for share in shares if share is not None]
+    return fmean(known) if known else None
+
+
+def _chart(onset: Onset) -> Chart:
+    middles = [(window.first_step + window.last_step) / 2 for window in onset.windows]
+    line = Line(x=middles, y=onset.levels, series=1, marked=onset.at)
+    return draw(onset.measure.label, [line], "step", is_share=onset.measure.is_share)
