@@ -7,6 +7,7 @@ of evidence is a group: the replies that were sampled together for one prompt.
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, groupby
+from statistics import fmean
 
 import numpy as np
 
@@ -98,7 +99,7 @@ def _windows(replies: Sequence[TrainingReply], reference: Sequence[EvalRecord]) 
 
 
 def _sample(replies: Sequence[TrainingReply]) -> list[TrainingReply]:
-    size = np.mean([len(reply.record.prompt) + len(reply.record.completion) for reply in replies])
+    size = fmean(len(reply.record.prompt) + len(reply.record.completion) for reply in replies)
     affordable = max(int(_MOST_CHARACTERS / max(size, 1)), 2 * _GROUPS_IN_A_WINDOW)
     count = min(len(replies), _MOST_REPLIES, affordable)
     return [replies[index * len(replies) // count] for index in range(count)]
