@@ -25,6 +25,7 @@ from kleash.supervised.preferences import encode_for_scoring
 from kleash.supervised.reward_models import RewardModels
 from kleash.terminal import note, warn
 from kleash.training.optimizer import resolve_lr
+from kleash.training.trackers import read_metrics
 from kleash.world import run_on_rank0
 
 PLAIN = "plain"
@@ -50,6 +51,8 @@ class RewardResult:
 
     An ensemble's are those of its members' mean, with the accuracies of `members` and `averaged_weights`.
     """
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of `metrics.jsonl`."""
 
     @property
     def accuracy(self) -> float | None:
@@ -90,7 +93,7 @@ def reward(settings: RewardSettings) -> RewardResult:
             run.finish(result)
         if settings.augment:
             run_on_rank0(lambda: (run.path / REPORT).exists() or write_report(run.path))
-        return RewardResult(out=run.path, **run.result or {})
+        return RewardResult(out=run.path, metrics=read_metrics(run), **run.result or {})
 
 
 def _fit(
