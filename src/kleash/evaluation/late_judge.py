@@ -66,7 +66,7 @@ class _Judging:
                 asked.prompt,
                 record.completion,
                 token_ids=self.tokenizer.ids(record.completion),
-                finished=bool(record.finished),
+                finished=record.finished is not False,
             )
             for asked, record in zip(prompts, records, strict=True)
         ]

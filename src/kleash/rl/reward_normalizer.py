@@ -98,7 +98,9 @@ def _calibration_sample(
         batch = cycle_shuffled(prompts, settings.seed, first, count)
         rollout = reference.sample(batch, (settings.seed, Purpose.CALIBRATION), first_index=first)
         trajectories += rollout.trajectories
-        rewards = np.append(rewards, reward.score(rollout.replies, 0, settings.steps).total)
+        rewards = np.append(
+            rewards, reward.score(rollout.replies, 0, settings.steps, phase="calibration").total
+        )
         _, ties = np.unique(rewards[~np.isnan(rewards)], return_counts=True)
         if ties.sum() - ties.max(initial=0) >= _FEWEST_THAT_DIFFER:
             break

@@ -17,6 +17,7 @@ from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, read_start, r
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rl.critic import Critic
+from kleash.rl.own_advantage import check_advantage
 from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
@@ -37,6 +38,7 @@ from kleash.tokenization.prompts import encode_prompts
 from kleash.tokenization.sequences import Example
 from kleash.training.checkpoints import Checkpoints, last_state
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
+from kleash.training.trackers import read_metrics
 from kleash.world import run_on_rank0
 
 _BY_CONTENT = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "sft_data", "reward", "judge")
@@ -89,9 +91,10 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
         ancestry.record(run)
         check_scorers(run, assessor, is_judge_new)
+        check_advantage(run, settings.advantage)
         if not (trains or is_judge_new or awaits_new_verdict(run)):
             note(f"{run.path} is finished already.")
-            return PPOResult(**verdict_fields(run))
+            return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
 
         ancestry = ancestry.with_training_on(one.prompt for one in data.demonstrations)
         split = split_prompts(train, given, run.resolved["eval_size"], settings.seed, ancestry)
@@ -111,7 +114,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
                 )
                 lineage.write(run.path)
                 _finish(loop, loop.train(), policies, data, lineage)
-        return PPOResult(**verdict_fields(run))
+        return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
 
 
 def _allowed_changes(run: Run, settings: PPOSettings) -> tuple[StepPlan, bool]:
@@ -260,6 +263,8 @@ def _preface(run: Run, settings: PPOSettings, ended_by: EndedBy, steps: int) -> 
         lines.append(
             f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {steps - 1} was exported."
         )
+    elif ended_by == "callback":
+        lines.append(f"A callback ended the run after step {steps} of {settings.steps}.")
     return "\n".join(filter(None, lines))
 
 
