@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kleash.stages.check import check
     from kleash.stages.collect import collect
     from kleash.stages.dpo import dpo
+    from kleash.stages.export import export
     from kleash.stages.generate import generate
     from kleash.stages.label import label
     from kleash.stages.ppo import ppo
@@ -36,6 +37,7 @@ __all__ = [
     "collect",
     "demo",
     "dpo",
+    "export",
     "generate",
     "label",
     "ppo",

@@ -42,6 +42,7 @@ COMMANDS = {
         "workflows.RunSettings",
         "Run a recipe: SFT, then rounds of labelling, reward modelling and PPO or DPO",
     ),
+    "export": ("export.ExportSettings", "Write a run's model or a checkpoint as a plain folder, or push it"),
     "report": ("inspection.ReportSettings", "Rebuild a run's report, or compare runs"),
 }
 

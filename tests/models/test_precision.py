@@ -22,8 +22,8 @@ from kleash.devices.lazy import LazyWeight, as_lazy, loaded
 from kleash.devices.memory import release_file_pages
 from kleash.devices.placement import HOST
 from kleash.models import shards
+from kleash.models.finding import find_model
 from kleash.models.memory import ModelSize, Workload, estimate
-from kleash.models.spec import find_model
 from kleash.models.weights import fingerprint, read_weights
 
 ROWS = [{"prompt": "the film", "completion": " was good"}, {"prompt": "ab", "completion": " cd"}]

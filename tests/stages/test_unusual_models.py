@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast, ProcessorMixin
 
 import kleash
 from kleash import InputError, KleashError
-from kleash.models.spec import find_model
+from kleash.models.finding import find_model
 from kleash.runs.folder import Rules
 
 PAIRS = [{"prompt": prompt, "chosen": " a b", "rejected": " c"} for prompt in tiny.prompts()]

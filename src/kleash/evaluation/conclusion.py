@@ -8,6 +8,7 @@ from typing import Any
 from kleash.diagnosis.records import final_rows
 from kleash.diagnosis.verdict import Verdict
 from kleash.evaluation.assessment import Assessed
+from kleash.models.cards import write_cards
 from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
@@ -58,6 +59,7 @@ def conclude(
     run.log(SAMPLES, [*before.onto(rows[:count]), *after.onto(rows[count:])])
     write_json(run.path / VERDICT, verdict.to_dict())
     write_report(run.path)
+    write_cards(run.path, result)
     run.finish({"summary": "\n".join(filter(None, [preface, str(verdict)])), **result})
 
 

@@ -106,13 +106,13 @@ class Adapter:
         weights = {_PREFIX + renamed(key.removeprefix(_PREFIX)): w for key, w in self.weights.items()}
         return Adapter(self.place, config, weights)
 
-    def attach(self, network: Any) -> Any:
+    def attach(self, network: Any, trainable: bool = False) -> Any:
         """Put it on the network, in place. Each stored weight must find its layer, and each layer its own."""
         fitted = self.fitted_to(network)
         config, weights = copy.deepcopy(fitted.config), dict(fitted.weights)
         if config.is_prompt_learning:
             raise InputError(f"{self.place} is a soft prompt, which cannot be merged. Give a LoRA adapter.")
-        config.base_model_name_or_path, config.inference_mode = None, True
+        config.base_model_name_or_path, config.inference_mode = None, not trainable
         with SeededInit(0):  # The stored weights replace what is drawn.
             adapted = get_peft_model(network, config).eval()
         try:

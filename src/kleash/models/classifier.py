@@ -19,13 +19,14 @@ from kleash.forward.backbone import PackedBackbone, pad_batch, padded_groups
 from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import find_mismatch, self_check_sequences, try_packing
 from kleash.models.adapters import Adapter
-from kleash.models.export import export, merged_copy
+from kleash.models.export import export
 from kleash.models.heads import VALUE_HEAD, own_class, use_own_scores, use_value_head, value_head
 from kleash.models.initialization import SeededInit
+from kleash.models.lora import LoRAOptions
 from kleash.models.precision import place_frozen
 from kleash.models.quiet import quietly
 from kleash.models.spec import ModelSpec, context_length, opening
-from kleash.models.trainable import TrainableModel, trainable_copy, with_whole_models
+from kleash.models.trainable import TrainableModel, trainable_copy
 from kleash.models.weights import fingerprint, read_weights, refuse_missing
 from kleash.runs.folder import Rules
 from kleash.terminal import warn
@@ -60,7 +61,12 @@ class Classifier:
         return fingerprint(self.network, self.initialized)
 
     def trainable_copy(
-        self, lora_rank: int, seed: int, tokens: Collection[int] = (), rules: Rules = Rules.CURRENT
+        self,
+        lora_rank: int,
+        seed: int,
+        tokens: Collection[int] = (),
+        rules: Rules = Rules.CURRENT,
+        options: LoRAOptions | None = None,
     ) -> TrainableModel:
         """The head is fully trained even under LoRA, and so is any other module that is new."""
         head = {
@@ -69,7 +75,7 @@ class Classifier:
             if module is not self.network.base_model and list(module.parameters())
         }
         head |= {key.rpartition(".")[0] for key in self.initialized if key.partition(".")[0] not in head}
-        return trainable_copy(self.network, lora_rank, seed, sorted(head), tokens, rules)
+        return trainable_copy(self.network, lora_rank, seed, sorted(head), tokens, rules, options)
 
     def logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences, labels] for one micro-batch."""
@@ -195,6 +201,12 @@ def refuse_encoder_decoder(spec: ModelSpec) -> None:
 
 def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classifier:
     """A one-output classifier on the model's weights, with a new head unless it has one of that size."""
+    network, tokenizer, initialized = new_reward_network(spec, seed)
+    return replace(_ready(network, spec, tokenizer, placement), initialized=frozenset(initialized))
+
+
+def new_reward_network(spec: ModelSpec, seed: int) -> tuple[Any, Any, set[str]]:
+    """The network, its tokenizer, and the names of the parameters that were drawn at random."""
     with SeededInit(seed):
         network, initialized = _with_one_output(spec, _is_old_head)
     refuse_missing(spec, _in_body(network, initialized))
@@ -205,7 +217,7 @@ def new_reward_model(spec: ModelSpec, placement: Placement, seed: int) -> Classi
         tokenizer.pad_token = tokenizer.eos_token
     config.pad_token_id = network.config.pad_token_id = tokenizer.pad_token_id
     tokenizer.padding_side = "right"
-    return replace(_ready(network, spec, tokenizer, placement), initialized=frozenset(initialized))
+    return network, tokenizer, initialized
 
 
 def _with_new_head(loaded: Any) -> tuple[Any, set[str]]:
@@ -265,13 +277,6 @@ def _ready(network: Any, spec: ModelSpec, pretrained: Any, placement: Placement)
 def export_classifier(
     out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier, dtype: str = "float32"
 ) -> None:
-    with_whole_models([trainable], lambda whole: _export_whole(out, spec, whole, model, dtype))
-
-
-def _export_whole(
-    out: Path, spec: ModelSpec, trainable: TrainableModel, model: Classifier, dtype: str
-) -> None:
-    merged = merged_copy(trainable)
     on_cpu = Placement(HOST, torch.float32, model.placement.budget)
     trial = model.self_check_sequences()
 
@@ -280,4 +285,4 @@ def _export_whole(
         scores = Classifier(network, model.tokenizer, on_cpu, packed=False).all_logits(trial)
         return torch.cat([scores, torch.ones_like(scores)], dim=1)
 
-    export(out, spec, trainable, merged, model.tokenizer.for_export(), outputs, dtype)
+    export(out, spec, trainable, model.tokenizer.for_export(), outputs, dtype)

@@ -25,11 +25,11 @@ def draft_keys(config: Any) -> re.Pattern[str]:
 def copy_draft_layers(spec: ModelSpec, network: Any, folder: Path) -> None:
     """Add them to the folder in which a language model was saved, whose config says that they are there."""
     wanted = draft_keys(spec.config)
-    if not isinstance(spec.base, str) or not network.can_generate():
+    if spec.origin is None or not network.can_generate():
         return
     if any(map(wanted.search, network.state_dict())):
         return
-    weights = stored_tensors(spec.base, _WEIGHTS, wanted) or stored_tensors(spec.base, _OWN_FILE, wanted)
+    weights = stored_tensors(spec.origin, _WEIGHTS, wanted) or stored_tensors(spec.origin, _OWN_FILE, wanted)
     if not weights:
         return
     save_file(weights, folder / _OWN_FILE, metadata={"format": "pt"})

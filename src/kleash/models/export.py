@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.models.weights import read_saved
 from kleash.runs.files import atomic
-from kleash.runs.folder import ADAPTER, MODEL
+from kleash.runs.folder import ADAPTER, MODEL, START
 from kleash.tokenization.sequences import Query
 
 # Relative differences in float32: what rounding alone can give, and the most that an export may show.
@@ -67,34 +67,71 @@ def merged_copy(whole: TrainableModel) -> Any:
         return network if whole.adapted is None else merge_adapters(network)
 
 
+def write_model(
+    folder: Path,
+    spec: ModelSpec,
+    network: Any,
+    tokenizer: Any,
+    stop_ids: Sequence[int],
+    dtype: torch.dtype,
+    was_sharded: bool = False,
+) -> None:
+    """A network with no adapters, and all that belongs beside it."""
+    if network.can_generate():
+        network.generation_config = _savable(network.generation_config, list(stop_ids))
+    save_model(network, folder, dtype, was_sharded)
+    tokenizer.save_pretrained(folder)
+    copy_draft_layers(spec, network, folder)
+    for file in spec.processor_files:
+        shutil.copyfile(file, folder / file.name)
+
+
+def write_checked(folder: Path, spec: ModelSpec, stop_ids: Sequence[int], dtype: torch.dtype) -> None:
+    """Write a loaded model, and open it again to see that it holds the same weights."""
+    write_model(folder, spec, spec.base, spec.tokenizer, stop_ids, dtype)
+    if lost := _differing(dict(spec.base.named_parameters()), read_saved(folder, type(spec.base)), dtype):
+        raise KleashError(f"The saved model differs in {some_of(lost)}, so it was not exported.")
+
+
 def export(
     out: Path,
     spec: ModelSpec,
     trainable: TrainableModel,
-    merged: Any,
     tokenizer: Any,
     outputs: Callable[[Any], Tensor],
     dtype: str,
+    stop_ids: Sequence[int] = (),
 ) -> None:
-    """Write `model/`, and under LoRA `adapter/`. `outputs` runs a float32 network on some trial texts."""
-    with saving(out / MODEL) as folder:
-        save_model(merged, folder, getattr(torch, dtype), trainable.was_sharded)
+    """Write `model/`, and under LoRA `adapter/`. Every process must call this.
+
+    `outputs` runs a float32 network on some trial texts.
+    """
+
+    def write(whole: TrainableModel) -> None:
+        merged = merged_copy(whole)
+        with saving(out / MODEL) as folder:
+            write_model(folder, spec, merged, tokenizer, stop_ids, getattr(torch, dtype), whole.was_sharded)
+            if fault := _find_fault(folder, merged, whole, outputs, getattr(torch, dtype)):
+                raise KleashError(
+                    f"The merged model differs from the trained one ({fault}), so it was not exported. "
+                    f"The trained weights are safe in {out / 'checkpoints'}."
+                )
+            if whole.adapted is not None:
+                _write_adapter(out, spec, whole.adapted, merged, tokenizer)
+
+    with_whole_models([trainable], write)
+
+
+def _write_adapter(out: Path, spec: ModelSpec, adapted: Any, merged: Any, tokenizer: Any) -> None:
+    config, beneath = adapted.active_peft_config, spec.base if has_adapters(spec.base) else spec.adapters
+    if isinstance(spec.base, str):
+        config.revision = split_revision(spec.base)[1]
+    elif not (config.base_model_name_or_path or beneath):  # A checkpoint, or a model that was never saved.
+        config.base_model_name_or_path = str((out / START).resolve())
+    with saving(out / ADAPTER) as folder:
+        adapted.save_pretrained(folder, save_embedding_layers=False)
         tokenizer.save_pretrained(folder)
-        copy_draft_layers(spec, merged, folder)
-        for file in spec.processor_files:
-            shutil.copyfile(file, folder / file.name)
-        if fault := _find_fault(folder, merged, trainable, outputs, getattr(torch, dtype)):
-            raise KleashError(
-                f"The merged model differs from the trained one ({fault}), so it was not exported. "
-                f"The trained weights are safe in {out / 'checkpoints'}."
-            )
-        if trainable.adapted is not None:
-            with saving(out / ADAPTER) as adapter:
-                if isinstance(spec.base, str):
-                    trainable.adapted.active_peft_config.revision = split_revision(spec.base)[1]
-                trainable.adapted.save_pretrained(adapter, save_embedding_layers=False)
-                tokenizer.save_pretrained(adapter)
-                include_start(adapter, spec.base if has_adapters(spec.base) else spec.adapters, merged)
+        include_start(folder, beneath, merged)
 
 
 @torch.no_grad()
@@ -141,15 +178,7 @@ def _differing(expected: Mapping[str, Tensor], exported: Any, dtype: torch.dtype
 def export_policy(
     out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel, dtype: str = "float32"
 ) -> None:
-    with_whole_models([trainable], lambda whole: _export_whole(out, spec, whole, policy, dtype))
-
-
-def _export_whole(
-    out: Path, spec: ModelSpec, trainable: TrainableModel, policy: LanguageModel, dtype: str
-) -> None:
     tokenizer = policy.tokenizer
-    merged = merged_copy(trainable)
-    merged.generation_config = _savable(merged.generation_config, list(tokenizer.stop_ids))
     on_cpu = Placement(HOST, torch.float32, policy.placement.budget)
     trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     queries = [Query(tokens, range(len(tokens))) for tokens in trial]
@@ -158,7 +187,7 @@ def _export_whole(
         head = LMHead(network, on_cpu, tokenizer.vocabulary, temperature=1.0, fast=False)
         return head.log_distribution(PaddedBackbone(network, on_cpu, use_cache=False).hidden(queries))
 
-    export(out, spec, trainable, merged, tokenizer.for_export(), outputs, dtype)
+    export(out, spec, trainable, tokenizer.for_export(), outputs, dtype, tokenizer.stop_ids)
 
 
 def _savable(inherited: Any, stop_ids: list[int]) -> Any:

@@ -20,6 +20,7 @@ from kleash.forward.packing import micro_batches
 from kleash.forward.self_check import ForwardMode, choose_forward_mode, self_check_sequences
 from kleash.models.adapters import some_of
 from kleash.models.heads import VALUE_HEAD
+from kleash.models.lora import LoRAOptions
 from kleash.models.networks import is_multimodal, other_modalities
 from kleash.models.precision import place_frozen
 from kleash.models.quiet import quietly
@@ -63,9 +64,14 @@ class LanguageModel:
         return fingerprint(self.network, self.towers)
 
     def trainable_copy(
-        self, lora_rank: int, seed: int, tokens: Collection[int] = (), rules: Rules = Rules.CURRENT
+        self,
+        lora_rank: int,
+        seed: int,
+        tokens: Collection[int] = (),
+        rules: Rules = Rules.CURRENT,
+        options: LoRAOptions | None = None,
     ) -> TrainableModel:
-        return trainable_copy(self.network, lora_rank, seed, (), tokens, rules)
+        return trainable_copy(self.network, lora_rank, seed, (), tokens, rules, options)
 
     def hidden(self, examples: Sequence[Example]) -> Tensor:
         """[trained tokens, hidden_size] for one micro-batch: the hidden states that predict those tokens."""
@@ -143,13 +149,16 @@ def read_language_model(
 ) -> LanguageModel:
     """The model, frozen, in the fastest mode that matches its own forward."""
     require_decoder(spec)
-    network = _read_network(spec)
+    network = read_network(spec)
     place_frozen(network, placement)
     trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     with quietly():
         forward_mode = choose_forward_mode(network, spec.name, trial, placement)
-    towers = other_modalities(network) if _has_text_class(spec) else ()
-    return LanguageModel(network, tokenizer, placement, temperature, forward_mode, frozenset(towers))
+    return LanguageModel(network, tokenizer, placement, temperature, forward_mode, towers(spec, network))
+
+
+def towers(spec: ModelSpec, network: Any) -> frozenset[str]:
+    return frozenset(other_modalities(network) if _has_text_class(spec) else ())
 
 
 def _has_text_class(spec: ModelSpec) -> bool:
@@ -171,7 +180,7 @@ def _model_classes(spec: ModelSpec) -> Iterator[Any]:
         yield AutoModelForCausalLM
 
 
-def _read_network(spec: ModelSpec) -> Any:
+def read_network(spec: ModelSpec) -> Any:
     value_heads = []
 
     def is_spare(network: Any, key: str) -> bool:

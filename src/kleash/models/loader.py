@@ -10,21 +10,24 @@ from kleash.devices.blocks import enable_gradient_checkpointing
 from kleash.devices.memory import return_freed_memory
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
-from kleash.models.adapters import some_of
+from kleash.models.adapters import Adapter, some_of
 from kleash.models.export import export_policy
 from kleash.models.exported import Export
+from kleash.models.finding import find_model
 from kleash.models.language_model import LanguageModel, read_language_model
-from kleash.models.lora import untrained_tokens
+from kleash.models.lora import LoRAOptions, untrained_tokens
 from kleash.models.memory import Workload
 from kleash.models.planning import plan_memory, size_of
-from kleash.models.spec import ModelSpec, chat_tokenizer, context_length, find_model
+from kleash.models.spec import ModelSpec, chat_tokenizer, context_length
+from kleash.models.start import keep_start
+from kleash.models.starting_adapter import note_merge, split_adapter
 from kleash.models.trainable import TrainableModel, apply_fsdp, resolve_lora_rank
 from kleash.runs.files import write_json
-from kleash.runs.folder import TRAINED_PROMPTS, Conventions, Rules, digest
+from kleash.runs.folder import TRAINED_PROMPTS, Conventions, Rules, Run, digest
 from kleash.settings.inference import CollectSettings, GenerateSettings
 from kleash.settings.inspection import AuditSettings, ProbeSettings
 from kleash.settings.ppo import Optimizing
-from kleash.settings.shared import Training
+from kleash.settings.shared import PolicyTraining, Training
 from kleash.settings.supervised import DPOSettings, SFTSettings
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
@@ -47,10 +50,12 @@ class Model(Protocol):
 
     def placed(self, placement: Placement) -> Self: ...
 
+    def with_network(self, network: Any) -> Self: ...
+
     def fingerprint(self) -> str: ...
 
     def trainable_copy(
-        self, lora_rank: int, seed: int, tokens: Collection[int], rules: Rules
+        self, lora_rank: int, seed: int, tokens: Collection[int], rules: Rules, options: LoRAOptions
     ) -> TrainableModel: ...
 
 
@@ -66,6 +71,8 @@ class Loaded(Generic[M]):
     """The frozen models, in the form that can be gathered and saved."""
     trainable: list[TrainableModel]
     lora_rank: int
+    base_fingerprint: str
+    """Of the first model as it was read, before any adapter that is trained further was put on it."""
 
     @property
     def start(self) -> TrainableModel:
@@ -78,13 +85,19 @@ def load_models(
     placement: Placement,
     workload: Workload,
     seeds: Sequence[int] = (),
-    lora_rank: int | None = None,
+    training: Training | None = None,
     room: float = 1.0,
     train_on: Sequence[Prompt | Reply | Comparison] = (),
+    adapter: Adapter | None = None,
 ) -> Loaded[M]:
-    """`read` gives frozen models of the size of `spec`. The first gets a trainable copy for each seed."""
-    size = size_of(spec)
-    rank = resolve_lora_rank(lora_rank, size, placement) if seeds else 0
+    """`read` gives frozen models of the size of `spec`. The first gets a trainable copy for each seed.
+
+    If an `adapter` is given, those copies train it, and the first model gets it frozen.
+    """
+    size, rank, options = size_of(spec), 0, LoRAOptions()
+    if training is not None:
+        rank = adapter.config.r if adapter else resolve_lora_rank(training, size)
+        options = LoRAOptions(training.lora_alpha, training.lora_targets, adapter)
     placement = plan_memory(
         spec, size, replace(workload, trained=len(seeds), lora_rank=rank), placement, room
     )
@@ -94,14 +107,21 @@ def load_models(
     def load() -> Loaded[M]:
         frozen = [model.placed(placement) for model in read(placement.unsharded)]
         fingerprints = [model.fingerprint() for model in frozen]
-        tokens = _new_tokens(spec, frozen[0].network, train_on) if rank else []
-        copies = [frozen[0].trainable_copy(rank, seed, tokens, spec.rules) for seed in seeds]
+        tokens = _new_tokens(spec, frozen[0].network, train_on) if rank and not adapter else []
+        copies = [frozen[0].trainable_copy(rank, seed, tokens, spec.rules, options) for seed in seeds]
         for trainable in copies if placement.checkpointing else ():
             enable_gradient_checkpointing(trainable.network)
         models = [*(TrainableModel(model.network, None) for model in frozen), *copies]
+        base_fingerprint = fingerprints[0]
+        if adapter is not None:
+            models[0] = frozen[0].trainable_copy(rank, 0, (), spec.rules, options)
+            frozen[0] = frozen[0].with_network(models[0].network.requires_grad_(False))
+            fingerprints[0] = frozen[0].fingerprint()
         if placement.sharded:
             models = apply_fsdp(models, placement)
-        return Loaded(frozen, fingerprints, models[: len(frozen)], models[len(frozen) :], rank)
+        return Loaded(
+            frozen, fingerprints, models[: len(frozen)], models[len(frozen) :], rank, base_fingerprint
+        )
 
     loaded: list[Loaded[M]] = []
     world().all_gather(lambda: loaded.append(load()))  # So that bad input on one process stops them all.
@@ -134,6 +154,7 @@ class Policies:
     """A second trainable copy of the start, for a separate critic."""
     lora_rank: int
     fingerprints: dict[str, str]
+    base_fingerprint: str
     export_dtype: str
 
     @property
@@ -143,6 +164,13 @@ class Policies:
             "fast_path": self.policy.forward_mode.packed,
             **self.policy.placement.resolved,
         }
+
+    def keep_start(self, run: Run) -> None:
+        """Call it before training, so that each checkpoint is a model."""
+        tokenizer = self.policy.tokenizer
+        keep_start(
+            run, self.spec, self.base_fingerprint, self.trainable, tokenizer.for_export(), tokenizer.stop_ids
+        )
 
     def export(self, out: Path, trained_on: Iterable[Prompt]) -> Export | None:
         """Write `model/`. If that differs from the trained policy, it is opened again and returned."""
@@ -203,13 +231,22 @@ class PolicyLoader:
         return self._load(temperature, samples=True)
 
     def load_trainable(
-        self, settings: Training, temperature: float = 1.0, samples: bool = True, with_critic: bool = False
+        self,
+        settings: PolicyTraining,
+        temperature: float = 1.0,
+        samples: bool = True,
+        with_critic: bool = False,
     ) -> Policies:
         seeds = range(settings.seed, settings.seed + 1 + with_critic)
-        loaded = self._load(temperature, samples, seeds, settings.lora_rank)
+        spec, adapter = self.spec, None
+        if settings.train_adapter:
+            spec, adapter = split_adapter(spec)
+        else:
+            note_merge(spec, "Pass --train-adapter to go on training it instead.")
+        loaded = replace(self, spec=spec)._load(temperature, samples, seeds, settings, adapter)
         start, own, theirs = loaded.frozen[0], loaded.fingerprints[0], loaded.fingerprints[-1]
         return Policies(
-            spec=self.spec,
+            spec=spec,
             policy=start.with_network(loaded.trainable[0].network),
             trainable=loaded.trainable[0],
             start=start,
@@ -222,11 +259,17 @@ class PolicyLoader:
                 "policy": digest([own, self.spec.tokenizer.chat_template, self.tokenizer.stop_ids]),
                 "reference": theirs,
             },
+            base_fingerprint=loaded.base_fingerprint,
             export_dtype=settings.export_dtype,
         )
 
     def _load(
-        self, temperature: float, samples: bool, seeds: Sequence[int] = (), lora_rank: int | None = None
+        self,
+        temperature: float,
+        samples: bool,
+        seeds: Sequence[int] = (),
+        training: Training | None = None,
+        adapter: Adapter | None = None,
     ) -> Loaded[LanguageModel]:
         specs = [self.spec] if self.reference is None else [self.spec, self.reference]
 
@@ -235,5 +278,12 @@ class PolicyLoader:
 
         workload = Workload(frozen=len(specs), samples=samples)
         return load_models(
-            self.spec, read, self.placement, workload, seeds, lora_rank, train_on=self.train_on
+            self.spec,
+            read,
+            self.placement,
+            workload,
+            seeds,
+            training,
+            train_on=self.train_on,
+            adapter=adapter,
         )

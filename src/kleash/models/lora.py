@@ -1,7 +1,8 @@
 """What LoRA adapts in a network: its linear layers, its fused experts, and the rows of untrained tokens."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from kleash.devices.lazy import reading
 from kleash.devices.placement import LINEAR_LAYERS
+from kleash.errors import InputError, suggest
+from kleash.models.adapters import Adapter
 from kleash.models.networks import exact, other_modalities
 from kleash.runs.folder import Rules
 
@@ -18,24 +21,57 @@ _FAINT, _TWIN, _AT_THE_MEAN = 0.5, 0.1, 0.01
 _TYPICAL_ROWS = 4096
 
 
+@dataclass(frozen=True)
+class LoRAOptions:
+    alpha: float | None = None
+    targets: Sequence[str] = ()
+    """The ends of the names of the layers to adapt. With none, all are adapted."""
+    stored: Adapter | None = None
+    """An adapter to go on training, in place of a new one."""
+
+
 def lora_config(
-    network: Any, rank: int, new_modules: Collection[str], tokens: Collection[int], rules: Rules
+    network: Any,
+    rank: int,
+    new_modules: Collection[str],
+    tokens: Collection[int],
+    rules: Rules,
+    options: LoRAOptions | None = None,
 ) -> Any:
     """`new_modules` are fully trained, and so are the embeddings of `tokens`."""
-    is_first = rules == Rules.FIRST
-    layers = _linear_layers(network) if is_first else adaptable_layers(network)
+    is_first, options = rules == Rules.FIRST, options or LoRAOptions()
+    layers = [
+        name
+        for name in (_linear_layers(network) if is_first else adaptable_layers(network))
+        if not any(f"{name}.".startswith(f"{new}.") for new in new_modules)
+    ]
+    experts = [] if is_first else list(fused_experts(network))
+    chosen = _targeted([*layers, *experts], options.targets)
     tables = [name for name, module in network.named_modules() if module in _token_tables(network)]
+    alpha: Any = options.alpha or 2 * rank
     return LoraConfig(
         r=rank,
-        lora_alpha=2 * rank,
-        target_modules=[
-            name for name in layers if not any(f"{name}.".startswith(f"{new}.") for new in new_modules)
-        ],
-        target_parameters=None if is_first else list(fused_experts(network)) or None,
+        lora_alpha=int(alpha) if alpha % 1 == 0 else alpha,
+        target_modules=[name for name in layers if name in chosen],
+        target_parameters=[name for name in experts if name in chosen] or None,
         trainable_token_indices=dict.fromkeys(tables, sorted(tokens)) if tokens and not is_first else None,
         modules_to_save=list(new_modules) or None,
         task_type="SEQ_CLS" if network.get_output_embeddings() is None else "CAUSAL_LM",
     )
+
+
+def _targeted(names: Sequence[str], targets: Sequence[str]) -> set[str]:
+    """As in peft, a target is the end of a layer's name. Unlike there, each one must match."""
+    chosen = set() if targets else set(names)
+    for target in targets:
+        if not (matched := [n for n in names if target == "all-linear" or f".{n}".endswith(f".{target}")]):
+            known = list(dict.fromkeys(name.rpartition(".")[2] for name in names))
+            raise InputError(
+                f'--lora-targets: the model has no layer "{target}" that can be adapted.'
+                f"{suggest(target, known)} Its layers are {', '.join(known)}."
+            )
+        chosen.update(matched)
+    return chosen
 
 
 def _linear_layers(network: Any) -> dict[str, Any]:

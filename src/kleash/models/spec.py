@@ -1,10 +1,10 @@
-"""Find a model: from a hub name, a model, adapter or run folder, or an object that is already loaded."""
+"""Describe a model: from a hub name, a model, adapter or run folder, or an object that is already loaded."""
 
 import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from kleash.errors import InputError, brief
 from kleash.models.networks import unwrapped
 from kleash.models.places import WEIGHTS, from_place, locate, split_revision, stored_file, stored_json
 from kleash.models.quiet import quietly
-from kleash.runs.folder import MODEL, Conventions, Rules
+from kleash.runs.folder import CHECKPOINTS, MODEL, Conventions, Rules
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
 
@@ -51,15 +51,22 @@ class ModelSpec:
     """What a multimodal model needs for its other inputs, and an export must keep."""
     value_head: dict[str, Tensor] = field(default_factory=dict)
     """The head of TRL's wrapper, if a loaded model came in one."""
+    origin: str | None = None
+    """The place of `base` or, for a checkpoint, of its run's start. A caller's loaded model has none."""
 
     @property
     def title(self) -> str:
         """A short name. Every run exports to a folder of one name, so that comes with its run's."""
         name, revision = split_revision(self.name)
         parts = Path(name).parts
+        if parts[-2:-1] == (CHECKPOINTS,):
+            return "/".join((*parts[-3:-2], parts[-1]))
         return "/".join(parts[-2:] if parts[-1:] == (MODEL,) else parts[-1:]) + (
             f"@{revision}" if revision else ""
         )
+
+    def with_tokenizer_of(self, place: str) -> "ModelSpec":
+        return replace(self, tokenizer=_tokenizer(place, self.trust_remote_code, self.rules))
 
 
 def needs_own_code(flag: str, name: str) -> InputError:
@@ -84,16 +91,14 @@ def opening(flag: str, name: str) -> Iterator[None]:
             raise needs_own_code(flag, name) from None
         raise InputError(
             f"{flag} {name} cannot be opened ({brief(error)}). "
-            "Give a hub name, a model folder, an adapter folder, or a finished run's folder."
+            "Give a hub name, a model folder, an adapter folder, a finished run's folder, or a checkpoint."
         ) from error
 
 
-def find_model(
+def describe_model(
     model: Any, flag: str, trust_remote_code: bool, tokenizer: Any = None, rules: Rules = Rules.CURRENT
 ) -> ModelSpec:
-    if isinstance(model, tuple):
-        model, tokenizer = model
-    tokenizer = _usable(tokenizer, flag, trust_remote_code)
+    tokenizer = usable_tokenizer(tokenizer, flag, trust_remote_code)
     if isinstance(model, nn.Module):
         return _from_object(model, flag, trust_remote_code, tokenizer, rules)
     if not isinstance(model, str | os.PathLike):
@@ -112,8 +117,9 @@ def find_model(
             own = [place for place in chain[1:] if stored_file(place, "tokenizer_config.json")]
             tokenizer = _tokenizer((own or chain[:1])[-1], trust_remote_code, rules)
         files = _processor_files(config, chain)
+    base, adapters = chain[0], tuple(chain[1:])
     return ModelSpec(
-        name, flag, config, tokenizer, chain[0], tuple(chain[1:]), trust_remote_code, rules, files
+        name, flag, config, tokenizer, base, adapters, trust_remote_code, rules, files, origin=base
     )
 
 
@@ -145,7 +151,7 @@ def _tokenizer(place: str, trust_remote_code: bool, rules: Rules = Rules.CURRENT
     return tokenizer
 
 
-def _usable(tokenizer: Any, flag: str, trust_remote_code: bool) -> Any:
+def usable_tokenizer(tokenizer: Any, flag: str, trust_remote_code: bool) -> Any:
     """A caller's processor gives its tokenizer, and mistral-common's is read again from its files."""
     if isinstance(processor := tokenizer, ProcessorMixin):
         tokenizer = copy.deepcopy(processor.tokenizer)

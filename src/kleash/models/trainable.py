@@ -17,11 +17,12 @@ from kleash.devices.lazy import LazyWeight, as_lazy, deferred, loaded, replace_p
 from kleash.devices.placement import HOST, Placement
 from kleash.devices.quantization import drop_quantized
 from kleash.models.initialization import SeededInit
-from kleash.models.lora import lora_config
+from kleash.models.lora import LoRAOptions, lora_config
 from kleash.models.memory import ModelSize
 from kleash.models.networks import exact, move_buffers, other_modalities, sharing_weights
 from kleash.models.quiet import quietly
 from kleash.runs.folder import Rules
+from kleash.settings.shared import Training
 from kleash.world import use_world, world
 
 T = TypeVar("T")
@@ -49,8 +50,9 @@ class TrainableModel:
     def reset_to_base(self, start: Any) -> None:
         """Go back to being the frozen model that this is a copy of."""
         frozen = dict((start if self.unsharded is None else self.unsharded.network).named_parameters())
+        in_start = dict(start.named_parameters())
         for name, weight in self.parameters.items():
-            if self.adapted is None:
+            if name in in_start:
                 _fill(weight, loaded(exact(frozen[name])))
             elif ".lora_B." in name:
                 weight.zero_()
@@ -111,10 +113,11 @@ def _whole(model: TrainableModel, gather: Callable[[Tensor], Tensor]) -> Trainab
     return replace(whole, was_sharded=model.unsharded is not None)
 
 
-def resolve_lora_rank(asked: int | None, size: ModelSize | None, placement: Placement) -> int:
-    if asked is not None:
-        return asked
-    return 16 if placement.quantized or size is None or size.parameters >= _PARAMETERS_WORTH_LORA else 0
+def resolve_lora_rank(settings: Training, size: ModelSize | None) -> int:
+    if settings.lora_rank is not None:
+        return settings.lora_rank
+    implies_lora = settings.quantize or settings.lora_alpha or settings.lora_targets
+    return 16 if implies_lora or size is None or size.parameters >= _PARAMETERS_WORTH_LORA else 0
 
 
 def apply_fsdp(models: Sequence[TrainableModel], placement: Placement) -> list[TrainableModel]:
@@ -135,6 +138,7 @@ def trainable_copy(
     new_modules: Collection[str] = (),
     tokens: Collection[int] = (),
     rules: Rules = Rules.CURRENT,
+    options: LoRAOptions | None = None,
 ) -> TrainableModel:
     """The frozen model is untouched, and so serves as the reference.
 
@@ -147,9 +151,13 @@ def trainable_copy(
         frozen_weights = {weight for name, weight in network.named_parameters() if name in unused}
         replace_parameters(network, lambda weight: weight if weight in frozen_weights else _trained(weight))
         return TrainableModel(network, None)
-    config = lora_config(network, lora_rank, new_modules, tokens, rules)
-    with quietly(), SeededInit(seed):
-        adapted = get_peft_model(network, config).eval()
+    if options is not None and options.stored is not None:
+        with quietly():
+            adapted = options.stored.attach(network, trainable=True)
+    else:
+        config = lora_config(network, lora_rank, new_modules, tokens, rules, options)
+        with quietly(), SeededInit(seed):
+            adapted = get_peft_model(network, config).eval()
     replace_parameters(
         network, lambda w: loaded(w).float() if w.requires_grad and _is_held_otherwise(w) else w
     )

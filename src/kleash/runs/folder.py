@@ -47,6 +47,9 @@ CHECKPOINTS = "checkpoints"
 MODEL = "model"
 ADAPTER = "adapter"
 MEMBERS = "members"
+START = "start"
+START_RECORD = "start.json"
+CHECKPOINT_STATE = "state.json"
 
 LOGS = (METRICS, SAMPLES, TIMINGS)
 # What a training run makes from its last checkpoint, and so can make again.

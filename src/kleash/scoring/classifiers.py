@@ -11,10 +11,11 @@ from kleash.data.records import Reply
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.classifier import Classifier, read_classifier
+from kleash.models.finding import find_model
 from kleash.models.loader import Loaded, load_models
 from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Workload
-from kleash.models.spec import ModelSpec, find_model
+from kleash.models.spec import ModelSpec
 from kleash.runs.files import read_json
 from kleash.runs.folder import RECORD
 from kleash.scoring.formats import Formatting

@@ -126,7 +126,12 @@ class CheckSettings(Comparisons, Prompting):
 
     @model_validator(mode="after")
     def _has_a_model_to_describe(self) -> Self:
-        about_it = (self.prompt_format != "auto", self.template_options, self.trust_remote_code)
+        about_it = (
+            self.prompt_format != "auto",
+            self.template_options,
+            self.system_prompt,
+            self.trust_remote_code,
+        )
         if self.policy is None and (any(about_it) or self.tokenizer is not None):
             raise ValueError(
                 "--prompt-format, --template-options and the like describe a model. Pass --policy too."

@@ -19,7 +19,7 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Judging, Sampling, Scoring, Serving, Spreading, Training
+from kleash.settings.shared import Judging, PolicyTraining, Sampling, Scoring, Serving, Spreading
 
 DEFAULT_BETA = 0.1
 
@@ -27,7 +27,7 @@ DEFAULT_TARGET_KL = 6.0
 
 
 @dataclass(frozen=True, config=CONFIG)
-class Optimizing(Reading, Serving, Judging, Scoring, Sampling, Training):
+class Optimizing(Reading, Serving, Judging, Scoring, Sampling, PolicyTraining):
     """Every setting of a PPO run except its KL coefficient, which `sweep` varies."""
 
     policy: ModelSource

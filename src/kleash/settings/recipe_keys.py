@@ -66,6 +66,7 @@ _REWARD = {
     "reward_weights": "there is one reward, the newest reward model",
 }
 _LEARNED = {"verifiable": "the reward is a learned model, and no ground truth"}
+_MERGED = {"train_adapter": "each round starts from a merged model"}
 _READ_ONCE = dict.fromkeys(
     ("columns", "encoding"),
     "this stage reads no file. Say how the prompts are read above the tables",
@@ -74,8 +75,8 @@ FILLED: dict[str, dict[str, str]] = {
     "sft": _OUT | _POLICY,
     "collect": _OUT | _POLICY | _PROMPTS | _REWARD | _READ_ONCE | {"reference": "it is the starting policy"},
     "reward": _OUT,
-    "ppo": _OUT | _POLICY | _PROMPTS | _REWARD | _LEARNED,
-    "dpo": _OUT | _POLICY,
+    "ppo": _OUT | _POLICY | _PROMPTS | _REWARD | _LEARNED | _MERGED,
+    "dpo": _OUT | _POLICY | _MERGED,
     "audit": _OUT
     | _REWARD
     | _LEARNED

@@ -22,7 +22,9 @@ from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, flag_name, refu
 
 if TYPE_CHECKING:
     Trackers: TypeAlias = str | Sequence[str]
+    Layers: TypeAlias = str | Sequence[str]
 else:
+    Layers = Annotated[tuple[str, ...], OneOrMore, Flag("NAME")]
     Trackers = Annotated[tuple[Literal["tensorboard", "wandb"], ...], OneOrMore, Flag("tensorboard|wandb")]
 
 RewardFormat: TypeAlias = Literal["auto", "template", "pair", "transcript", "plain"]
@@ -51,10 +53,10 @@ class Running:
     @field_validator("dtype", mode="before")
     @classmethod
     def _spelled_out(cls, dtype: Any) -> str:
-        return _dtype_name(dtype)
+        return dtype_name(dtype)
 
 
-def _dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
     return {"fp32": "float32", "bf16": "bfloat16"}.get(name, name)
 
@@ -106,6 +108,15 @@ class Prompting:
     a chat template."""
     template_options: Annotated[dict[str, Any], Flag("KEY=VALUE")] = field(default_factory=dict)
     """Keyword arguments for the chat template, such as enable_thinking=false."""
+    system_prompt: str | None = None
+    """A system message for every chat that has none of its own. Rewards and judges get the prompts without
+    it."""
+
+    @model_validator(mode="after")
+    def _has_a_place_for_the_system_prompt(self) -> Self:
+        if self.system_prompt is not None and not self.system_prompt.strip():
+            raise ValueError("--system-prompt is empty. Give its text, or leave it out.")
+        return self
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -260,7 +271,12 @@ class Training(Seeded, Quantizing, Running):
     """AdamW's decoupled weight decay, on trained matrices but not on biases and norms."""
     lora_rank: NonNegativeInt | None = None
     """The rank of the LoRA adapters; 0 is full fine-tuning. By default it is 16, or 0 for a model with under
-    50 million parameters that is not quantized."""
+    50 million parameters, unless --quantize or another LoRA setting is given."""
+    lora_alpha: PositiveFloat | None = None
+    """LoRA's alpha: an adapter's output is scaled by alpha / rank. By default it is twice the rank."""
+    lora_targets: Layers = ()
+    """The layers to adapt, by the ends of their names, such as q_proj v_proj. By default, every linear layer
+    but the output layer."""
     max_grad_norm: PositiveFloat = 1.0
     """The threshold for gradient-norm clipping."""
     gradient_checkpointing: bool = False
@@ -282,10 +298,21 @@ class Training(Seeded, Quantizing, Running):
                 "would never reach its peak. Lower it, or train for longer."
             )
 
+    @field_validator("lora_targets")
+    @classmethod
+    def _split_at_commas(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name.strip() for target in targets for name in target.split(","))
+
+    @model_validator(mode="after")
+    def _has_adapters(self) -> Self:
+        if self.lora_rank == 0:
+            refuse_unused(self, ["lora_alpha", "lora_targets"], "--lora-rank 0 trains no adapters")
+        return self
+
     @field_validator("export_dtype", mode="before")
     @classmethod
     def _export_dtype_spelled_out(cls, dtype: Any) -> str:
-        return _dtype_name(dtype)
+        return dtype_name(dtype)
 
     @field_validator("trackers")
     @classmethod
@@ -293,3 +320,20 @@ class Training(Seeded, Quantizing, Running):
         if missing := [name for name in trackers if find_spec(name) is None]:
             raise ValueError(f"that is not installed. Run: pip install {' '.join(missing)}")
         return trackers
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class PolicyTraining(Training):
+    """Training."""
+
+    train_adapter: bool = False
+    """Go on training the LoRA adapter that --policy comes with. By default that adapter is merged into the
+    weights, and a new one is trained."""
+
+    @model_validator(mode="after")
+    def _keeps_the_adapter_as_it_is(self) -> Self:
+        if self.train_adapter:
+            refuse_unused(self, ["lora_rank", "lora_alpha", "lora_targets"], "the adapter has its own")
+            if getattr(self, "sampler", "local") != "local":
+                raise ValueError("--train-adapter needs --sampler local. Leave one out.")
+        return self

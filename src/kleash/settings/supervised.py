@@ -8,7 +8,15 @@ from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource
 from kleash.settings.reading import Comparisons
-from kleash.settings.shared import Judging, Prompting, RewardFormat, Sampling, Spreading, Training
+from kleash.settings.shared import (
+    Judging,
+    PolicyTraining,
+    Prompting,
+    RewardFormat,
+    Sampling,
+    Spreading,
+    Training,
+)
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -28,7 +36,7 @@ class Supervised(Comparisons, Spreading, Training):
 
 
 @dataclass(frozen=True, config=CONFIG)
-class SFTSettings(Prompting, Supervised):
+class SFTSettings(Prompting, Supervised, PolicyTraining):
     policy: ModelSource
     """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     data: DataSource
@@ -71,7 +79,7 @@ class RewardSettings(Supervised):
 
 
 @dataclass(frozen=True, config=CONFIG)
-class DPOSettings(Judging, Sampling, Supervised):
+class DPOSettings(Judging, Sampling, Supervised, PolicyTraining):
     policy: ModelSource
     """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     data: DataSource

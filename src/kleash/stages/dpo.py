@@ -69,6 +69,7 @@ def dpo(settings: DPOSettings) -> DPOResult:
         run.begin(resolved | scorer_fingerprints(assessor), {**policies.fingerprints, **data.fingerprints})
         check_scorers(run, assessor)
         if run.result is None:
+            policies.keep_start(run)
             _train(run, settings, policies, data, split, assessor)
         return DPOResult(**verdict_fields(run))
 

@@ -9,9 +9,9 @@ import torch
 from kleash.devices.memory import free_memory
 from kleash.devices.placement import Placement
 from kleash.errors import KleashError
+from kleash.models.finding import find_model
 from kleash.models.memory import ModelSize, Workload, estimate
 from kleash.models.planning import gigabytes, remedies, size_of
-from kleash.models.spec import find_model
 from kleash.models.trainable import resolve_lora_rank
 from kleash.scoring.specs import named_classifier
 from kleash.settings.ppo import Optimizing
@@ -28,7 +28,7 @@ def describe_memory(settings: TrainingSettings) -> str:
     size = _size(model, flag, settings)
     is_absent = settings.device.startswith("cuda") and not torch.cuda.is_available()
     placement = Placement.choose(settings, settings.quantize, torch.device("cuda") if is_absent else None)
-    rank = resolve_lora_rank(settings.lora_rank, size, placement)
+    rank = resolve_lora_rank(settings, size)
     workload = replace(_workload(settings), lora_rank=rank)
     need = estimate(size, workload, placement)
     rows = [

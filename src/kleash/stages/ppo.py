@@ -83,6 +83,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
         check_scorers(run, assessor)
         if run.result is None:
             split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
+            policies.keep_start(run)
             with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
                 loop = _resumed_loop(settings, run, split, policies, samplers, reward, assessor)
                 _finish(loop, loop.train(), policies)

@@ -7,8 +7,9 @@ from typing import Any
 from kleash.data.reader import read_comparisons
 from kleash.devices.launch import distributed
 from kleash.evaluation.ranking import describe_ranking
+from kleash.models.cards import write_cards
 from kleash.models.classifier import refuse_encoder_decoder
-from kleash.models.spec import find_model
+from kleash.models.finding import find_model
 from kleash.runs.folder import MODEL, open_run
 from kleash.settings.base import command
 from kleash.settings.supervised import RewardSettings
@@ -68,5 +69,6 @@ def reward(settings: RewardSettings) -> RewardResult:
                     "The interval of the accuracy reaches chance. If it is low, train on more pairs; "
                     "if the interval is wide, give --eval-data with more prompts."
                 )
+            write_cards(run.path, result)
             run.finish(result)
         return RewardResult(out=run.path, **run.result or {})

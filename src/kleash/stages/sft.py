@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kleash.data.reader import read_replies
 from kleash.devices.launch import distributed
+from kleash.models.cards import write_cards
 from kleash.models.exported import MEASURED_REPLIES
 from kleash.models.loader import PolicyLoader
 from kleash.runs.folder import MODEL, open_run
@@ -53,6 +54,7 @@ def sft(settings: SFTSettings) -> SFTResult:
         resolved = {"lr": lr, "max_length": limit, **policies.resolved, **data.account}
         run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
         if run.result is None:
+            policies.keep_start(run)
             objective = SFTLoss(policies.policy)
             loop = SupervisedLoop(
                 run,
@@ -71,5 +73,7 @@ def sft(settings: SFTSettings) -> SFTResult:
                 note(export.record_kl(policies.policy, examples))
                 models = export.unquantized(policies.start), export.in_place_of(policies.policy)
             before, after = (mean_losses(SFTLoss(model), held_out).loss.item() for model in models)
-            run.finish({"steps": loop.steps, "loss_before": before, "loss": after})
+            result = {"steps": loop.steps, "loss_before": before, "loss": after}
+            write_cards(run.path, result)
+            run.finish(result)
         return SFTResult(out=run.path, **run.result or {})

@@ -21,6 +21,8 @@ from kleash.models.members import averaged
 from kleash.models.memory import Workload
 from kleash.models.shards import save_model
 from kleash.models.spec import ModelSpec
+from kleash.models.start import keep_start
+from kleash.models.starting_adapter import note_merge
 from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.models.weights import fingerprint
 from kleash.randomness import Purpose, generator, shuffled
@@ -92,13 +94,14 @@ class RewardModels:
     ) -> None:
         self._spec, self._settings = spec, settings
         drawn = generator(settings.seed, Purpose.RESAMPLING).integers(2**63, size=settings.members).tolist()
+        note_merge(spec)
         loaded = load_models(
             spec,
             lambda placement: [new_reward_model(spec, placement, settings.seed)],
             Placement.choose(settings, settings.quantize),
             Workload(has_logits=False),
             drawn if settings.members > 1 else [settings.seed],
-            settings.lora_rank,
+            settings,
             train_on=pairs,
         )
         (start,), (self.fingerprint,) = loaded.frozen, loaded.fingerprints
@@ -116,6 +119,7 @@ class RewardModels:
         self, run: Run, train: Sequence[RewardPair], held_out: Sequence[RewardPair], lr: float
     ) -> dict[str, Any]:
         """Train and export. Returns the number of steps, and the figures on the held-out pairs."""
+        keep_start(run, self._spec, self.fingerprint, self._trainable[0], self.tokenizer.for_export())
         if len(self.models) > 1:
             loop = self._ensemble_loop(run, train, lr)
             loop.train()

@@ -15,7 +15,7 @@ from kleash.tokenization.first_rules import FirstTurnWriter
 from kleash.tokenization.sequences import Example, Tokens, shared_length
 from kleash.tokenization.templates import ChatTemplate, UnusableRow, has_turns, transcript_template
 from kleash.tokenization.text import TextTokenizer, Untokenizable, naming
-from kleash.tokenization.turns import TurnWriter, prefill
+from kleash.tokenization.turns import TurnWriter, has_system, prefill
 
 _SHOWN = 20
 
@@ -24,11 +24,15 @@ _TAG_TOKENS = 48
 
 
 def turn_writer(
-    template: ChatTemplate, tokenizer: Any, stop_tokens: Iterable[str], conventions: Conventions
+    template: ChatTemplate,
+    tokenizer: Any,
+    stop_tokens: Iterable[str],
+    conventions: Conventions,
+    system_prompt: str | None = None,
 ) -> TurnWriter:
-    return (FirstTurnWriter if conventions.rules is Rules.FIRST else TurnWriter)(
-        template, tokenizer, stop_tokens
-    )
+    if conventions.rules is Rules.FIRST:
+        return FirstTurnWriter(template, tokenizer, stop_tokens)
+    return TurnWriter(template, tokenizer, stop_tokens, system_prompt)
 
 
 class ChatTokenizer:
@@ -57,7 +61,10 @@ class ChatTokenizer:
         self.template = ChatTemplate(tokenizer, stand_in, prompting.template_options, self.conventions)
         self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         stop_tokens = [tokens.spelled((i,)) for i in known if i in tokenizer.added_tokens_decoder]
-        self.writer = turn_writer(self.template, tokenizer, stop_tokens, self.conventions)
+        self.writer = turn_writer(
+            self.template, tokenizer, stop_tokens, self.conventions, prompting.system_prompt
+        )
+        self._has_system_prompt = prompting.system_prompt is not None
         self.stop_ids: Tokens = tuple(dict.fromkeys([*known, *self._end_of_turn()]))
         # Other special tokens, such as the tags around thinking, mean something to a reward.
         self._unwritten = {*self.stop_ids, tokenizer.bos_token_id, tokenizer.pad_token_id, tokens.unknown}
@@ -65,6 +72,23 @@ class ChatTokenizer:
         self._strings_are_turns = {"chat": True, "raw": False, "auto": has_chats}[prompting.prompt_format]
         if not self._strings_are_turns:
             warn_of_missing_spaces(train_on)
+        self.require_use_of_system_prompt(
+            [one if isinstance(one, Prompt) else one.prompt for one in train_on]
+        )
+
+    def require_use_of_system_prompt(self, prompts: Sequence[Prompt]) -> None:
+        if not self._has_system_prompt or not prompts:
+            return
+        if raw := next((prompt for prompt in prompts if not self.is_chat(prompt)), None):
+            raise InputError(
+                f"--system-prompt needs chats, but {raw.place or 'a prompt'} is raw text to continue. Pass "
+                "--prompt-format chat, or put the words in the prompts."
+            )
+        if all(map(has_system, prompts)):
+            raise InputError(
+                "--system-prompt would do nothing, since every prompt has a system message of its own. "
+                "Leave it out, or remove those."
+            )
 
     def with_context(self, context: int) -> Self:
         """A copy whose texts must also fit in another model's context."""

@@ -51,6 +51,7 @@ def encode_prompts(
             if not skip_bad_rows:
                 raise
             skipped[problem.reason] += 1
+    tokenizer.require_use_of_system_prompt([one.prompt for one in encoded])
     reasons = "; ".join(f"{count} because {reason}" for reason, count in skipped.items())
     if not encoded:
         raise InputError(f"No prompt is left. Skipped {reasons}.")

@@ -30,14 +30,25 @@ def prefill(prompt: Prompt) -> str | None:
     return last["content"] if is_open else None
 
 
+def has_system(prompt: Prompt) -> bool:
+    return prompt.messages[0]["role"] in ("system", "developer")
+
+
 class TurnWriter:
     """Many templates write a finished turn differently from one that is being sampled. This reconciles them.
 
     Its texts are for `TextTokenizer`, since control tokens that a message spells are escaped in them.
     """
 
-    def __init__(self, template: ChatTemplate, tokenizer: Any, stop_tokens: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: Any,
+        stop_tokens: Iterable[str] = (),
+        system_prompt: str | None = None,
+    ) -> None:
         self.template = template
+        self._system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
         opened, finished = self._try([], True), self._try([_ANSWER], False)
         plain, self.after_answer = (
             finished.rpartition(MARK)[0],
@@ -128,7 +139,7 @@ class TurnWriter:
         return [*history[:-1], _continued(history[-1], first) if words else first, *others]
 
     def _render(self, prompt: Prompt, turns: Sequence[Message], open_reply: bool) -> str:
-        messages = [self._message(turn) for turn in turns]
+        messages = [self._message(turn) for turn in (*([] if has_system(prompt) else self._system), *turns)]
         return self.template.render(self._escaped(prompt), messages, open_reply)
 
     def _message(self, turn: Message, needs_opener: bool = False) -> Message:

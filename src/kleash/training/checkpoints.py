@@ -13,20 +13,18 @@ from torch.distributed.tensor import DTensor
 
 from kleash.errors import InputError, KleashError, brief
 from kleash.models.export import saving
+from kleash.models.stored_tensors import SHARDS, WHOLE, load_into, save_shards, save_whole, stored_names
 from kleash.runs.checksums import checksums, find_damage
 from kleash.runs.files import PARTIAL, DamagedFile, read_json, write_json, writing
-from kleash.runs.folder import CHECKPOINTS, LOGS, RESULT, SAMPLES, Run, digest
+from kleash.runs.folder import CHECKPOINT_STATE, CHECKPOINTS, LOGS, RESULT, SAMPLES, Run, digest
 from kleash.runs.interrupts import uninterrupted
 from kleash.runs.logs import LogPositions
 from kleash.settings.shared import Training
 from kleash.terminal import note, warn
 from kleash.training.optimizer import Optimizer
-from kleash.training.stored_tensors import SHARDS, WHOLE, load_into, save_shards, save_whole, stored_names
 from kleash.world import rank0_only, run_on_rank0, world
 
 S = TypeVar("S")
-
-_STATE = "state.json"
 
 
 class DamagedCheckpoint(KleashError):
@@ -84,12 +82,12 @@ class Checkpoints:
     def _verified_record(self, step: int) -> dict[str, Any]:
         """Its `state.json`. The checksums there are optional."""
         try:
-            record = read_json(self._path(step) / _STATE, step=int, state=dict, log_sizes=dict)
+            record = read_json(self._path(step) / CHECKPOINT_STATE, step=int, state=dict, log_sizes=dict)
         except DamagedFile:
-            raise DamagedCheckpoint(f"is damaged ({_STATE} cannot be read)") from None
+            raise DamagedCheckpoint(f"is damaged ({CHECKPOINT_STATE} cannot be read)") from None
         own = record.pop("checksum", None)
         if record["step"] != step or own not in (None, digest([record])):
-            raise DamagedCheckpoint(f"is damaged ({_STATE} has been changed)")
+            raise DamagedCheckpoint(f"is damaged ({CHECKPOINT_STATE} has been changed)")
         if damage := find_damage(self._path(step), record.get("checksums", {})):
             raise DamagedCheckpoint(f"is damaged ({damage})")
         return record
@@ -102,7 +100,7 @@ class Checkpoints:
             sizes = {name: int(size) for name, size in record["log_sizes"].items()}
             return read_state(record["state"]), LogPositions(sizes, record.get("log_checksums", {}))
         except (KeyError, TypeError, ValueError) as error:
-            raise DamagedCheckpoint(f"is damaged ({_STATE}: {brief(error)})") from None
+            raise DamagedCheckpoint(f"is damaged ({CHECKPOINT_STATE}: {brief(error)})") from None
 
     @rank0_only
     def _require_evaluations(self, logs: LogPositions) -> None:
@@ -175,7 +173,7 @@ class Checkpoints:
                     "log_checksums": logs.checksums,
                     "checksums": checksums(folder, (WHOLE, SHARDS)),
                 }
-                write_json(folder / _STATE, {**record, "checksum": digest([record])})
+                write_json(folder / CHECKPOINT_STATE, {**record, "checksum": digest([record])})
 
         with uninterrupted():
             self._is_consistent = False  # A save that fails is not tried again on the way out.

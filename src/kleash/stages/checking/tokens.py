@@ -8,7 +8,8 @@ from itertools import groupby
 from kleash.data.layouts.cells import Record
 from kleash.data.records import Comparison, Prompt, Reply
 from kleash.data.survey import Spread
-from kleash.models.spec import chat_tokenizer, find_model
+from kleash.models.finding import find_model
+from kleash.models.spec import chat_tokenizer
 from kleash.settings.inspection import CheckSettings
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.sequences import Example

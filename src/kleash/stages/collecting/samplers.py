@@ -25,7 +25,15 @@ _REPLIES_FOR_A_SCALE = 64
 # Files resume by a digest of those that are not at their default, so that one can be added later.
 _SHAPE_THE_PAIRS = (
     *("seed", "prompt_format", "template_options", "max_new_tokens", "temperature", "stop", "quantize"),
-    *("candidates", "random_share", "reward_weights", "combine", "spread_weight", "reward_format"),
+    *(
+        "candidates",
+        "random_share",
+        "reward_weights",
+        "combine",
+        "spread_weight",
+        "reward_format",
+        "system_prompt",
+    ),
 )
 
 

@@ -12,9 +12,10 @@ from typing import Any
 from transformers.utils import cached_file
 
 from kleash.errors import InputError
+from kleash.models.finding import find_model
 from kleash.models.heads import own_class, value_head
 from kleash.models.places import split_revision
-from kleash.models.spec import ModelSpec, find_model
+from kleash.models.spec import ModelSpec
 from kleash.models.weights import fingerprint
 from kleash.runs.files import file_digest
 from kleash.runs.folder import MODEL, digest

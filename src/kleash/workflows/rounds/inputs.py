@@ -11,9 +11,10 @@ from kleash.data.records import Comparison, Prompt, Reply
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.classifier import refuse_encoder_decoder
+from kleash.models.finding import find_model
 from kleash.models.language_model import require_decoder
 from kleash.models.loader import PolicyLoader
-from kleash.models.spec import context_length, find_model
+from kleash.models.spec import context_length
 from kleash.settings.flags import metavars
 from kleash.settings.recipe import Recipe, is_word, within
 from kleash.settings.recipe_keys import STAGES

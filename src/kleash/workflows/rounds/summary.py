@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kleash.models.cards import Card
 from kleash.reporting.reports import ROUNDS, write_rounds_report
 from kleash.runs.files import PARTIAL, DamagedFile, as_plain, atomic, file_digest, read_json, write_json
 from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, digest
@@ -89,6 +90,8 @@ def _publish(chain: Chain, summary: dict[str, Any], policy: Path | None) -> None
     if policy is not None:
         with atomic(out / MODEL) as partial:
             shutil.copytree(policy / MODEL, partial, copy_function=_link_or_copy)
+            verdict_of = out / AUDIT if chain.is_finished else None
+            Card(policy, read_json(policy / RESULT), verdict_of=verdict_of).write(partial)
         # So that a later audit knows the prompts of every round, and not only the last one's.
         digests = chain.trained_prompts()
         if "sft" in chain.inputs.tables:

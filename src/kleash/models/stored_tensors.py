@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from kleash.devices.distributed import group_for
+from kleash.devices.lazy import deferred
 from kleash.devices.placement import HOST
 from kleash.errors import KleashError, brief
 from kleash.world import PROCESS_STATE
@@ -39,6 +42,23 @@ def stored_names(folder: Path) -> Collection[str]:
         return dcp.FileSystemReader(folder / SHARDS).read_metadata().state_dict_metadata.keys()
     with safe_open(folder / WHOLE, "pt") as file:
         return set(file.keys())
+
+
+def lazy_tensors(folder: Path) -> dict[str, Tensor]:
+    """Every tensor, whole. They stay in their files until they are used."""
+    if not (folder / SHARDS).is_dir():
+        with safe_open(folder / WHOLE, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (It is no dict.)
+
+    def read(name: str, like: Tensor) -> Tensor:
+        load_into({name: (tensor := torch.empty_like(like, device=HOST))}, folder)
+        return tensor
+
+    stored: Any = dcp.FileSystemReader(folder / SHARDS).read_metadata().state_dict_metadata
+    shapes = {
+        n: torch.empty(one.size, dtype=one.properties.dtype, device="meta") for n, one in stored.items()
+    }
+    return {name: deferred(partial(read, name, like), like, HOST) for name, like in shapes.items()}
 
 
 @torch.no_grad()
