@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import pytest
 import tiny
-import torch
 from enumerable import log_probabilities, order_reward
 from huggingface_hub import ModelCard
 from mock_hub import TOKEN, mock_hub
@@ -120,8 +119,11 @@ def test_runs_of_the_first_format(tmp_path):
     with pytest.raises(InputError, match=r"unfinished\. It has kept step 3\. Pass --step"):
         kleash.export(stored / "unfinished", tmp_path / "3")
     held = load_file(step(stored / "unfinished", 3) / "tensors.safetensors")
-    for name, weight in tensors(kleash.export(stored / "unfinished", tmp_path / "3", step=3).out).items():
-        assert torch.equal(weight, held[f"policy.{name}"])
+    layer = "model.layers.0.self_attn.q_proj"
+    down, up = (held[f"policy.{layer}.lora_{part}.default.weight"] for part in "AB")
+    merged = tensors(kleash.export(stored / "unfinished", tmp_path / "3", step=3).out)
+    assert up.abs().max() > 1e-3
+    assert_close(merged[f"{layer}.weight"], tensors(stored / "base")[f"{layer}.weight"] + 2 * up @ down)
     for name, reward in (("a", step(stored / "reward", 2)), ("b", stored / "reward")):
         kleash.score(reward, REPLIES, tmp_path / f"{name}.jsonl")
     assert rows(tmp_path / "a.jsonl") == rows(tmp_path / "b.jsonl")

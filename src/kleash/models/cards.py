@@ -16,6 +16,7 @@ from huggingface_hub import try_to_load_from_cache
 from kleash.runs.files import atomic_text, read_json
 from kleash.runs.folder import (
     ADAPTER,
+    CHECKPOINTS,
     EXPORT,
     FREE_TO_CHANGE,
     MEMBERS,
@@ -54,11 +55,13 @@ _SECRET_NAME = re.compile(r"(api|access|auth)_?(key|token)|secret|password", re.
 
 
 def hub_name(place: str | None) -> str | None:
-    """The hub's model that this is, or that this export of kleash's descends from, if that is known."""
+    """The hub's model that this is, or that this export or checkpoint descends from, if that is known."""
     if not place:
         return None
     if (path := Path(place)).is_absolute() or path.is_dir():
         with suppress(OSError, ValueError):
+            if path.parent.name == CHECKPOINTS:
+                return read_json(path.parent.parent / START / START_RECORD).get("hub_name")
             card = (path / CARD).read_text(encoding="utf-8")
             if "\n- kleash\n" in card and (named := re.search(r"^base_model: (.+)$", card, re.MULTILINE)):
                 return json.loads(named[1])
@@ -197,7 +200,7 @@ class Card:
             yield "None. The run's final evaluation was of the whole ensemble."
         else:
             if self.dtype is not None:
-                yield f"This copy in {self.dtype} was not evaluated. What follows is of the run's own model.\n"
+                yield f"This copy in {self.dtype} was not evaluated. The figures are of the original.\n"
             elif is_adapter and (self.run / EXPORT).exists():
                 yield "What follows is of the run's merged model, which differs from this one.\n"
             yield from _figures(self.result) if verdict is None else _judged(verdict)

@@ -53,8 +53,7 @@ def keep_start(
             write_model(folder, spec, network, tokenizer, stop_ids, dtype)
         if trainable.adapted is not None:
             trainable.adapted.active_peft_config.save_pretrained(str(folder / LORA))
-        origin = spec.origin or spec.config.name_or_path
-        hub = next(filter(None, map(hub_name, (*reversed(spec.adapters), origin))), None)
+        hub = next(filter(None, map(hub_name, (*reversed(spec.adapters), spec.origin, spec.name))), None)
         record = {"name": spec.title, "hub_name": hub, "places": places, "fingerprint": fingerprint}
         write_json(folder / START_RECORD, record)
     run.keep_checksums([START])

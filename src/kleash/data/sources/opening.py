@@ -87,7 +87,9 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def _is_from_save_to_disk(folder: Path) -> bool:
-    return any((folder / marker).exists() for marker in ("state.json", "dataset_dict.json"))
+    """A checkpoint has a state.json too, beside its tensors or its shards."""
+    is_one_split = (folder / "state.json").exists() and not any(folder.glob("*.safetensors"))
+    return (is_one_split and not (folder / "shards").is_dir()) or (folder / "dataset_dict.json").exists()
 
 
 def _has_dataset_card(folder: Path) -> bool:
