@@ -14,6 +14,7 @@ import architectures
 import enumerable
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from enumerable import distance, log_probabilities, order_reward, table
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
@@ -75,6 +76,12 @@ def lora_on_experts_and_added_tokens_beside_a_tower(out, **settings):
         lora_rank=2,
         **settings,
     )
+
+
+def own_adapter(out, **settings):
+    network, tokenizer = tiny.language_model()
+    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    ppo(out, policy=(get_peft_model(network, config), tokenizer), train_adapter=True, **settings)
 
 
 def one_group_for_two_processes(out, **settings):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import opened
 import pytest
 import scenarios
 from filelock import FileLock
@@ -16,6 +17,7 @@ EQUAL_TO_ONE_PROCESS = [
     "ppo:fsdp",
     "lora_with_models_for_critic_and_reward:fsdp",
     "lora_on_experts_and_added_tokens_beside_a_tower:fsdp",
+    "own_adapter:fsdp",
     "one_group_for_two_processes:ddp",
     "one_group_for_two_processes:fsdp",
     "rolled_back_to_the_start:fsdp",
@@ -71,6 +73,13 @@ def test_the_result_is_that_of_one_process(made, job, tmp_path):
     if name != "generate":
         resolved = json.loads((made / f"{name}-{parallel}" / "run.json").read_bytes())["resolved"]
         assert (resolved["processes"], resolved["sharded"]) == (2, parallel == "fsdp")
+
+
+@pytest.mark.parametrize("job", ["ppo", "lora_on_experts_and_added_tokens_beside_a_tower", "own_adapter"])
+def test_a_sharded_checkpoint_is_a_model(made, job):
+    run = made / f"{job}-fsdp"
+    checkpoint, exported = (opened.language_model(run / part) for part in ("checkpoints/step-000002", "model"))
+    assert_close(checkpoint.network.state_dict(), exported.network.state_dict())
 
 
 def test_a_reward_function_sees_a_group_whole(made):

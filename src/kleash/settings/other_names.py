@@ -84,7 +84,7 @@ _LEFT_OUT = {
         "In the reward, only the plain log-ratio (k1) gives the gradient of the KL penalty, and the KL that "
         "is logged is exact. The penalty's weight is --beta"
     ),
-    "gamma discount": "A discount would change the objective, by counting the reward of a long reply for less",
+    "gamma discount": "A discount would change the objective, by giving a long reply less of its reward",
     "loss_type loss_agg_mode importance_sampling_level delta top_entropy_quantile": (
         "Each command has one loss. In ppo, ratios are for each token, and the loss is the mean over a "
         "minibatch's tokens, as in DAPO. Its clip ranges are --clip and --clip-high"
