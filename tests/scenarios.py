@@ -14,8 +14,8 @@ import architectures
 import enumerable
 import tiny
 import torch
-from peft import LoraConfig, get_peft_model
 from enumerable import distance, log_probabilities, order_reward, table
+from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 import kleash

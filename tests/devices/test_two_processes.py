@@ -78,7 +78,9 @@ def test_the_result_is_that_of_one_process(made, job, tmp_path):
 @pytest.mark.parametrize("job", ["ppo", "lora_on_experts_and_added_tokens_beside_a_tower", "own_adapter"])
 def test_a_sharded_checkpoint_is_a_model(made, job):
     run = made / f"{job}-fsdp"
-    checkpoint, exported = (opened.language_model(run / part) for part in ("checkpoints/step-000002", "model"))
+    checkpoint, exported = (
+        opened.language_model(run / part) for part in ("checkpoints/step-000002", "model")
+    )
     assert_close(checkpoint.network.state_dict(), exported.network.state_dict())
 
 
