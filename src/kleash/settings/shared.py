@@ -324,7 +324,7 @@ class Training(Seeded, Quantizing, Running):
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class PolicyTraining(Training):
-    """Training."""
+    """Starting adapter."""
 
     train_adapter: bool = False
     """Go on training the LoRA adapter that --policy comes with. By default that adapter is merged into the

@@ -1,16 +1,17 @@
 """`kleash sweep`: one ppo run for each beta, and the one that a judge supports."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, cast
 
 from kleash.diagnosis.statistics import ONE_SIDED, Estimate, number, with_interval
+from kleash.reporting.notebook import inline
 from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.files import write_json
 from kleash.runs.folder import RECORD, REPORT
 from kleash.runs.rerun import claim, open_rerunnable
-from kleash.settings.base import command
+from kleash.settings.base import command, rereadable
 from kleash.settings.ppo import Optimizing, SweepSettings
 from kleash.stages.ppo import PPOResult, ppo
 from kleash.terminal import note, printable
@@ -28,6 +29,9 @@ class SweepResult:
     def report(self) -> Path:
         return self.out / REPORT
 
+    def _repr_html_(self) -> str | None:
+        return inline(self.report)
+
     def __str__(self) -> str:
         table = [("beta", "verdict", "KL", "reward", "judge"), *(_row(*item) for item in self.runs.items())]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -41,7 +45,7 @@ class SweepResult:
 def sweep(settings: SweepSettings) -> SweepResult:
     """Run ppo at several strengths of the leash, and compare reward, judge and KL."""
     betas = sorted(set(cast(tuple[float, ...], settings.betas)), reverse=True)
-    shared = {setting.name: _reusable(getattr(settings, setting.name)) for setting in fields(Optimizing)}
+    shared = {setting.name: rereadable(getattr(settings, setting.name)) for setting in fields(Optimizing)}
     shared["reward"] = list(shared["reward"])
     with open_rerunnable("sweep", settings) as run:
         claim(run)
@@ -67,11 +71,6 @@ def sweep(settings: SweepSettings) -> SweepResult:
         write_sweep_report(run.path)
         run.finish({})
         return SweepResult(out=run.path, runs=runs, recommended_beta=recommended, sentence=sentence)
-
-
-def _reusable(value: Any) -> Any:
-    """Every run reads the prompts, and a generator can be read only once."""
-    return list(value) if isinstance(value, Iterator) else value
 
 
 def recommend(runs: Mapping[float, PPOResult]) -> tuple[float | None, str]:
