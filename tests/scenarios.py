@@ -82,6 +82,8 @@ def own_adapter(out, **settings):
     network, tokenizer = tiny.language_model()
     config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     ppo(out, policy=(get_peft_model(network, config), tokenizer), train_adapter=True, **settings)
+
+
 def with_sft_data(out, **settings):
     ppo(out, sft_data=PAIRS, critic="separate", **{"micro_batch_tokens": 40, **settings})
 
