@@ -79,6 +79,7 @@ def _results(folder, offered):
         "collect": kleash.collect(model, PROMPTS, 8, folder / "pairs.jsonl", reward=size, **judged),
         "label": kleash.label(folder / "pairs.jsonl", export=folder / "sheet.csv"),
         "run": kleash.run({**recipe, "ppo": SHORT, "audit": {"eval_size": 4}}, out=folder / "run"),
+        "export": kleash.export(folder / "ppo", folder / "exported"),
         "report": kleash.report(folder / "ppo"),
     }
     kleash.score(size, BEFORE, folder / "reply-scores.jsonl")

@@ -60,6 +60,16 @@ def test_each_kind_of_run_avoids_what_any_ancestor_trained_on(train, tmp_path):
     assert not any(prompt in (fourth / "model/lineage.json").read_text("utf-8") for prompt in PROMPTS)
 
 
+def test_a_checkpoint_and_its_export_know_their_run(train, tmp_path):
+    run = train(**{**SETTINGS, "steps": 2}, checkpoint_every=1).out
+    guarded = {row["prompt"] for row in rows(run / "samples.jsonl") if row["split"] == "watch"}
+    exported = kleash.export(run, tmp_path / "exported", step=1).out
+    assert lineage_at(exported) == lineage_at(run).picked() != lineage_at(run)
+    child = train(**SETTINGS, policy=run / "checkpoints/step-000001", seed=1).out
+    final = {row["prompt"] for row in rows(child / "samples.jsonl") if row["split"] == "final"}
+    assert final == evaluated(run) - guarded
+
+
 def test_with_no_unused_prompt_the_verdict_says_so(train, tmp_path):
     others = tiny.prompts(2)
     parent = train(**SETTINGS, eval_prompts=others).out

@@ -8,6 +8,7 @@ from typing import Any
 from kleash.diagnosis.records import final_rows
 from kleash.diagnosis.verdict import Verdict
 from kleash.evaluation.assessment import Assessed
+from kleash.models.cards import write_cards
 from kleash.reporting.notebook import inline
 from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json
@@ -70,6 +71,7 @@ def publish(run: Run, verdict: Verdict, preface: str = "", **result: Any) -> Non
     """Write all that follows from a verdict, in place of any earlier one."""
     write_json(run.path / VERDICT, verdict.to_dict())
     write_report(run.path)
+    write_cards(run.path, result)
     run.finish({"summary": "\n".join(filter(None, [preface, str(verdict)])), **result})
     if run.resolved.get("verdict_is_stale"):
         run.resolve(verdict_is_stale=False)

@@ -31,10 +31,10 @@ _UNKNOWN = Lineage(is_complete=False)
 def lineage_of(spec: ModelSpec) -> Lineage:
     """A loaded model is known by the place that it was loaded from, which is the spec's name."""
     lineage = Lineage()
-    places = [spec.base, *spec.adapters] if isinstance(spec.base, str) else [spec.name]
-    for place in places:
+    stored = [spec.base, *spec.adapters] if isinstance(spec.base, str) else []
+    for place in dict.fromkeys([*stored, spec.name]):
         # An adapter's file covers its base too, unless another trainer made the adapter.
-        lineage = replace(lineage, guarded=frozenset()) | lineage_at(place, hub=isinstance(spec.base, str))
+        lineage = replace(lineage, guarded=frozenset()) | lineage_at(place, hub=bool(stored))
     return lineage
 
 

@@ -75,6 +75,7 @@ def dpo(settings: DPOSettings) -> DPOResult:
         ancestry.record(run)
         check_scorers(run, assessor)
         if run.result is None:
+            policies.keep_start(run)
             _train(run, settings, policies, data, split, assessor)
         return DPOResult(metrics=read_metrics(run), **verdict_fields(run))
 

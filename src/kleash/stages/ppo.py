@@ -105,6 +105,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
         if awaits_new_verdict(run):
             _judge_again(run, settings, assessor, split)
         if trains:
+            policies.keep_start(run)
             with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
                 loop = _resumed_loop(
                     settings, run, plan, split, policies, samplers, reward, assessor, sft_data

@@ -6,6 +6,7 @@ from typing import Any
 
 from kleash.data.reader import read_replies
 from kleash.devices.launch import distributed
+from kleash.models.cards import write_cards
 from kleash.models.exported import MEASURED_REPLIES
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import PolicyLoader
@@ -66,6 +67,7 @@ def sft(settings: SFTSettings) -> SFTResult:
         if run.result is None:
             lineage = ancestry.known.followed_by(reply.prompt for reply, _ in data.train)
             lineage.write(run.path)
+            policies.keep_start(run)
             objective = SFTLoss(policies.policy)
             loop = SupervisedLoop(
                 run,
@@ -85,5 +87,7 @@ def sft(settings: SFTSettings) -> SFTResult:
                 note(export.record_kl(policies.policy, examples))
                 models = export.unquantized(policies.start), export.in_place_of(policies.policy)
             before, after = (mean_losses(SFTLoss(model), held_out).loss.item() for model in models)
-            run.finish({"steps": loop.steps, "loss_before": before, "loss": after})
+            result = {"steps": loop.steps, "loss_before": before, "loss": after}
+            write_cards(run.path, result)
+            run.finish(result)
         return SFTResult(out=run.path, metrics=read_metrics(run), **run.result or {})
