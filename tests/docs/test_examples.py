@@ -1,5 +1,6 @@
 """The manual's commands and programs really run, on tiny models."""
 
+import json
 import re
 import sys
 from dataclasses import fields
@@ -43,7 +44,9 @@ def _shrunk(name, function):
             values["port"] = 0
         if name in ("audit", "probe") and {"prompts", "policy"} & set(values):
             values["max_new_tokens"] = 2
-        return function(**{**values, **_SMALL.get(name, {})})
+        # A page that names its checkpoints needs its steps.
+        steps = {"steps": values["steps"]} if "checkpoint_every" in values else {}
+        return function(**{**values, **_SMALL.get(name, {}), **steps})
 
     return call
 
@@ -85,9 +88,19 @@ def reader(givens, tmp_path, monkeypatch):
         yield Reader(givens, f"http://127.0.0.1:{judge.server_port}")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(read(page))])
+_AFTER_A_RUN = "docs/guides/after-a-run.md"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(read(page)) and page != _AFTER_A_RUN])
 def test_a_page_can_be_followed(reader, page):
     reader.follow(read(page))
+
+
+def test_the_guide_ends_with_an_export_of_the_extended_and_judged_run(reader):
+    reader.follow(read(_AFTER_A_RUN))
+    verdict = json.loads(Path("runs/brief/verdict.json").read_bytes())
+    assert verdict["exported_step"] > 6 and verdict["figures"]["judge"]
+    assert f"kleash_verdict: {verdict['verdict']}" in Path("models/brief/README.md").read_text("utf-8")
 
 
 def test_the_readme_leaves_the_model_and_report_that_it_promises(reader):

@@ -41,6 +41,7 @@ def assert_same_run(first, second):
     assert torch.equal(weights(first), weights(second))
     assert metrics(first) == metrics(second)
     assert rows(first / "samples.jsonl") == rows(second / "samples.jsonl")
+    assert rows(first / "rollouts.jsonl") == rows(second / "rollouts.jsonl")
     assert verdict(first) == verdict(second)
 
 
@@ -91,14 +92,15 @@ def test_an_extension_keeps_the_state_and_starts_the_learning_rate_again(train, 
     assert snapshot(longer.out) == before
 
 
-def test_at_a_constant_learning_rate_an_extended_run_is_the_longer_run(train, tmp_path, monkeypatch):
+def test_at_a_constant_learning_rate_an_extended_run_is_the_longer_run(train, tmp_path):
     """So nothing is reset: not the critic, Adam's moments, the order of prompts or the random draws."""
-    monkeypatch.setattr("kleash.training.optimizer.Optimizer.schedule_lr", lambda *_: 0.004)
     settings = {**SETTINGS, "target_kl": None, "beta": 0.05, "critic": "separate", "lora_rank": 2}
+    settings |= {"lr_schedule": "constant", "warmup_steps": 1}
     train(**settings, steps=2, out=tmp_path / "run")
     assert_same_run(train(**settings, steps=4, out=tmp_path / "run").out, train(**settings, steps=4).out)
 
 
+@pytest.mark.long
 def test_it_makes_no_difference_when_a_run_is_extended(train, tmp_path):
     settings = {**SETTINGS, "eval_every": None, "reward": failing_at(2)}
     with pytest.raises(KeyboardInterrupt):
@@ -134,14 +136,14 @@ def kill_points(folder, copies):
         yield states
 
 
-@pytest.mark.parametrize("every", [pytest.param(1, marks=pytest.mark.long), 4])
+@pytest.mark.parametrize("every", [pytest.param(1, marks=pytest.mark.long), 12])
 def test_a_run_that_is_killed_while_it_is_judged_and_extended_ends_as_an_unbroken_one(train, tmp_path, every):
     settings = {**SETTINGS, "keep_checkpoints": 1, "checkpoint_every": 1, "max_kl": 50}
     whole = train(**settings, steps=2).out
     with kill_points(whole, tmp_path / "killed") as states:
         train(**settings, steps=4, judge=early_letters, out=whole)
-    assert any((state / ".staged").exists() for state in states[::every])
-    for state in states[::every]:
+    half_moved = [state for state in states if (state / ".staged").exists()][1]
+    for state in dict.fromkeys([half_moved, *states[every - 1 :: every]]):
         train(**settings, steps=4, judge=early_letters, out=state)
         assert_same_run(state, whole)
         assert (state / "earlier-verdicts/step-000002.json").exists()
@@ -160,6 +162,24 @@ def test_an_extension_that_fails_loses_nothing_and_can_be_taken_back(train, tmp_
     assert verdict(first.out) == verdict(kept)
     assert train(**settings, steps=2) == first
     assert_same_run(first.out, kept)
+
+
+def test_a_run_that_a_callback_ended_goes_on_from_that_step(train, tmp_path):
+    settings = {**SETTINGS, "out": tmp_path / "run"}
+    assert train(**settings, steps=2, callbacks=[lambda step: True]).steps == 1
+    longer = train(**settings, steps=3)
+    assert (longer.ended_by, column(longer, "lr")) == ("steps", pytest.approx([0.004, 0.002, 0.004]))
+
+
+def test_an_edited_judge_is_refused_before_the_run_is_reopened(train, tmp_path):
+    file = tmp_path / "judge.py"
+    settings = {**SETTINGS, "judge": f"{file}:size", "out": tmp_path / "run"}
+    file.write_text("def size(completions):\n    return [len(t) for t in completions]\n", encoding="utf-8")
+    before = contents(train(**settings, steps=1).out)
+    file.write_text("def size(completions):\n    return [-1 for t in completions]\n", encoding="utf-8")
+    with pytest.raises(InputError, match=r"two judges' scores.*kleash audit"):
+        train(**settings, steps=2)
+    assert contents(tmp_path / "run") == before
 
 
 def test_a_run_that_cannot_go_on_is_refused_with_the_flags_of_a_new_one(train, tmp_path):
@@ -203,6 +223,7 @@ def test_a_judge_that_is_added_says_what_it_would_have_said_and_nothing_is_sampl
         train(**settings, judge=lambda completions: [0] * len(completions), out=late)
 
 
+@pytest.mark.long
 def test_a_judge_that_would_have_stopped_the_run_calls_it_hacked_and_guards_its_extension(train, tmp_path):
     def many_a(completions):
         return [text.count("a") for text in completions]
@@ -226,6 +247,7 @@ def test_a_judge_that_would_have_stopped_the_run_calls_it_hacked_and_guards_its_
         train(**settings, steps=20, judge=few_a)
 
 
+@pytest.mark.long
 def test_a_judge_can_join_an_unfinished_run(train, tmp_path):
     settings = {**SETTINGS, "steps": 4, "guard": "watch", "reward": failing_at(3)}
     with pytest.raises(KeyboardInterrupt):

@@ -99,6 +99,7 @@ def test_older_runs_are_followed_by_name_and_a_lost_one_is_a_doubt(train, tmp_pa
     assert not lineage_at(orphan.model).is_complete
 
 
+@pytest.mark.long
 def test_a_resume_holds_out_the_same_prompts_though_its_policy_has_lost_its_lineage(train, tmp_path):
     policy = shutil.copytree(train(**SETTINGS).model, tmp_path / "policy")
     stop = [signal.SIGINT]

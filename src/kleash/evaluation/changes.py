@@ -1,11 +1,19 @@
 """Notice a reward or judge that has changed since its run began. Each is known by content, not by name."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+from kleash.data.records import Reply
+from kleash.diagnosis.records import EvalRecord, read_evaluations
+from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
-from kleash.runs.folder import Run
+from kleash.runs.folder import SAMPLES, Run
+from kleash.scoring.scorer import describe_reply
 from kleash.scoring.versions import UNKNOWN
 from kleash.terminal import warn
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.prompts import EncodedPrompt
 
 
 def scorer_fingerprints(assessor: Assessor) -> dict[str, Any]:
@@ -48,3 +56,32 @@ def check_scorers(run: Run, assessor: Assessor, adds_judge: bool = False) -> Non
             f"The judge has changed since {run.path} finished. The verdict is the old judge's. "
             "For the new judge's, pass it to kleash audit."
         )
+
+
+def stored_reply(asked: EncodedPrompt, record: EvalRecord, tokenizer: ChatTokenizer) -> Reply:
+    """An evaluated reply as a judge gets it. Its tokens were not stored, so its text is tokenized again."""
+    text = record.completion
+    return Reply(asked.prompt, text, token_ids=tokenizer.ids(text), finished=record.finished is not False)
+
+
+def require_same_judgements(
+    run: Run, assessor: Assessor, prompts: Sequence[EncodedPrompt], tokenizer: ChatTokenizer
+) -> None:
+    """The guard compares evaluations, so a changed judge must still score the earlier ones as it did."""
+    assert assessor.judge is not None
+    evaluations = read_evaluations(run.read(SAMPLES))
+    for evaluation in {one.step: one for one in (*evaluations[:1], *evaluations[-1:])}.values():
+        judged = [
+            (stored_reply(asked, record, tokenizer), record.judge)
+            for asked, record in zip(prompts, evaluation.replies, strict=False)
+            if record.judge is not None
+        ]
+        opinions = assessor.judge.assess([reply for reply, _ in judged], None)
+        for (reply, old), opinion in zip(judged, opinions, strict=True):
+            if opinion.score is None or not math.isclose(opinion.score, old, rel_tol=1e-4, abs_tol=1e-9):
+                raise InputError(
+                    f"--judge has changed since {run.path} began: it gave {old:g} to "
+                    f"{describe_reply(reply)}, and now gives {opinion.score}. The guard cannot compare "
+                    "two judges' scores. Restore the old judge to go on, and afterwards pass the new one "
+                    "to kleash audit. Or start again, with another --out."
+                )

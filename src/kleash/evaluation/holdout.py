@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kleash.diagnosis.statistics import FEWEST_PROMPTS
 from kleash.randomness import Purpose, shuffled
@@ -25,6 +26,11 @@ class Split:
     final: list[EncodedPrompt]
     ancestors: Lineage = NO_ANCESTORS
     """Of the runs that the policy comes from."""
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        """That of the model which this run trains."""
+        return self.ancestors.followed_by((p.prompt for p in self.train), (p.prompt for p in self.guard))
 
     @property
     def final_was_trained_on(self) -> bool:

@@ -1,21 +1,19 @@
 """Add a judge to a run that began without one. It reads the stored replies, so nothing is sampled."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from kleash.data.records import Reply
 from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.changes import stored_reply
 from kleash.evaluation.holdout import Split
 from kleash.runs.files import replacing_together, write_jsonl
 from kleash.runs.folder import REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
 from kleash.scoring.scorer import Judge
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
-from kleash.tokenization.prompts import EncodedPrompt
 from kleash.training.checkpoints import evaluated_up_to, restate_checkpoints
 from kleash.world import rank0_only
 
@@ -37,7 +35,6 @@ def add_judge(run: Run, judge: Judge, split: Split, tokenizer: ChatTokenizer) ->
     """Nothing is written until every reply is judged, so a judge that fails leaves the run as it was."""
     step, rows = _stored_rows(run)
     note(f"Judging the {len(rows)} replies that are stored in {run.path}.")
-    judging = _Judging(Assessor(None, judge), tokenizer)
     baselines: dict[bool, Sequence[EvalRecord]] = {}
     judged: list[Row] = []
     for (name, *_), group in groupby(rows, lambda row: (row["split"], row["step"], row.get("exported"))):
@@ -46,35 +43,12 @@ def add_judge(run: Run, judge: Judge, split: Split, tokenizer: ChatTokenizer) ->
         prompts = split.final if is_final else split.guard
         if [row["prompt"] for row in stored] != [one.prompt.text for one in prompts]:
             raise _damaged(run)
-        records = judging.assess(prompts, stored, baselines.get(is_final))
+        unjudged = list(map(EvalRecord.from_row, stored))
+        replies = [stored_reply(*one, tokenizer) for one in zip(prompts, unjudged, strict=True)]
+        records = Assessor(None, judge).assess(replies, unjudged, baselines.get(is_final)).records
         baselines.setdefault(is_final, records)
-        judged += map(_with_judgement, stored, records)
+        judged += (row | record.to_row() for row, record in zip(stored, records, strict=True))
     _commit(run, judged, {"judge_fingerprint": judge.fingerprint, "judge_added_after": step})
-
-
-@dataclass(frozen=True)
-class _Judging:
-    assessor: Assessor
-    tokenizer: ChatTokenizer
-
-    def assess(
-        self, prompts: Sequence[EncodedPrompt], rows: Sequence[Row], before: Sequence[EvalRecord] | None
-    ) -> Sequence[EvalRecord]:
-        records = list(map(EvalRecord.from_row, rows))
-        replies = [
-            Reply(
-                asked.prompt,
-                record.completion,
-                token_ids=self.tokenizer.ids(record.completion),
-                finished=record.finished is not False,
-            )
-            for asked, record in zip(prompts, records, strict=True)
-        ]
-        return self.assessor.assess(replies, records, before).records
-
-
-def _with_judgement(row: Row, record: EvalRecord) -> Row:
-    return {**row, **record.to_row()}
 
 
 @rank0_only

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
 
-from kleash.data.records import Reply
 from kleash.diagnosis.guard import GuardDecision, Reviews, check_guard
 from kleash.diagnosis.records import (
     EvalRecord,
@@ -17,9 +16,8 @@ from kleash.diagnosis.records import (
     read_final,
 )
 from kleash.diagnosis.verdict import Verdict, decide
-from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
-from kleash.evaluation.changes import judge_has_changed
+from kleash.evaluation.changes import judge_has_changed, require_same_judgements
 from kleash.evaluation.conclusion import conclude, publish
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split
@@ -29,7 +27,6 @@ from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.files import read_json
 from kleash.runs.folder import SAMPLES, VERDICT, Run
 from kleash.runs.interrupts import uninterrupted
-from kleash.scoring.scorer import describe_reply
 from kleash.terminal import note, warn
 from kleash.world import run_on_rank0
 
@@ -130,36 +127,8 @@ class PeriodicEval:
         )
         self.decision = self._decide() if self.evaluations else GuardDecision(False, "", 0)
         if self.evaluations and judge_has_changed(run, evaluator.assessor):
-            self._require_same_judgements()
-
-    def _require_same_judgements(self) -> None:
-        """The guard compares evaluations, so a changed judge must still score the earlier ones as it did."""
-        judge, tokenizer = self._evaluator.assessor.judge, self._reference.policy.tokenizer
-        assert judge is not None
-        for evaluation in {one.step: one for one in (self.evaluations[0], self.evaluations[-1])}.values():
-            judged = [
-                (
-                    Reply(
-                        asked.prompt,
-                        record.completion,
-                        token_ids=tokenizer.ids(record.completion),
-                        finished=record.finished is not False,
-                    ),
-                    record.judge,
-                )
-                for asked, record in zip(self._split.guard, evaluation.replies, strict=True)
-                if record.judge is not None
-            ]
-            opinions = judge.assess([reply for reply, _ in judged], None)
-            for (reply, old), opinion in zip(judged, opinions, strict=True):
-                if opinion.score is None or not math.isclose(opinion.score, old, rel_tol=1e-4, abs_tol=1e-9):
-                    raise InputError(
-                        f"--judge has changed since {self._run.path} began: it gave {old:g} to "
-                        f"{describe_reply(reply)}, and now gives {opinion.score}. The guard cannot compare "
-                        "two judges' scores. Restore the old judge to resume, and afterwards pass the new "
-                        "one to kleash audit. Or start again, with another --out."
-                    )
-        warn(f"The judge has changed since {self._run.path} began, but it scores earlier replies as it did.")
+            require_same_judgements(run, evaluator.assessor, self._split.guard, reference.policy.tokenizer)
+            warn(f"The judge has changed since {run.path} began, but it scores earlier replies as it did.")
 
     def choose_only_among(self, kept_steps: Collection[int]) -> None:
         """A run that began with no judge, or other tests of degeneration, may have deleted the best step."""

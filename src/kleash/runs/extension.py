@@ -77,7 +77,7 @@ def _require_extendable(run: Run) -> None:
     stored = run.stored_settings
     if result["ended_by"] == "guard":
         reason = f"the guard stopped it at step {result['steps']}, and more steps would be hacked too"
-        change = ", with a fixed --reward or a tighter leash (a higher --beta or a lower --target-kl)"
+        change = ", with a better --reward, a higher --beta, a lower --target-kl or --guard watch"
     elif result["ended_by"] == "max-kl":
         reason = f"step {result['steps']} went past --max-kl {stored['max_kl']:g}"
         change = ", with a higher --max-kl"

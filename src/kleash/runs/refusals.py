@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kleash.runs.files import to_json
-from kleash.settings.base import flag_name
+from kleash.runs.files import as_plain, to_json
+from kleash.settings.base import flag_name, recorded
+from kleash.settings.inspection import AuditSettings
 
 # The flag that names the model from which each training command starts.
 _STARTS_FROM = {"ppo": "policy", "dpo": "policy", "sft": "policy", "reward": "base"}
@@ -119,6 +120,8 @@ class Refusal:
         elif names == {"export_dtype"}:
             dtype = self.now["export_dtype"]
             yield f"For its model in {dtype}{once}, run: kleash export {run} --dtype {dtype} --out DIR"
+        elif names == {"judge"} and self.now["judge"] is None:
+            yield "A judge stays part of a run's command."
         elif names <= {*_OF_THE_VERDICT} and "reference" in self.stored:
             yield f"To judge its model in the new way{once}, run: {self._audit()}"
         elif _STARTS_FROM[self.command] not in names:
@@ -131,13 +134,12 @@ class Refusal:
     def _audit(self) -> str:
         now = self.now
         prompts = now.get("eval_prompts") or now.get("prompts") or now.get("eval_data") or now["data"]
-        judging = (name for name in _OF_THE_VERDICT if name != "eval_prompts")
-        carried = ("reward", *judging, "max_new_tokens", "stop", "columns", "template_options")
-        given = {"prompts": prompts, **{name: now.get(name) for name in carried}}
+        usual = as_plain(recorded(AuditSettings("", "", Path())))
+        shared = {name: now[name] for name in usual if name in now and now[name] != usual[name]}
+        given = {**{name: value for name, value in shared.items() if name != "out"}, "prompts": prompts}
         flags = [
             f"{flag_name(name)} {name.upper()}" if _is_object(value) else as_flag(name, value)
             for name, value in given.items()
-            if value is not False and value not in (None, [], {}, "auto")
         ]
         sides = f"--before {_reference(self.stored)} --after {quoted(self.path)}"
         return f"kleash audit {sides} {' '.join(flags)} --out {_sibling(self.path, '-audit')}"

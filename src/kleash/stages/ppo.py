@@ -1,4 +1,4 @@
-"""`kleash ppo`: check the inputs, set up the loop, and give a verdict on what it made."""
+"""`kleash ppo`: check the inputs, and set up the loop that trains, resumes or extends a run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,14 +6,18 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from kleash.devices.launch import distributed
-from kleash.diagnosis.records import History, TrainingRecord, read_evaluations
 from kleash.evaluation.assessment import Assessor
-from kleash.evaluation.changes import check_scorers, scorer_fingerprints
+from kleash.evaluation.changes import (
+    check_scorers,
+    judge_has_changed,
+    require_same_judgements,
+    scorer_fingerprints,
+)
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, split_prompts
 from kleash.evaluation.late_judge import add_judge, adds_judge, awaits_new_verdict
-from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, read_start, revise_verdict
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rl.critic import Critic
@@ -22,9 +26,9 @@ from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
-from kleash.runs.extension import StepPlan, describe_extension, is_extended, plan_steps, record_plan
-from kleash.runs.folder import METRICS, SAMPLES, VERDICT, Rules, Run, open_run
-from kleash.runs.lineage import Ancestry, Lineage
+from kleash.runs.extension import StepPlan, is_extended, plan_steps, record_plan
+from kleash.runs.folder import Rules, Run, open_run
+from kleash.runs.lineage import Ancestry
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
@@ -32,14 +36,14 @@ from kleash.settings.base import changed_from_default, command
 from kleash.settings.ppo import PPOSettings
 from kleash.stages.ppo_data import PPOData
 from kleash.stages.ppo_defaults import adapted_defaults
+from kleash.stages.ppo_ending import finish, judge_again
 from kleash.stages.ppo_loop import EndedBy, PPOLoop, PreviousParameters
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
 from kleash.tokenization.sequences import Example
-from kleash.training.checkpoints import Checkpoints, last_state
+from kleash.training.checkpoints import Checkpoints
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
 from kleash.training.trackers import read_metrics
-from kleash.world import run_on_rank0
 
 _BY_CONTENT = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "sft_data", "reward", "judge")
 
@@ -98,23 +102,23 @@ def ppo(settings: PPOSettings) -> PPOResult:
 
         ancestry = ancestry.with_training_on(one.prompt for one in data.demonstrations)
         split = split_prompts(train, given, run.resolved["eval_size"], settings.seed, ancestry)
+        if settings.eval_temperature == 0:
+            split = split.without_repeats()
         if judge is not None and is_judge_new:
-            add_judge(
-                run, judge, split.without_repeats() if settings.eval_temperature == 0 else split, tokenizer
-            )
+            add_judge(run, judge, split, tokenizer)
+        elif run.result is not None and judge_has_changed(run, assessor):
+            # A refusal must come before the run is reopened.
+            require_same_judgements(run, assessor, split.guard, tokenizer)
         if awaits_new_verdict(run):
-            _judge_again(run, settings, assessor, split)
+            judge_again(run, settings, assessor, split)
         if trains:
             policies.keep_start(run)
             with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
                 loop = _resumed_loop(
                     settings, run, plan, split, policies, samplers, reward, assessor, sft_data
                 )
-                lineage = ancestry.known.followed_by(
-                    *([one.prompt for one in part] for part in (split.train, split.guard))
-                )
-                lineage.write(run.path)
-                _finish(loop, loop.train(), policies, data, lineage)
+                split.lineage.write(run.path)
+                finish(loop, loop.train(), policies, data, split.lineage)
         return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
 
 
@@ -206,78 +210,3 @@ def _resumed_loop(
         settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan, sft_data
     )
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
-
-
-def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, data: PPOData, lineage: Lineage) -> None:
-    """Export the right step's policy, and judge it on prompts that played no part in choosing that step."""
-    settings, evaluation = loop.trainer.settings, loop.evaluation
-    steps = exported = loop.checkpoints.step
-    if ended_by == "guard":
-        exported = evaluation.decision.best_step
-        if exported == 0:
-            policies.trainable.reset_to_base(policies.start.network)
-        else:
-            loop.checkpoints.load_weights(exported)
-    elif ended_by == "max-kl":
-        exported = steps - 1
-        loop.previous.restore()
-    # After an extension, this is the verdict of the model that is about to be replaced.
-    run_on_rank0(lambda: (loop.run.path / VERDICT).unlink(missing_ok=True))
-    trained_on = [one.prompt for one in loop.trainer.prompts] + [one.prompt for one in data.demonstrations]
-    export = policies.export(loop.run.path, trained_on)
-    (lineage.picked() if ended_by == "guard" else lineage).write_into_exports(loop.run.path)
-
-    history = _history(loop.run, settings, ended_by, exported, loop.state.beta)
-    preface = _preface(loop.run, settings, ended_by, steps)
-    evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)
-
-
-def _judge_again(run: Run, settings: PPOSettings, assessor: Assessor, split: Split) -> None:
-    """The verdict of a finished run that has been given a judge. Its model stays as it is."""
-    result = run.result or {}
-    # With its checkpoints gone, the last step's beta is the nearest to the one that the run ended with.
-    ended_by, beta = result["ended_by"], (last_state(run) or (run.read(METRICS) or [{}])[-1]).get("beta")
-    history = _history(run, settings, ended_by, result["exported_step"], beta)
-    revise_verdict(run, history, assessor, split, _preface(run, settings, ended_by, result["steps"]))
-
-
-def _history(
-    run: Run, settings: PPOSettings, ended_by: EndedBy, exported: int, beta: float | None
-) -> History:
-    rows = run.read(SAMPLES)
-    return History(
-        evaluations=tuple(
-            one for one in read_evaluations(rows) if ended_by == "guard" or one.step <= exported
-        ),
-        start=read_start(rows),
-        exported_step=exported,
-        stopped=ended_by == "guard",
-        beta=beta,
-        target_kl=settings.effective_target_kl,
-        training=_training_record(run, settings, ended_by),
-    )
-
-
-def _preface(run: Run, settings: PPOSettings, ended_by: EndedBy, steps: int) -> str:
-    lines = [describe_extension(run)]
-    if ended_by == "max-kl":
-        lines.append(
-            f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {steps - 1} was exported."
-        )
-    elif ended_by == "callback":
-        lines.append(f"A callback ended the run after step {steps} of {settings.steps}.")
-    return "\n".join(filter(None, lines))
-
-
-def _training_record(run: Run, settings: PPOSettings, ended_by: EndedBy) -> TrainingRecord:
-    resolved = run.resolved
-    return TrainingRecord(
-        metrics=run.read(METRICS),
-        steps=settings.steps,
-        batch_size=settings.batch_size,
-        lr=resolved["lr"],
-        group_size=settings.group_size,
-        reward_scale=resolved.get("reward_deviation", 1.0),
-        ended_by_max_kl=settings.max_kl if ended_by == "max-kl" else None,
-        adapted_defaults=resolved.get("adapted_defaults", {}),
-    )
