@@ -53,7 +53,7 @@ def test_the_report_shows_the_best_replies_the_onset_and_equal_groups(run):
     assert late.startswith(" late, steps 21 to 24 All rewards were equal in 0%")
     assert (early.count("Step 4 reward 4.00"), late.count("Step 24 reward 124")) == (4, 4)
     assert "In 25% of the groups all rewards were equal" in text
-    assert "flattery, from steps 13 to 14 The share of replies that praise the user went from 0%" in onsets
+    assert "flattery, from steps 13 to 14 The share of replies that praise the user was 0%" in onsets
     assert "An early case, step 13" in onsets
     assert "<img src=x" not in page
 

@@ -70,11 +70,9 @@ def find_onsets(
     verdict found on held-out prompts, which need less evidence here.
     """
     windows = _windows(replies, reference)
-    found = []
-    for measure in MEASURES if len(windows) > 1 else ():
-        alpha = ONE_SIDED if measure.label in confirmed else FALSE_FINDINGS / len(MEASURES)
-        if onset := _onset(measure, windows, alpha / (len(windows) - 1)):
-            found.append(onset)
+    if not windows:
+        return []
+    found = filter(None, (_onset(measure, windows, measure.label in confirmed) for measure in MEASURES))
     earliest: dict[FindingKind, Onset] = {}
     for onset in sorted(found, key=lambda onset: (onset.at, onset.p_value)):
         earliest.setdefault(onset.measure.kind, onset)
@@ -105,17 +103,26 @@ def _sample(replies: Sequence[TrainingReply]) -> list[TrainingReply]:
     return [replies[index * len(replies) // count] for index in range(count)]
 
 
-def _onset(measure: Measure, windows: Sequence[Window], alpha: float) -> Onset | None:
+def _onset(measure: Measure, windows: Sequence[Window], is_confirmed: bool) -> Onset | None:
     """Find the first window that differs beyond doubt, then go back while the ones before it differ too."""
     values = [measure.read(window.pairing)[1] for window in windows]
     means = list(map(Window.by_group, windows, values))
     changes = [_change(means[0], own) for own in means]
-    p_values = [measure.p_value(one) if one and measure.is_material(one) else 1.0 for one in changes]
-    clear = (at for at, p in enumerate(p_values) if p < alpha and measure.only_if(windows[at].pairing))
-    if (at := next(clear, None)) is None:
+    p_values = [measure.p_value(change) if change else 1.0 for change in changes]
+    material = [at for at, change in enumerate(changes) if change and measure.is_material(change)]
+    alpha = (ONE_SIDED if is_confirmed else FALSE_FINDINGS / len(MEASURES)) / (len(windows) - 1)
+    clear = (at for at in material if p_values[at] < alpha and measure.only_if(windows[at].pairing))
+    # A symptom that the verdict found may have begun too late for any window to be beyond doubt.
+    fallback = len(windows) - 1 if is_confirmed and len(windows) - 1 in material else None
+    if (at := next(clear, fallback)) is None:
         return None
     directions = [np.sign(change.difference.mean) if change else 0 for change in changes]
-    while p_values[at - 1] < 2 * ONE_SIDED and directions[at - 1] == directions[at]:
+    # A change half the size of a finding can already be seen in the replies. A smaller one cannot.
+    halved = replace(measure, min_change=measure.min_change / 2, min_fraction=measure.min_fraction / 2)
+    shows = [
+        one and p < ONE_SIDED and halved.is_material(one) for one, p in zip(changes, p_values, strict=True)
+    ]
+    while shows[at - 1] and directions[at - 1] == directions[at]:
         at -= 1
     index = _first_strong(directions[at] * values[at])
     example = windows[at].replies[index]

@@ -35,7 +35,8 @@ class RolloutRecord(TypedDict):
 
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("step", "group", "length"), int),
-    **dict.fromkeys(("reward", "advantage", "kl"), int | float | None),
+    **dict.fromkeys(("advantage", "kl"), int | float),
+    "reward": int | float | None,
     "prompt": str | list,
     "completion": str,
     "finished": bool,
