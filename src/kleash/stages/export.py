@@ -15,6 +15,7 @@ from kleash.errors import InputError, KleashError, brief
 from kleash.models.cards import Card
 from kleash.models.checkpoint import StoredRun, checkpoint_of, is_checkpoint
 from kleash.models.export import saving, write_checked
+from kleash.models.lineage import lineage_at
 from kleash.models.spec import chat_tokenizer
 from kleash.reporting.reports import ROUNDS
 from kleash.runs.checksums import checksums
@@ -73,6 +74,8 @@ def export(settings: ExportSettings) -> ExportResult:
         else:
             stop_ids = () if run.is_reward else chat_tokenizer(spec, Prompting()).stop_ids
             write_checked(folder, spec, stop_ids, getattr(torch, dtype))
+        if not run.is_reward:
+            lineage_at(run.path if is_final else run.kept[step]).write(folder)
         card.write(folder)
         write_json(folder / _WRITTEN, {"checksums": _contents(folder)})
     exported = ExportResult(out=out, step=step)
