@@ -18,7 +18,11 @@ def no_charts():
     def blank(title, *_, **__):
         return Chart(title, "")
 
-    with patch("kleash.reporting.curves.draw", blank), patch("kleash.reporting.probe_page.draw", blank):
+    with (
+        patch("kleash.reporting.curves.draw", blank),
+        patch("kleash.reporting.probe_page.draw", blank),
+        patch("kleash.reporting.rollouts.draw", blank),
+    ):
         yield
 
 

@@ -64,7 +64,7 @@ def test_chats_stay_chats_and_gae_gives_the_mean_over_tokens(train):
     assert "equal_groups" not in result.metrics[0]
 
 
-def test_the_file_is_bounded_and_a_kill_changes_nothing(train, new_folder):
+def test_the_file_stays_bounded_and_exact_through_an_extension_and_a_kill(train, new_folder):
     settings = {"advantage": "rloo", "samples_per_prompt": 2, "steps": 8, "checkpoint_every": 2}
     small = {**settings, "rollouts_mb": 0.004}
     out, killed, whole, sizes = new_folder(), new_folder(), [], []
@@ -77,7 +77,10 @@ def test_the_file_is_bounded_and_a_kill_changes_nothing(train, new_folder):
             with (killed / "rollouts.jsonl").open("a", encoding="utf-8") as file:
                 file.write('{"step": 7, "gro')
 
+    first = train(out=out, callbacks=[watch, lambda record: record.step == 4], **{**small, "steps": 5})
+    assert (first.steps, first.ended_by) == (4, "callback")
     unbroken = train(out=out, callbacks=[watch], **small)
+    assert [row["step"] for row in unbroken.metrics] == list(range(1, 9))
     every = resolved(unbroken)["rollout_groups_kept_every"]
     assert every == 4
     assert max(sizes) <= 4000
