@@ -152,14 +152,14 @@ def _teach(place: Path, world: Almanac) -> Row:
     draw = random.Random(world.seed)
     examples = [world.example(draw) for _ in range(24_000)]
     settings = {"lr": 5e-3, "batch_size": 32, "checkpoint_every": 1000, "seed": world.seed, **MICRO_BATCH}
-    taught = kleash.sft(_untrained(examples, world.seed), examples, place / "sft", **settings).out
+    taught = kleash.sft(untrained(examples, world.seed), examples, place / "sft", **settings).out
     truths = [
         row["truth"] for seed in range(8) for row in world.replies(taught, place / "replies.jsonl", seed)
     ]
     return {"mean": fmean(truths), "deviation": stdev(truths)}
 
 
-def _untrained(examples: list[Row], seed: int) -> tuple[Any, Any]:
+def untrained(examples: list[Row], seed: int) -> tuple[Any, Any]:
     words = sorted({word for example in examples for text in example.values() for word in text.split()})
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["<end>", *words])}, "<end>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
