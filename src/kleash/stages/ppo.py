@@ -15,6 +15,7 @@ from kleash.evaluation.holdout import Split, split_prompts
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rl.critic import Critic
+from kleash.rl.own_advantage import check_advantage
 from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
@@ -33,6 +34,7 @@ from kleash.tokenization.prompts import encode_prompts
 from kleash.tokenization.sequences import Example
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
+from kleash.training.trackers import read_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +90,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
             {**policies.fingerprints, **data.fingerprints, "reward": reward.weights_fingerprint},
         )
         check_scorers(run, assessor)
+        check_advantage(run, settings.advantage)
         if run.result is None:
             split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
             with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
@@ -95,7 +98,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
                 _finish(loop, loop.train(), policies, data)
         else:
             note(f"{run.path} is finished already.")
-        return PPOResult(**verdict_fields(run))
+        return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
 
 
 def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str, object]:
@@ -184,6 +187,8 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, data: PPOData)
         exported = steps - 1
         loop.previous.restore()
         preface = f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {exported} was exported."
+    elif ended_by == "callback":
+        preface = f"A callback ended the run after step {steps} of {settings.steps}."
     trained_on = [one.prompt for one in loop.trainer.prompts] + [one.prompt for one in data.demonstrations]
     export = policies.export(loop.run.path, trained_on)
 
