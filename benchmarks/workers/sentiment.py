@@ -1,4 +1,4 @@
-"""The demo's reward as one function, so that both sides pay for, and learn from, the very same thing."""
+"""The demo's classifier as a function, so that both sides pay for, and learn from, the very same thing."""
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
