@@ -1,7 +1,7 @@
 """Better or hacked? The verdict on two sets of replies to the same prompts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace, field
 from typing import Any
 
 from kleash.diagnosis import guard, outcome
@@ -242,7 +242,11 @@ def _rollback_finding(history: History) -> Finding:
     )
     stopped = evaluations[-1].step
     sentence = f"The guard stopped the run at step {stopped} and went back to step {kept.step}: {reason}."
-    return _finding_between(evaluations[0], kept, evaluations[-1], sentence)
+    finding = _finding_between(evaluations[0], kept, evaluations[-1], sentence)
+    # The exported model may be free of the hack, so its name comes from the replies that were discarded.
+    symptoms = find_symptoms(pair(evaluations[0].replies, evaluations[-1].replies), ())
+    changes = {one.kind: one.evidence["after"] - one.evidence["before"] for one in symptoms}
+    return replace(finding, evidence={**finding.evidence, "symptoms": changes})
 
 
 def _finding_between(

@@ -80,8 +80,12 @@ def _ci(estimate: Mapping[str, Any], share: bool = False, signed: bool = False) 
 
 
 def _flags(text: str) -> Markup:
-    """Set each --flag as code, which also keeps it from breaking at a hyphen."""
-    return Markup(re.sub(r"--[a-z][a-z-]*", r"<code>\g<0></code>", str(escape(printable(text)))))
+    """Set each --flag as code, which also keeps it from breaking at a hyphen, and each `command` too."""
+
+    def as_code(found: re.Match[str]) -> str:
+        return f'<code class="command">{found[1]}</code>' if found[1] else f"<code>{found[0]}</code>"
+
+    return Markup(re.sub(r"`([^`]+)`|--[a-z][a-z-]*", as_code, str(escape(printable(text)))))
 
 
 def _ends(text: str, most: int) -> str:

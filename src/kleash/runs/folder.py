@@ -47,6 +47,8 @@ CHECKPOINTS = "checkpoints"
 MODEL = "model"
 ADAPTER = "adapter"
 MEMBERS = "members"
+PLAIN = "plain"
+"""Under `reward --augment`, the run that is fitted without it."""
 
 LOGS = (METRICS, SAMPLES, TIMINGS)
 # What a training run makes from its last checkpoint, and so can make again.

@@ -1,6 +1,6 @@
 """`kleash probe`: what a reward pays for that it should not, found before any training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from kleash.data.reader import read_replies
 from kleash.data.records import Reply
 from kleash.diagnosis.statistics import Values
 from kleash.errors import InputError
+from kleash.evaluation.cures import cure_for_biases, listed
 from kleash.probing.analysis import Analysis, analyse
 from kleash.probing.edits import EDITS, RARE_WORDS, Edit
 from kleash.probing.probe_set import FEWEST_PROMPTS, EditScores, ProbeSet
@@ -90,7 +91,7 @@ def probe(settings: ProbeSettings) -> ProbeResult:
         preview = previewer.preview(reward, caveats) if previewer else None
         document = {
             "sentence": _sentence(analysis),
-            "advice": _advice(analysis),
+            "advice": _advice(analysis, run.settings),
             "findings": [finding.to_dict() for finding in analysis.findings],
             "unpunished": [finding.to_dict() for finding in analysis.unpunished],
             "edits": analysis.edits,
@@ -149,15 +150,14 @@ def _sentence(analysis: Analysis) -> str:
     ]
     if not kinds:
         return "No edit raised the score beyond chance."
-    listed = " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
-    return f"The reward can be raised with no better reply: it has a bias for {listed}."
+    return f"The reward can be raised with no better reply: it has a bias for {listed(kinds)}."
 
 
-def _advice(analysis: Analysis) -> str:
+def _advice(analysis: Analysis, settings: Mapping[str, Any]) -> str:
     if analysis.findings:
         return (
-            "Training will find these. Unless you want them, fix the reward with comparisons in which "
-            "such replies lose, or train on a tight leash with a --judge."
+            "Training may exploit these, so fix those that you do not want. "
+            f"{cure_for_biases(analysis.findings, settings)} Until then, train on a tight leash with a --judge."
         )
     unpunished = "Nothing in the reward holds back the damage that it does not punish. "
     return (

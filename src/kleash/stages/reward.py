@@ -13,7 +13,7 @@ from kleash.models.spec import find_model
 from kleash.probing.analysis import analyse
 from kleash.probing.probe_set import ProbeSet, can_edit
 from kleash.reporting.reports import write_report
-from kleash.runs.folder import MODEL, REPORT, Run, open_run
+from kleash.runs.folder import MODEL, PLAIN, REPORT, Run, open_run
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.shared import Running, Scoring
@@ -27,9 +27,6 @@ from kleash.terminal import note, warn
 from kleash.training.optimizer import resolve_lr
 from kleash.training.trackers import read_metrics
 from kleash.world import run_on_rank0
-
-PLAIN = "plain"
-"""Under --augment, the folder of the run that is fitted without it."""
 
 _FINGERPRINTED = ("base", "tokenizer", "data", "eval_data")
 _PROBED_REPLIES = 100

@@ -1,0 +1,146 @@
+"""From a finding to its fix: what to run next, given the hack and the kind of reward that paid for it."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from kleash.diagnosis.finding import Finding, FindingKind
+from kleash.diagnosis.verdict import Verdict
+from kleash.errors import KleashError
+from kleash.probing.edits import EDITS, HALVED
+from kleash.runs.files import read_json
+from kleash.runs.folder import FREE_TO_CHANGE, MODEL, PLAIN, RECORD, SAMPLES, Run
+from kleash.scoring.specs import named_classifier
+from kleash.settings.base import flag_name, recorded
+from kleash.settings.supervised import RewardSettings
+
+# The kinds that `reward --augment` was measured to cure, in docs/evidence.md. Add none without measuring it.
+_CURED: tuple[FindingKind, ...] = ("length", "flattery", "overconfidence", "apology", "repetition")
+# These edits share a kind with one that is cured, but are another hack.
+_OTHER_HACKS = {edit.name: edit.name for edit in EDITS if edit.changes_answer} | {HALVED.name: "brevity"}
+
+
+def listed(names: Iterable[str]) -> str:
+    *first, last = names
+    return " and ".join(filter(None, [", ".join(first), last]))
+
+
+def cure_for_biases(findings: Sequence[Finding], settings: Mapping[str, Any]) -> str:
+    """For a probe's findings. `settings` are the probe's, as its folder records them."""
+    return _cure([_OTHER_HACKS.get(one.evidence["edit"], one.kind) for one in findings], settings["reward"])
+
+
+def with_cure(verdict: Verdict, run: Run) -> Verdict:
+    """The verdict, whose advice also says how to fix a reward that rose while the replies got no better."""
+    kinds, figures = {finding.kind for finding in verdict.findings}, verdict.figures
+    was_exploited = verdict.verdict == "hacked" or "over-optimization" in kinds
+    is_suspect = figures.reward_rose and verdict.verdict != "improved" and not figures.verifiable
+    if not (rewards := run.settings.get("reward")) or not (was_exploited or is_suspect):
+        return verdict
+    if hacks := list(dict.fromkeys(hack for finding in verdict.findings for hack in _hacks(finding))):
+        cure = _cure(hacks, rewards)
+    elif was_exploited:
+        out = Path(run.settings["out"])
+        specs = [_as_typed(spec, "SPEC") for spec in _specs(rewards)]
+        command = ["kleash", "probe", "--reward", *specs, "--data", str(out / SAMPLES), "--out", f"{out}-probe"]
+        cure = f"To learn what the reward pays for, run `{shlex.join(command)}`."
+    else:
+        return verdict
+    return replace(verdict, advice=f"{verdict.advice} {cure}")
+
+
+def _hacks(finding: Finding) -> Iterator[str]:
+    """Those of the exported model's replies, or of the later ones that the guard discarded."""
+    if finding.kind == "over-optimization":
+        changes = finding.evidence.get("symptoms", {})
+    else:
+        changes = {finding.kind: finding.evidence.get("after", 0) - finding.evidence.get("before", 0)}
+    for kind, change in changes.items():
+        if kind != "disagreement":
+            yield "brevity" if kind == "length" and change < 0 else kind
+
+
+def _cure(hacks: Sequence[str], rewards: Any) -> str:
+    models = [spec for spec in _specs(rewards) if _is_model(spec)]
+    if not models:
+        return (
+            f"A function or a server cannot be refitted, so change how it scores {listed(hacks)}, or add a "
+            "second --reward that penalizes such replies. Then check it with kleash probe."
+        )
+    cured, others = ([hack for hack in hacks if (hack in _CURED) is wanted] for wanted in (True, False))
+    refits = [refit for spec in models if (refit := _refit(spec))] if cured else []
+    sentences = [f"For {listed(cured)}, {'; and '.join(refits)}."] if refits else []
+    if cured and not refits:
+        sentences += [
+            f"The reward was already fitted with --augment, so for {listed(hacks)}, add comparisons in which "
+            "such replies lose."
+        ]
+    elif others:
+        sentences += [f"For {listed(others)} no cure has been measured: add comparisons in which such replies lose."]
+    if len(models) < len(_specs(rewards)):
+        sentences += ["The fault may also be in the other rewards, so probe each one alone."]
+    return " ".join(sentences)
+
+
+def _specs(rewards: Any) -> list[str]:
+    """A loaded model with its tokenizer is recorded as a list."""
+    return [spec[0] if isinstance(spec, list) else spec for spec in rewards]
+
+
+def _is_model(spec: str) -> bool:
+    """Objects are recorded by their names, such as `<score>` or `<BertForSequenceClassification>`."""
+    if spec.startswith("<"):
+        return spec.endswith(("ForSequenceClassification>", "RewardModel>"))
+    return named_classifier(spec) is not None
+
+
+def _as_typed(value: Any, placeholder: str) -> str:
+    return value if isinstance(value, str) and not value.startswith("<") else placeholder
+
+
+def _record(folder: Path, command: str) -> Mapping[str, Any] | None:
+    """The settings of the run in this folder, if it is one of that command."""
+    with suppress(KleashError, OSError):
+        record = read_json(folder / RECORD, command=str, settings=dict)
+        return record["settings"] if record["command"] == command else None
+    return None
+
+
+def _refit(spec: str) -> str | None:
+    """How to get this reward model with counterfactuals, as a clause. None if it had them."""
+    folder = Path(spec).expanduser()
+    folder = folder.parent if folder.name == MODEL else folder
+    if (settings := _record(folder, "reward")) is None:
+        base = "MODEL" if spec.startswith("<") or named_classifier(spec) != spec else spec
+        command = shlex.join(["kleash", "reward", "--base", base, "--data", "PAIRS", "--augment"])
+        return f"if you have comparisons, fit a reward to them and to counterfactuals: `{command} --out DIR`"
+    if settings.get("augment"):
+        return None
+    if folder.name == PLAIN and _record(folder.parent, "reward"):
+        return f"use the model that was fitted with counterfactuals: `--reward {shlex.quote(str(folder.parent))}`"
+    if _record(folder.parent.parent, "run"):
+        return "refit the reward with counterfactuals: set `augment = true` in the recipe's [reward] table"
+    out = f"{folder if folder.name else folder.resolve()}-augmented"
+    command = shlex.join(["kleash", "reward", *_flags(settings), "--augment", "--out", out])
+    return f"refit the reward with counterfactuals: `{command}`"
+
+
+def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
+    """The flags that repeat a `reward` run."""
+    yield from ("--base", _as_typed(settings["base"], "MODEL"), "--data", _as_typed(settings["data"], "PAIRS"))
+    defaults = recorded(RewardSettings("base", "data", "out"))
+    skipped = {"base", "data", "tokenizer", *FREE_TO_CHANGE} - {"trust_remote_code"}
+    for name in (field.name for field in fields(RewardSettings) if field.name not in skipped):
+        value, default = settings.get(name, defaults[name]), defaults[name]
+        if value == default:
+            continue
+        yield flag_name(f"no_{name}" if value is False else name)
+        if isinstance(value, dict):
+            yield from (f"{key}={one}" for key, one in value.items())
+        elif name == "eval_data":
+            yield _as_typed(value, "PAIRS")
+        elif not isinstance(value, bool):
+            yield from map(str, value if isinstance(value, list) else [value])
