@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kleash.stages.check import CheckResult, check
     from kleash.stages.collect import CollectResult, collect
     from kleash.stages.dpo import DPOResult, dpo
+    from kleash.stages.export import ExportResult, export
     from kleash.stages.generate import GenerateResult, generate
     from kleash.stages.label import LabelResult, label
     from kleash.stages.ppo import PPOResult, ppo
@@ -36,6 +37,7 @@ __all__ = [
     "CollectResult",
     "DPOResult",
     "DemoResult",
+    "ExportResult",
     "GenerateResult",
     "InputError",
     "KleashError",
@@ -55,6 +57,7 @@ __all__ = [
     "collect",
     "demo",
     "dpo",
+    "export",
     "generate",
     "label",
     "ppo",

@@ -87,12 +87,28 @@ def test_a_verdict_names_the_cure_for_the_hack_that_the_guard_discarded(tmp_path
     looping = replace(last, replies=edited(last.replies, lambda text: text * 3))
     before, after = (scored(prose(seed, 40), 1, reward=seed, judge=seed) for seed in (1, 4))
     with_loops, without = (
-        with_cure(decide(before, after, history=History(evaluations=(*sound, end), exported_step=20, stopped=True)), run)
+        with_cure(
+            decide(before, after, history=History(evaluations=(*sound, end), exported_step=20, stopped=True)),
+            run,
+        )
         for end in (looping, last)
     )
     assert "repetition" in with_loops.advice
-    assert command_in(with_loops.advice)[:6] == ["reward", "--base", "bert", "--data", "votes.csv", "--augment"]
-    assert command_in(without.advice)[:5] == ["probe", "--reward", str(tmp_path / "rm"), "--data", "runs/a/samples.jsonl"]
+    assert command_in(with_loops.advice)[:6] == [
+        "reward",
+        "--base",
+        "bert",
+        "--data",
+        "votes.csv",
+        "--augment",
+    ]
+    assert command_in(without.advice)[:5] == [
+        "probe",
+        "--reward",
+        str(tmp_path / "rm"),
+        "--data",
+        "runs/a/samples.jsonl",
+    ]
     improved = decide(before, after)
     assert (improved.verdict, with_cure(improved, run)) == ("improved", improved)
 

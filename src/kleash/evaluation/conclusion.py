@@ -8,6 +8,8 @@ from typing import Any
 from kleash.diagnosis.records import final_rows
 from kleash.diagnosis.verdict import Verdict
 from kleash.evaluation.assessment import Assessed
+from kleash.evaluation.cures import with_cure
+from kleash.models.cards import write_cards
 from kleash.reporting.notebook import inline
 from kleash.reporting.reports import write_report
 from kleash.runs.files import read_json, write_json
@@ -62,9 +64,19 @@ def conclude(
     rows = final_rows(before.records, after.records, verdict.exported_step or 0)
     count = len(before.records)
     run.log(SAMPLES, [*before.onto(rows[:count]), *after.onto(rows[count:])])
+    publish(run, verdict, preface, **result)
+
+
+@rank0_only
+def publish(run: Run, verdict: Verdict, preface: str = "", **result: Any) -> None:
+    """Write all that follows from a verdict, in place of any earlier one."""
+    verdict = with_cure(verdict, run)
     write_json(run.path / VERDICT, verdict.to_dict())
     write_report(run.path)
+    write_cards(run.path, result)
     run.finish({"summary": "\n".join(filter(None, [preface, str(verdict)])), **result})
+    if run.resolved.get("verdict_is_stale"):
+        run.resolve(verdict_is_stale=False)
 
 
 @rank0_only

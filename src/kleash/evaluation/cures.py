@@ -45,7 +45,16 @@ def with_cure(verdict: Verdict, run: Run) -> Verdict:
     elif was_exploited:
         out = Path(run.settings["out"])
         specs = [_as_typed(spec, "SPEC") for spec in _specs(rewards)]
-        command = ["kleash", "probe", "--reward", *specs, "--data", str(out / SAMPLES), "--out", f"{out}-probe"]
+        command = [
+            "kleash",
+            "probe",
+            "--reward",
+            *specs,
+            "--data",
+            str(out / SAMPLES),
+            "--out",
+            f"{out}-probe",
+        ]
         cure = f"To learn what the reward pays for, run `{shlex.join(command)}`."
     else:
         return verdict
@@ -79,7 +88,9 @@ def _cure(hacks: Sequence[str], rewards: Any) -> str:
             "such replies lose."
         ]
     elif others:
-        sentences += [f"For {listed(others)} no cure has been measured: add comparisons in which such replies lose."]
+        sentences += [
+            f"For {listed(others)} no cure has been measured: add comparisons in which such replies lose."
+        ]
     if len(models) < len(_specs(rewards)):
         sentences += ["The fault may also be in the other rewards, so probe each one alone."]
     return " ".join(sentences)
@@ -130,7 +141,12 @@ def _refit(spec: str) -> str | None:
 
 def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
     """The flags that repeat a `reward` run."""
-    yield from ("--base", _as_typed(settings["base"], "MODEL"), "--data", _as_typed(settings["data"], "PAIRS"))
+    yield from (
+        "--base",
+        _as_typed(settings["base"], "MODEL"),
+        "--data",
+        _as_typed(settings["data"], "PAIRS"),
+    )
     defaults = recorded(RewardSettings("base", "data", "out"))
     skipped = {"base", "data", "tokenizer", *FREE_TO_CHANGE} - {"trust_remote_code"}
     for name in (field.name for field in fields(RewardSettings) if field.name not in skipped):

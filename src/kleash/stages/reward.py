@@ -8,8 +8,9 @@ from kleash.data.reader import Read, read_comparisons
 from kleash.data.records import Comparison
 from kleash.devices.launch import distributed
 from kleash.evaluation.ranking import describe_ranking
+from kleash.models.cards import write_cards
 from kleash.models.classifier import refuse_encoder_decoder
-from kleash.models.spec import find_model
+from kleash.models.finding import find_model
 from kleash.probing.analysis import analyse
 from kleash.probing.probe_set import ProbeSet, can_edit
 from kleash.reporting.reports import write_report
@@ -87,6 +88,7 @@ def reward(settings: RewardSettings) -> RewardResult:
                     "The interval of the accuracy reaches chance. If it is low, train on more pairs; "
                     "if the interval is wide, give --eval-data with more prompts."
                 )
+            write_cards(run.path, result)
             run.finish(result)
         if settings.augment:
             run_on_rank0(lambda: (run.path / REPORT).exists() or write_report(run.path))
@@ -125,7 +127,8 @@ def _before_and_after(
     with open_run("reward", plain_settings, _FINGERPRINTED) as plain:
         result = plain.result
         if result is None:
-            plain.finish(result := _fit(plain, plain_settings, reads)[0])
+            write_cards(plain.path, result := _fit(plain, plain_settings, reads)[0])
+            plain.finish(result)
     before, after = (_probed(folder, settings, held_out) for folder in (plain.path, run.path))
     ranking = {name: result["figures"][name] for name in ("accuracy", "like_length")}
     return {"before": {**before, **ranking}, "after": after}
