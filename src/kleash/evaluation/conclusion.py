@@ -8,6 +8,7 @@ from typing import Any
 from kleash.diagnosis.records import final_rows
 from kleash.diagnosis.verdict import Verdict
 from kleash.evaluation.assessment import Assessed
+from kleash.evaluation.cures import with_cure
 from kleash.models.cards import write_cards
 from kleash.reporting.notebook import inline
 from kleash.reporting.reports import write_report
@@ -69,6 +70,7 @@ def conclude(
 @rank0_only
 def publish(run: Run, verdict: Verdict, preface: str = "", **result: Any) -> None:
     """Write all that follows from a verdict, in place of any earlier one."""
+    verdict = with_cure(verdict, run)
     write_json(run.path / VERDICT, verdict.to_dict())
     write_report(run.path)
     write_cards(run.path, result)
