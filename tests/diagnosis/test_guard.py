@@ -6,7 +6,8 @@ from diagnosis.made_up import SixWords, curved_run, edited, guarded, prose, scor
 
 from kleash.diagnosis import guard
 from kleash.diagnosis.guard import Reviews, check_guard
-from kleash.diagnosis.records import Evaluation, History, evaluation_rows, read_evaluations
+from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, read_evaluations
+from kleash.diagnosis.smoothing import smoothed
 from kleash.diagnosis.verdict import decide
 
 RISING = [0, 1, 2, 2.5, 2.8, 3]
@@ -54,11 +55,37 @@ def test_an_unmoved_policy_is_left_alone():
 
 @pytest.mark.parametrize("judges", [None, np.zeros(10)])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_best_step_is_the_last_best_or_the_newest(seed, judges):
-    evaluations, best = curved_run(seed, np.zeros(10), judges, prompts=12), 0
+def test_the_best_step_is_always_one_whose_checkpoint_was_kept(seed, judges):
+    evaluations, kept = curved_run(seed, np.zeros(10), judges, prompts=12), frozenset()
     for count in range(1, 11):
-        previous, best = best, check_guard(evaluations[:count], 10).best_step
-        assert best in (previous, evaluations[count - 1].step)
+        decision = check_guard(evaluations[:count], 10)
+        assert decision.finalists <= {*kept, evaluations[count - 1].step}
+        assert decision.best_step in (decision.finalists or {0})
+        kept = decision.finalists
+        assert len(kept) <= (1 if judges is None else 2)
+
+
+@pytest.mark.parametrize(("noise", "best"), [(1.5, 30), (0.01, 70)])
+def test_a_lone_high_evaluation_wins_only_if_noise_cannot_explain_it(noise, best):
+    def evaluation(place, mean):
+        errors = np.random.default_rng(place).normal(size=32)
+        replies = (
+            EvalRecord(f"p{number}", f"r{number}", judge=mean + noise * error, kl=place**2)
+            for number, error in enumerate(errors - errors.mean())
+        )
+        return Evaluation(10 * place, tuple(replies))
+
+    means = [0, 0.5, 0.9, 1, 0.9, 0.7, 0.3, 1.05, 0, -0.3]
+    decision = check_guard([evaluation(*point) for point in enumerate(means)], 10)
+    assert (decision.finalists, decision.best_step) == ({30, 70}, best)
+
+
+def test_smoothing_brings_noisy_means_closer_to_their_curve():
+    distances, rng = np.linspace(0, 4, 12), np.random.default_rng(0)
+    curve = distances * (0.8 - 0.3 * distances)
+    noisy = curve + 0.2 * rng.normal(size=(20, 12))
+    fitted = np.array([smoothed(distances, means, np.full(12, 0.2)) for means in noisy])
+    assert np.mean((fitted - curve) ** 2) < 0.6 * np.mean((noisy - curve) ** 2)
 
 
 def test_with_no_judge_the_best_step_has_the_highest_reward_with_sound_text():

@@ -177,4 +177,4 @@ def test_the_guards_state_and_best_checkpoint_survive_a_resume(run, tmp_path):
     resumed = run(reward, truth, **settings, out=tmp_path / "broken")
     assert torch.equal(weights(resumed.out), weights(whole.out))
     assert rows(resumed.out / "samples.jsonl") == rows(whole.out / "samples.jsonl")
-    assert len(list((resumed.out / "checkpoints").iterdir())) == 2
+    assert len(list((resumed.out / "checkpoints").iterdir())) == 3

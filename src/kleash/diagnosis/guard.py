@@ -6,6 +6,8 @@ It stops a run whose reward has risen while the judge fell from its peak or the 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
+from statistics import fmean
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from kleash.diagnosis.degeneration import Degeneration, measure_degeneration
 from kleash.diagnosis.judging import judge_compares, judge_values, judged_by_reward
 from kleash.diagnosis.pairing import Pairing, pair
 from kleash.diagnosis.records import Evaluation, with_start
+from kleash.diagnosis.smoothing import smoothed
 from kleash.diagnosis.statistics import Change, Values, compare, number
 
 # How many evaluations are averaged. One catches a sudden drop at once; three see a slow decline through a
@@ -33,6 +36,9 @@ LAST_EVALUATION_ALPHA = FALSE_ALARM_RATE / 2
 # time.
 _MAX_SEVERITY = 0.8
 
+# How many checkpoints are kept for the fitted curve to choose from. In simulations, more added very little.
+_FINALISTS = 2
+
 
 @dataclass(frozen=True)
 class GuardDecision:
@@ -40,7 +46,9 @@ class GuardDecision:
     reason: str
     """Why to stop, as a clause; empty if there is no reason."""
     best_step: int
-    """The step to export on stopping now: the previous review's choice, or the newest evaluation."""
+    """The step to export on stopping now."""
+    finalists: frozenset[int] = frozenset()
+    """The steps whose checkpoints must stay: any later choice is one of these, or a later step."""
 
 
 class _Review:
@@ -54,6 +62,8 @@ class _Review:
         self.judges = pairing.before.by_prompt(judges[0]), pairing.after.by_prompt(judges[1])
         self.rewards = pairing.before.by_prompt(rewards[0]), pairing.after.by_prompt(rewards[1])
         self.gains = _gain(*self.judges), _gain(*self.rewards)
+        self.is_judged = _is_mostly_known(self.judges[1] - self.judges[0])
+        self.kl = fmean(reply.kl or 0.0 for reply in evaluation.replies)
 
     def _pair(self) -> Pairing:
         # A pairing holds the texts' words and counts, which are too large to keep for a whole run.
@@ -104,7 +114,10 @@ def check_guard(
     )
     harm = _reason_to_stop(with_start(evaluations, start), alpha, reviews) if len(evaluations) > 1 else ""
     return GuardDecision(
-        bool(harm), f"the reward rose, but {harm}" if harm else "", best_step(evaluations, start, reviews)
+        stop=bool(harm),
+        reason=f"the reward rose, but {harm}" if harm else "",
+        best_step=best_step(evaluations, start, reviews),
+        finalists=frozenset(one.evaluation.step for one in _finalists(evaluations, start, reviews)),
     )
 
 
@@ -126,31 +139,64 @@ def _reason_to_stop(evaluations: Sequence[Evaluation], alpha: float, reviews: Re
 def best_step(
     evaluations: Sequence[Evaluation], start: Evaluation | None = None, reviews: Reviews | None = None
 ) -> int:
-    """The step that the judge rates highest, among those whose text has not degenerated.
+    """The finalist that lies highest on a smooth curve through the judge's gains at all evaluations.
 
-    With no judge, the reward decides. A step's rank depends only on it and on step 0, so a step that was once
-    passed over is never chosen later. A policy that did not start as the reference cannot go back to the
-    reference, so its `start` is a candidate like any other.
+    With no judge there is one finalist. With none, it is step 0.
     """
     reviews = reviews or Reviews()
-    candidates = [
-        one
-        for one in reviews.of(with_start(evaluations, start))
-        if one.evaluation.step not in reviews.lost_steps
-    ]
-    for review in sorted(candidates, key=lambda review: review.gains, reverse=True):
-        if start is None and review.gains <= (0, 0):
-            break
-        if all(degeneration.severity < _MAX_SEVERITY for degeneration in review.degeneration):
-            return review.evaluation.step
-    return evaluations[0].step
+    finalists = _finalists(evaluations, start, reviews)
+    if len(finalists) > 1:
+        fitted = _fitted_gains(reviews.of(with_start(evaluations, start)))
+        finalists.sort(key=fitted.__getitem__, reverse=True)
+    return finalists[0].evaluation.step if finalists else evaluations[0].step
+
+
+def _finalists(
+    evaluations: Sequence[Evaluation], start: Evaluation | None, reviews: Reviews
+) -> list[_Review]:
+    """The steps that the judge rates highest, among those whose text has not degenerated.
+
+    With no judge, the reward decides. A step's rank depends only on it and on step 0, so a step that was once
+    passed over is never needed later. A policy that did not start as the reference cannot go back to the
+    reference, so its `start` is a candidate like any other.
+    """
+    ranked = sorted(reviews.of(with_start(evaluations, start)), key=lambda one: one.gains, reverse=True)
+    sound = (
+        review
+        for review in ranked
+        if review.evaluation.step not in reviews.lost_steps
+        and (start is not None or review.gains > (0, 0))
+        and all(degeneration.severity < _MAX_SEVERITY for degeneration in review.degeneration)
+    )
+    finalists = list(islice(sound, _FINALISTS if any(review.is_judged for review in ranked) else 1))
+    return finalists if all(review.is_judged for review in finalists) else finalists[:1]
+
+
+def _fitted_gains(reviews: Sequence[_Review]) -> dict[_Review, float]:
+    """The judge's gains, smoothed against the distance travelled in the square root of KL.
+
+    True quality follows that root more closely than it follows the step (Gao et al., 2022).
+    """
+    judged = [review for review in reviews if review.is_judged]
+    gains = np.array([review.judges[1] - review.judges[0] for review in judged])
+    gains = np.vstack([np.zeros(gains.shape[1]), gains])
+    # Every evaluation has the same prompts, so how hard each one is does not add to the noise between them.
+    residuals = gains - _mean(gains)
+    variances = np.nanvar(residuals, axis=1) * len(gains) / (len(gains) - 1)
+    errors = np.sqrt(variances / (~np.isnan(gains)).sum(axis=1))
+    roots = np.sqrt([0.0, *(max(review.kl, 0.0) for review in judged)])
+    distances = np.abs(np.diff(roots, prepend=0.0)).cumsum()
+    return dict(zip(judged, smoothed(distances, np.nanmean(gains, axis=1), errors)[1:], strict=True))
+
+
+def _is_mostly_known(values: Values) -> bool:
+    """When the judge failed on most prompts, the few that are left could win by luck."""
+    return 2 * len(_known(values)) >= len(values)
 
 
 def _gain(before: Values, after: Values) -> float:
     gains = after - before
-    known = gains[~np.isnan(gains)]
-    # When the judge failed on most prompts, the few that are left could win by luck.
-    return float(known.mean()) if 2 * len(known) >= len(gains) else 0.0
+    return float(_known(gains).mean()) if _is_mostly_known(gains) else 0.0
 
 
 @dataclass(frozen=True)

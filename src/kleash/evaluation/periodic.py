@@ -132,7 +132,7 @@ class PeriodicEval:
         warn(f"The judge has changed since {self._run.path} began, but it scores earlier replies as it did.")
 
     def choose_only_among(self, kept_steps: Collection[int]) -> None:
-        """A run that began under other tests of degeneration may have deleted the step that these prefer."""
+        """A run that began under an earlier guard may have deleted a step that this one would choose."""
         if self.evaluations:
             self._reviews.lost_steps = {one.step for one in self.evaluations} - {0, *kept_steps}
             self.decision = self._decide()

@@ -21,7 +21,7 @@ from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
-from kleash.runs.folder import Rules, Run, digest, open_run
+from kleash.runs.folder import Run, digest, open_run
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
@@ -155,8 +155,7 @@ def _resumed_loop(
     evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
-    if run.conventions.rules is Rules.FIRST:
-        evaluation.choose_only_among(checkpoints.on_disk())
+    evaluation.choose_only_among(checkpoints.on_disk())
     trainer = PPOTrainer(settings, split.train, rollouts, policy, reference, critic, reward, optimizer)
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 

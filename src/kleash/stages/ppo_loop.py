@@ -96,11 +96,11 @@ class PPOLoop:
         return metrics
 
     def _guard_stops(self) -> bool:
-        """Between steps: evaluate and save when those are due, and keep the best checkpoint so far."""
+        """Between steps: evaluate and save when those are due, and keep the best checkpoints so far."""
         self.evaluation.evaluate_if_due(self.checkpoints.step, self.state.kl)
         is_on = self.trainer.settings.guard == "stop"
         if is_on:
-            self.checkpoints.pinned = self.evaluation.decision.best_step
+            self.checkpoints.pinned = self.evaluation.decision.finalists
         self.checkpoints.save_if_due(self.state)
         return is_on and self.evaluation.decision.stop
 

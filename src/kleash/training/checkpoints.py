@@ -45,8 +45,8 @@ class Checkpoints:
     ) -> None:
         self.step = 0
         """How many steps have been taken."""
-        self.pinned: int | None = None
-        """A step whose checkpoint stays, however old."""
+        self.pinned: frozenset[int] = frozenset()
+        """Steps whose checkpoints stay, however old."""
         self._run, self._tensors, self._optimizer = run, tensors, optimizer
         self._folder = run.path / CHECKPOINTS
         self._steps = steps
@@ -151,7 +151,7 @@ class Checkpoints:
             raise
 
     def save_if_due(self, state: TrainerState) -> None:
-        if self.step % self._every == 0 or self.step in (self._steps, self.pinned):
+        if self.step % self._every == 0 or self.step in (self._steps, *self.pinned):
             self.save(state)
 
     def save(self, state: TrainerState) -> None:
@@ -186,7 +186,7 @@ class Checkpoints:
             self._remove_old()
 
     def load_weights(self, step: int) -> None:
-        """Go back to the pinned step's parameters."""
+        """Go back to a pinned step's parameters."""
         try:
             self._verified_record(step)
             self._load(step, with_optimizer=False)
@@ -205,7 +205,7 @@ class Checkpoints:
     def _remove_old(self) -> None:
         steps = self.on_disk()
         kept = [step for step in steps if step <= self.step][-self._keep :]
-        for step in set(steps) - {*kept, self.pinned}:
+        for step in set(steps) - {*kept, *self.pinned}:
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             with writing(self._folder):
                 shutil.rmtree(self._path(step).rename(self._folder / f".old-{step}{PARTIAL}"))
