@@ -1,4 +1,4 @@
-"""A sequence classifier as a reward."""
+"""A sequence classifier, or an implicit reward model, as a reward."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,12 +11,13 @@ from kleash.data.records import Reply
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.classifier import Classifier, read_classifier
+from kleash.models.implicit_reward import REFERENCE, ImplicitReward, read_scoring_model, stored_beta
 from kleash.models.loader import Loaded, load_models
 from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Workload
 from kleash.models.spec import ModelSpec, find_model
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD
+from kleash.runs.folder import RECORD, digest
 from kleash.scoring.formats import Formatting
 from kleash.scoring.members import START, Members, ensemble_containing
 from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, describe_reply
@@ -124,6 +125,12 @@ def open_classifier(
     flag = formatting.flag
     source = find_model(spec, flag, running.trust_remote_code, rules=formatting.conventions.rules)
     name = source.title + (f":{label}" if label else "")
+    if (beta := stored_beta(source)) is not None:
+        if label is not None:
+            raise InputError(
+                f"{flag} {source.name} is an implicit reward model, with no labels. Leave out :{label}."
+            )
+        return ClassifierScorer(*_load_implicit(source, beta, running), 0, name, formatting)
 
     loaded = _load(source, 1, running, lambda placement: [read_classifier(source, placement)])
     column = label_column(loaded.frozen[0].network.config, label, f"{flag} {source.name}")
@@ -135,6 +142,20 @@ def open_classifier(
         formatting,
         ensemble_containing(source.base),
     )
+
+
+def _load_implicit(source: ModelSpec, beta: float, running: Running) -> tuple[ImplicitReward, str]:
+    """The model and its fingerprint."""
+    specs = source, find_model(Path(source.base, REFERENCE), source.flag, running.trust_remote_code)
+    loaded = load_models(
+        source,
+        lambda placement: [read_scoring_model(spec, placement) for spec in specs],
+        Placement.choose(running),
+        Workload(frozen=2),
+        room=_MOST_OF_FREE_MEMORY,
+    )
+    tuned, reference = loaded.frozen
+    return ImplicitReward.of(tuned, reference, beta), digest([*loaded.fingerprints, beta])
 
 
 def _as_trained(model: Classifier, source: ModelSpec) -> Classifier:
@@ -184,7 +205,11 @@ def open_members(members: Members, running: Running, formatting: Formatting) -> 
 
 
 def averaged_scorer(scorers: Sequence[Scorer]) -> ClassifierScorer:
-    models = [scorer for scorer in scorers if isinstance(scorer, ClassifierScorer)]
+    models = [
+        scorer
+        for scorer in scorers
+        if isinstance(scorer, ClassifierScorer) and not isinstance(scorer.model, ImplicitReward)
+    ]
     if len(models) < len(scorers) or any(
         _architecture(model) != _architecture(models[0]) for model in models
     ):

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource
+from kleash.settings.base import (
+    CONFIG,
+    DataSource,
+    Flag,
+    ModelSource,
+    PathSource,
+    ScorerSource,
+    refuse_unused,
+)
 from kleash.settings.reading import Comparisons
 from kleash.settings.shared import Judging, Prompting, RewardFormat, Sampling, Spreading, Training
 
@@ -58,6 +66,12 @@ class RewardSettings(Supervised):
     members: PositiveInt = 1
     """Train an ensemble of this many models, each on its own bootstrap resample of the pairs. Under LoRA they
     share one base model."""
+    implicit: bool = False
+    """Fit no scoring head. Tune --base as a language model instead, and score a reply by how much likelier it
+    has become, as DPO does. Give the SFT model as --base."""
+    beta: PositiveFloat = 0.1
+    """With --implicit, the score is beta times the log of that ratio. With a larger beta, the model need
+    change less."""
 
     @model_validator(mode="after")
     def _exports_what_it_trains(self) -> Self:
@@ -66,6 +80,18 @@ class RewardSettings(Supervised):
             raise ValueError(
                 "An ensemble is trained unquantized and exported in float32. Leave out --members, or "
                 "--quantize and --export-dtype."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_an_implicit_reward(self) -> Self:
+        """Its score is a small difference between two models, which rounding their weights would swamp."""
+        if not self.implicit:
+            refuse_unused(self, ["beta"], "only an --implicit reward model has one")
+        elif self.members > 1 or self.quantize or self.export_dtype != "float32":
+            raise ValueError(
+                "--implicit fits one model, trained unquantized and exported in float32. Leave out "
+                "--members, --quantize and --export-dtype."
             )
         return self
 

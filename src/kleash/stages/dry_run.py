@@ -9,6 +9,7 @@ import torch
 from kleash.devices.memory import free_memory
 from kleash.devices.placement import Placement
 from kleash.errors import KleashError
+from kleash.models.implicit_reward import stored_beta
 from kleash.models.memory import ModelSize, Workload, estimate
 from kleash.models.planning import gigabytes, remedies, size_of
 from kleash.models.spec import find_model
@@ -72,7 +73,7 @@ def _size(model: object, flag: str, settings: TrainingSettings) -> ModelSize:
 
 def _workload(settings: TrainingSettings) -> Workload:
     if isinstance(settings, RewardSettings):
-        return Workload(trained=settings.members, has_logits=False)
+        return Workload(trained=settings.members, has_logits=settings.implicit)
     if isinstance(settings, SFTSettings):
         return Workload(trained=1)
     has_critic = isinstance(settings, Optimizing) and settings.critic == "separate"
@@ -84,4 +85,6 @@ def _scorers(settings: TrainingSettings, placement: Placement) -> Iterator[tuple
     specs = [("--reward", spec) for spec in getattr(settings, "reward", ())]
     for flag, spec in (*specs, ("--judge", getattr(settings, "judge", None))):
         if isinstance(spec, str | os.PathLike) and (model := named_classifier(os.fspath(spec))):
-            yield f"Weights of {flag}", estimate(_size(model, flag, settings), Workload(), placement).state
+            is_implicit = stored_beta(find_model(model, flag, settings.trust_remote_code)) is not None
+            workload = Workload(frozen=1 + is_implicit)
+            yield f"Weights of {flag}", estimate(_size(model, flag, settings), workload, placement).state

@@ -56,7 +56,8 @@ def reward(settings: RewardSettings) -> RewardResult:
         tokenizer, rank = members.tokenizer, members.lora_rank
         data = prepare(reads, lambda pair: encode_for_scoring(pair, tokenizer), settings.seed)
 
-        lr = resolve_lr(settings.lr, 4e-5, 3e-4, rank, spec.config.get_text_config().hidden_size)
+        full, lora = (1e-5, 1e-4) if settings.implicit else (4e-5, 3e-4)
+        lr = resolve_lr(settings.lr, full, lora, rank, spec.config.get_text_config().hidden_size)
         placement = members.models[0].placement
         resolved = {"lr": lr, "lora_rank": rank, "max_length": tokenizer.context, **placement.resolved}
         run.begin({**resolved, **data.account}, {"base": members.fingerprint, **data.fingerprints})

@@ -16,6 +16,7 @@ from kleash.evaluation.ranking import measure_ranking
 from kleash.models.classifier import Classifier, export_classifier, new_reward_model
 from kleash.models.export import merged_copy, saving
 from kleash.models.exported import Export
+from kleash.models.implicit_reward import ImplicitReward, export_implicit_reward, new_implicit_reward
 from kleash.models.loader import load_models
 from kleash.models.members import averaged
 from kleash.models.memory import Workload
@@ -92,11 +93,17 @@ class RewardModels:
     ) -> None:
         self._spec, self._settings = spec, settings
         drawn = generator(settings.seed, Purpose.RESAMPLING).integers(2**63, size=settings.members).tolist()
+
+        def read(placement: Placement) -> list[Classifier]:
+            if settings.implicit:
+                return [new_implicit_reward(spec, placement, settings.beta)]
+            return [new_reward_model(spec, placement, settings.seed)]
+
         loaded = load_models(
             spec,
-            lambda placement: [new_reward_model(spec, placement, settings.seed)],
+            read,
             Placement.choose(settings, settings.quantize),
-            Workload(has_logits=False),
+            Workload(has_logits=settings.implicit),
             drawn if settings.members > 1 else [settings.seed],
             settings.lora_rank,
             train_on=pairs,
@@ -109,8 +116,8 @@ class RewardModels:
         self.models = [
             replace(start, network=one.network, tokenizer=self.tokenizer) for one in self._trainable
         ]
-        # An ensemble's adapters are stored with their start. Otherwise its memory can be freed.
-        self._start = [loaded.start] if self.lora_rank and settings.members > 1 else []
+        # An implicit reward and an ensemble's adapters are stored with their start. Otherwise it is freed.
+        self._start = [loaded.start] if settings.implicit or (self.lora_rank and settings.members > 1) else []
 
     def fit(
         self, run: Run, train: Sequence[RewardPair], held_out: Sequence[RewardPair], lr: float
@@ -122,6 +129,10 @@ class RewardModels:
             return {"steps": loop.steps, "figures": self._export_ensemble(run.path, train, held_out)}
         # A single model learns from every pair, and not from a bootstrap sample.
         (trainable,), (model,), settings = self._trainable, self.models, self._settings
+        if isinstance(model, ImplicitReward):
+            model = model.ready_to_train_on(
+                [tokens for pair in train for tokens in (pair.chosen, pair.rejected)]
+            )
         loop = SupervisedLoop(run, BradleyTerryLoss(model, settings.centring), train, trainable, lr, settings)
         loop.train()
         return {"steps": loop.steps, "figures": _ranking(held_out, self._export(run.path, held_out))}
@@ -129,7 +140,10 @@ class RewardModels:
     def _export(self, out: Path, held_out: Sequence[RewardPair]) -> Values:
         """Write a single model, and return the export's scores."""
         (trainable,), (model,), dtype = self._trainable, self.models, self._settings.export_dtype
-        export_classifier(out, self._spec, trainable, model, dtype)
+        if isinstance(model, ImplicitReward):
+            export_implicit_reward(out, self._spec, trainable, self._start[0], model)
+        else:
+            export_classifier(out, self._spec, trainable, model, dtype)
         trained, workload = _pair_scores(model, held_out), Workload(has_logits=False)
         export = Export.open_if_different(out, dtype, trainable, model.placement, self._spec, workload)
         if export is None:

@@ -9,7 +9,7 @@ from kleash.errors import InputError
 from kleash.runs.folder import Conventions, Rules
 from kleash.settings.shared import RewardFormat
 from kleash.tokenization.chat import turn_writer
-from kleash.tokenization.sequences import Tokens, cuts_made, shared_length
+from kleash.tokenization.sequences import Example, Tokens, cuts_made, shared_length
 from kleash.tokenization.templates import ChatTemplate, has_turns, transcript_template
 from kleash.tokenization.text import TextTokenizer, naming
 
@@ -111,3 +111,36 @@ class ClassifierTokenizer:
             words = self._writer.control.escape(reply.text)
             space = "" if text.joins_cleanly(prompt.text, words) else " "
             return text.opening + text.ids(prompt.text + space + words) + text.closing
+
+
+class ScoredTokens(tuple[int, ...]):
+    """Tokens that also say which of them are the reply's."""
+
+    example: Example
+
+
+class ImplicitTokenizer(ClassifierTokenizer):
+    """For an implicit reward model, which scores each token of the reply, and the choice to end it."""
+
+    def _use(self, format_: RewardFormat, conventions: Conventions) -> None:
+        if format_ == "pair":
+            raise InputError(
+                "An implicit reward model reads one text, not a pair. Choose the format template, "
+                "transcript or plain."
+            )
+        if not self.text.closing and (end := self.pretrained.eos_token_id) is not None:
+            self.text.closing = (end,)
+        super()._use(format_, conventions)
+
+    def encode(self, reply: Reply) -> tuple[Tokens, set[str]]:
+        tokens, cuts = super().encode(reply)
+        if len(tokens) < 2:
+            return (), cuts
+        # The reply begins where the text parts from that of another reply.
+        whole, other = self._whole(reply), Reply(reply.prompt, "" if reply.text.strip() else self.text.word)
+        reply_length = len(whole) - shared_length(whole, self._whole(other))
+        # Nothing predicts the first token.
+        first = max(len(tokens) - max(reply_length, 1), 1)
+        scored = ScoredTokens(tokens)
+        scored.example = Example(tokens, range(first, len(tokens)))
+        return scored, cuts

@@ -77,11 +77,11 @@ class TextTokenizer:
     @cached_property
     def _pair(self) -> Any:
         return self._tokenizer(
-            self._word, self._word, return_special_tokens_mask=True, return_token_type_ids=True
+            self.word, self.word, return_special_tokens_mask=True, return_token_type_ids=True
         )
 
     @cached_property
-    def _word(self) -> str:
+    def word(self) -> str:
         """The text of some ordinary token."""
         texts = (self._tokenizer.decode([i], skip_special_tokens=True) for i in range(self.vocabulary))
         return next(text for text in texts if text.strip())
@@ -102,7 +102,7 @@ class TextTokenizer:
 
     def _added_specials(self) -> tuple[Tokens, Tokens]:
         """The ids that the tokenizer puts before and after any text."""
-        encoded = self._tokenizer(self._word, return_special_tokens_mask=True)
+        encoded = self._tokenizer(self.word, return_special_tokens_mask=True)
         ids, is_special = tuple(encoded["input_ids"]), list(encoded["special_tokens_mask"])
         before = is_special.index(0) if 0 in is_special else len(ids)
         return ids[:before], ids[before + is_special.count(0) :]

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from kleash.errors import InputError
 from kleash.models.heads import own_class, value_head
+from kleash.models.implicit_reward import stored_beta
 from kleash.models.places import split_revision
 from kleash.models.spec import ModelSpec, find_model
 from kleash.models.weights import fingerprint
@@ -68,7 +69,7 @@ class Fingerprints:
             source = find_model(found[0], "--judge", settings.trust_remote_code)
             column = None
             # These may bring a head whose labels the config does not know.
-            if not (source.adapters or own_class(source) or value_head(source)):
+            if not (source.adapters or own_class(source) or value_head(source) or stored_beta(source)):
                 kinds = source.config.architectures or []
                 if kinds and not any(kind.endswith("Classification") for kind in kinds):
                     raise InputError(f"--judge {source.name} is a {kinds[0]}. Give a sequence classifier.")
