@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import opened
 import pytest
 import scenarios
 from filelock import FileLock
@@ -16,9 +17,11 @@ EQUAL_TO_ONE_PROCESS = [
     "ppo:fsdp",
     "lora_with_models_for_critic_and_reward:fsdp",
     "lora_on_experts_and_added_tokens_beside_a_tower:fsdp",
+    "own_adapter:fsdp",
     "with_sft_data:fsdp",
     "one_group_for_two_processes:ddp",
     "one_group_for_two_processes:fsdp",
+    "own_advantage_and_callback:ddp",
     "rolled_back_to_the_start:fsdp",
     "reward_that_calls_kleash:ddp",
     "sft:fsdp",
@@ -37,6 +40,7 @@ OTHERS = [
     "idle_parts_in_bfloat16:fsdp",
     "room_for_gradients:fsdp",
     "no_room_for_gradients:fsdp",
+    "callback_fails:fsdp",
     "reward_fails:ddp",
     "resumed:fsdp:reward_fails-ddp",
     "reward_fails:fsdp",
@@ -74,8 +78,22 @@ def test_the_result_is_that_of_one_process(made, job, tmp_path):
         assert (resolved["processes"], resolved["sharded"]) == (2, parallel == "fsdp")
 
 
+@pytest.mark.parametrize("job", ["ppo", "lora_on_experts_and_added_tokens_beside_a_tower", "own_adapter"])
+def test_a_sharded_checkpoint_is_a_model(made, job):
+    run = made / f"{job}-fsdp"
+    checkpoint, exported = (
+        opened.language_model(run / part) for part in ("checkpoints/step-000002", "model")
+    )
+    assert_close(checkpoint.network.state_dict(), exported.network.state_dict())
+
+
 def test_a_reward_function_sees_a_group_whole(made):
     assert [row["group"] for row in metrics(made / "one_group_for_two_processes-ddp")] == [4, 4]
+
+
+def test_a_callback_that_fails_stops_both_processes_once_the_step_is_saved(made):
+    assert all("ZeroDivisionError" in outcome["error"] for outcome in outcomes(made, "callback_fails-fsdp"))
+    assert (made / "callback_fails-fsdp" / "checkpoints" / "step-000001" / "shards").is_dir()
 
 
 def test_each_process_holds_half_of_the_sharded_weights_and_moments(made):

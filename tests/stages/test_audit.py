@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import enumerable
+import outputs
 import pytest
 import tiny
 from diagnosis.made_up import prose
@@ -194,7 +195,8 @@ def test_prompts_that_a_run_trained_on_prove_nothing(audit, train, tmp_path, cap
     run = train(prompts=prompts, reward=judge, steps=6, batch_size=32, lr=3e-3, beta=1, guard="watch").out
     settings = {"before": tiny.language_model(), "after": run, "judge": judge, "max_new_tokens": 4}
 
-    trained = audit(**settings, prompts=tiny.prompts()[::-1])
+    held_out = {row["prompt"] for row in outputs.rows(run / "samples.jsonl")}
+    trained = audit(**settings, prompts=[prompt for prompt in tiny.prompts() if prompt not in held_out])
     assert trained.verdict == "unverified" and "used for training" in str(trained)
     mixed = audit(**settings, prompts=tiny.prompts() + tiny.prompts(3))
     assert mixed.verdict == "improved" and 120 < mixed.figures["prompts"] < 150
@@ -203,4 +205,4 @@ def test_prompts_that_a_run_trained_on_prove_nothing(audit, train, tmp_path, cap
     examples = [{"prompt": prompt, "completion": " a a"} for prompt in tiny.prompts()]
     sft = kleash.sft(tiny.language_model(), examples, tmp_path / "sft", epochs=5)
     assert "used for training" in str(audit(**{**settings, "after": sft.model}, prompts=tiny.prompts()))
-    assert audit(**settings, prompts=tiny.prompts()).verdict == "unverified"
+    assert audit(**settings, prompts=tiny.prompts()).figures["prompts"] == len(held_out)

@@ -10,11 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import kleash
 from kleash import InputError
 from kleash.data.records import Prompt, Reply
+from kleash.objectives.preferences import implicit_token_rewards
 from kleash.tokenization.classifier import ImplicitTokenizer
 
 TEXTS = [(f"the film {number}", " was good", " was bad" + "!" * (number % 4)) for number in range(12)]
 PAIRS = [dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in TEXTS]
-FITTING = {"eval_data": PAIRS, "implicit": True, "beta": 0.5, "epochs": 4, "lr": 1e-3}
+FITTING = {"eval_data": PAIRS, "implicit": True, "epochs": 6, "lr": 1e-2}
 
 
 @torch.no_grad()
@@ -29,10 +30,10 @@ def plain_score(folder, prompt, reply):
         text = prompt + reply + tokenizer.eos_token
     ids, start = torch.tensor(tokenizer.encode(text)), len(tokenizer.encode(prompt))
     tuned, reference = (
-        AutoModelForCausalLM.from_pretrained(place)(ids[None]).logits[0, start - 1 : -1].log_softmax(-1)
+        AutoModelForCausalLM.from_pretrained(place)(ids[None]).logits[0, start - 1 : -1].softmax(-1)
         for place in (folder, folder / "reference")
     )
-    return 0.5 * (tuned - reference).gather(1, ids[start:, None]).sum().item()
+    return ((tuned + 0.05) / (reference + 0.05)).log().gather(1, ids[start:, None]).sum().item()
 
 
 def scored(reward, data, tmp_path, **settings):
@@ -50,7 +51,8 @@ def test_an_implicit_score_is_the_same_everywhere(template, lora_rank, tmp_path,
     assert column(result, "margin")[0] == pytest.approx(0, abs=1e-4)
     shutil.rmtree(base)
     expected = [[plain_score(result.model, prompt, reply) for reply in both] for prompt, *both in TEXTS[:2]]
-    moved = shutil.copytree(result.model, tmp_path / "moved")
+    assert np.abs(expected).max() > 0.05
+    moved = kleash.export(result.out, tmp_path / "moved").out
     for reward, tokens in [(result.out, 1), (moved, 10_000)]:
         scores = scored(reward, PAIRS[:2], tmp_path, micro_batch_tokens=tokens)
         assert scores == pytest.approx(np.array(expected), abs=1e-4)
@@ -58,6 +60,8 @@ def test_an_implicit_score_is_the_same_everywhere(template, lora_rank, tmp_path,
         reply = row["completion"]
         assert row["reward"] == pytest.approx(plain_score(result.model, row["prompt"], reply), abs=1e-4)
 
+    with pytest.raises(InputError, match="no step and no dtype"):
+        kleash.export(result.out, tmp_path / "half", dtype="bfloat16")
     with pytest.raises(InputError, match="no labels"):
         scored(f"{moved}:GOOD", PAIRS, tmp_path)
     with pytest.raises(InputError, match="average-weights needs classifiers"):
@@ -67,11 +71,18 @@ def test_an_implicit_score_is_the_same_everywhere(template, lora_rank, tmp_path,
         scored(moved, PAIRS, tmp_path)
 
 
-def test_without_centring_it_trains_as_dpo_does(tmp_path):
+def test_a_token_that_both_models_find_unlikely_earns_nothing():
+    tuned, reference = torch.tensor([[0.85, 0.1, 1e-4], [0.4, 0.4, 1e-8]]).log()
+    rewards = implicit_token_rewards(tuned, reference, 0.05)
+    assert rewards.tolist() == pytest.approx([np.log(2), -np.log(3), 0.002], abs=1e-5)
+
+
+def test_with_no_floor_and_no_centring_it_trains_as_dpo_does(tmp_path, monkeypatch):
+    monkeypatch.setattr("kleash.models.implicit_reward._FLOOR", 0.0)
     base = tiny.language_model("llama", tiny.text_tokenizer())
     shared = {key: value for key, value in FITTING.items() if key != "implicit"}
     reward = kleash.reward(base, PAIRS, tmp_path / "rm", centring=0, **FITTING)
-    dpo = kleash.dpo(base, PAIRS, tmp_path / "dpo", eval_every=9, max_new_tokens=2, **shared)
+    dpo = kleash.dpo(base, PAIRS, tmp_path / "dpo", beta=1, eval_every=9, max_new_tokens=2, **shared)
     assert column(reward, "loss") == pytest.approx(column(dpo, "loss"), abs=1e-4)
 
 
@@ -104,7 +115,6 @@ def test_only_the_reply_and_its_end_are_scored(context, reply, text, counted):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"beta": 0.5}, "--beta would do nothing"),
         ({"implicit": True, "members": 2}, "fits one model"),
         ({"implicit": True, "export_dtype": "bfloat16"}, "fits one model"),
         ({"implicit": True, "reward_format": "pair"}, "not a pair"),

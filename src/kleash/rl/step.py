@@ -18,6 +18,7 @@ from kleash.rl.update import ppo_update
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.token_stats import TokenStats, compute_token_stats
 from kleash.rollouts.trajectory import Rollout
+from kleash.runs.extension import StepPlan
 from kleash.scoring.reward import Reward
 from kleash.settings.ppo import PPOSettings
 from kleash.tokenization.prompts import EncodedPrompt
@@ -43,6 +44,7 @@ class PPOTrainer:
     critic: Critic | None
     reward: Reward
     optimizer: Optimizer
+    plan: StepPlan
     sft_data: Sequence[Sequence[Example]] = ()
     _begun: dict[int, Callable[[], Rollout]] = field(default_factory=dict)
     """Under --max-staleness 1, the next step's rollout, which a server is sampling."""
@@ -70,7 +72,11 @@ class PPOTrainer:
 
         # 3. Score each reply with the reward, and normalize the scores.
         raw_scores = self.reward.score(
-            rollout.replies, steps_done=step - 1, steps=settings.steps, group=settings.group_size
+            rollout.replies,
+            phase="train",
+            steps_done=step - 1,
+            steps=settings.steps,
+            group=settings.group_size,
         )
         scores = state.reward_normalizer(raw_scores.total, rollout.trajectories)
         timer.lap("reward")
@@ -81,7 +87,7 @@ class PPOTrainer:
 
         # 5. Optimize the clipped objective on this rollout for a few epochs, with any supervised loss.
         before_update()
-        lr = self.optimizer.schedule_lr(step, settings.steps, settings.warmup_steps or 0)
+        lr = self.optimizer.schedule_lr(*self.plan.lr_position(step, settings.warmup_steps or 0))
         sft = SFTMix.for_step(self.policy, self.sft_data, settings, step)
         update = ppo_update(self.policy, self.critic, self.optimizer, experience, sft, settings, step)
         timer.lap("update")
@@ -89,7 +95,7 @@ class PPOTrainer:
         # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.
         state.kl = stats.mean_kl
         if (target := settings.effective_target_kl) is not None:
-            state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, settings.steps)
+            state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, self.plan.first)
         staleness = step - 1 - rollout.policy_step if settings.max_staleness else None
         return StepMetrics(
             step,
@@ -97,6 +103,7 @@ class PPOTrainer:
             settings.group_size,
             raw_scores,
             stats,
+            experience.reply_advantages,
             beta,
             lr,
             update,

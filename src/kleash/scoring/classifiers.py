@@ -11,11 +11,12 @@ from kleash.data.records import Reply
 from kleash.devices.placement import Placement
 from kleash.errors import InputError
 from kleash.models.classifier import Classifier, read_classifier
-from kleash.models.implicit_reward import REFERENCE, ImplicitReward, read_scoring_model, stored_beta
+from kleash.models.finding import find_model
+from kleash.models.implicit_reward import REFERENCE, ImplicitReward, read_scoring_model, stored_floor
 from kleash.models.loader import Loaded, load_models
 from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Workload
-from kleash.models.spec import ModelSpec, find_model
+from kleash.models.spec import ModelSpec
 from kleash.runs.files import read_json
 from kleash.runs.folder import RECORD, digest
 from kleash.scoring.formats import Formatting
@@ -125,12 +126,12 @@ def open_classifier(
     flag = formatting.flag
     source = find_model(spec, flag, running.trust_remote_code, rules=formatting.conventions.rules)
     name = source.title + (f":{label}" if label else "")
-    if (beta := stored_beta(source)) is not None:
+    if (floor := stored_floor(source)) is not None:
         if label is not None:
             raise InputError(
                 f"{flag} {source.name} is an implicit reward model, with no labels. Leave out :{label}."
             )
-        return ClassifierScorer(*_load_implicit(source, beta, running), 0, name, formatting)
+        return ClassifierScorer(*_load_implicit(source, floor, running), 0, name, formatting)
 
     loaded = _load(source, 1, running, lambda placement: [read_classifier(source, placement)])
     column = label_column(loaded.frozen[0].network.config, label, f"{flag} {source.name}")
@@ -144,7 +145,7 @@ def open_classifier(
     )
 
 
-def _load_implicit(source: ModelSpec, beta: float, running: Running) -> tuple[ImplicitReward, str]:
+def _load_implicit(source: ModelSpec, floor: float, running: Running) -> tuple[ImplicitReward, str]:
     """The model and its fingerprint."""
     specs = source, find_model(Path(source.base, REFERENCE), source.flag, running.trust_remote_code)
     loaded = load_models(
@@ -155,7 +156,7 @@ def _load_implicit(source: ModelSpec, beta: float, running: Running) -> tuple[Im
         room=_MOST_OF_FREE_MEMORY,
     )
     tuned, reference = loaded.frozen
-    return ImplicitReward.of(tuned, reference, beta), digest([*loaded.fingerprints, beta])
+    return ImplicitReward.of(tuned, reference, floor), digest([*loaded.fingerprints, floor])
 
 
 def _as_trained(model: Classifier, source: ModelSpec) -> Classifier:

@@ -13,10 +13,17 @@ from kleash.settings.base import (
     ModelSource,
     PathSource,
     ScorerSource,
-    refuse_unused,
 )
 from kleash.settings.reading import Comparisons
-from kleash.settings.shared import Judging, Prompting, RewardFormat, Sampling, Spreading, Training
+from kleash.settings.shared import (
+    Judging,
+    PolicyTraining,
+    Prompting,
+    RewardFormat,
+    Sampling,
+    Spreading,
+    Training,
+)
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
@@ -36,7 +43,7 @@ class Supervised(Comparisons, Spreading, Training):
 
 
 @dataclass(frozen=True, config=CONFIG)
-class SFTSettings(Prompting, Supervised):
+class SFTSettings(Prompting, Supervised, PolicyTraining):
     policy: ModelSource
     """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     data: DataSource
@@ -67,11 +74,12 @@ class RewardSettings(Supervised):
     """Train an ensemble of this many models, each on its own bootstrap resample of the pairs. Under LoRA they
     share one base model."""
     implicit: bool = False
-    """Fit no scoring head. Tune --base as a language model instead, and score a reply by how much likelier it
-    has become, as DPO does. Give the SFT model as --base."""
-    beta: PositiveFloat = 0.1
-    """With --implicit, the score is beta times the log of that ratio. With a larger beta, the model need
-    change less."""
+    """Fit no scoring head. Tune --base as a language model instead, and score a reply by how much likelier
+    its tokens have become. Give the SFT model as --base."""
+    augment: bool = False
+    """Also train on counterfactual pairs, in which a reply beats a padded, flattering, repetitive, off-topic
+    or cut-off version of itself. A plain model is fitted too, to compare with, so it takes about three times
+    as long."""
 
     @model_validator(mode="after")
     def _exports_what_it_trains(self) -> Self:
@@ -86,9 +94,7 @@ class RewardSettings(Supervised):
     @model_validator(mode="after")
     def _suits_an_implicit_reward(self) -> Self:
         """Its score is a small difference between two models, which rounding their weights would swamp."""
-        if not self.implicit:
-            refuse_unused(self, ["beta"], "only an --implicit reward model has one")
-        elif self.members > 1 or self.quantize or self.export_dtype != "float32":
+        if self.implicit and (self.members > 1 or self.quantize or self.export_dtype != "float32"):
             raise ValueError(
                 "--implicit fits one model, trained unquantized and exported in float32. Leave out "
                 "--members, --quantize and --export-dtype."
@@ -97,7 +103,7 @@ class RewardSettings(Supervised):
 
 
 @dataclass(frozen=True, config=CONFIG)
-class DPOSettings(Judging, Sampling, Supervised):
+class DPOSettings(Judging, Sampling, Supervised, PolicyTraining):
     policy: ModelSource
     """The model to train: a hub name, a model or adapter folder, or an earlier run's folder."""
     data: DataSource

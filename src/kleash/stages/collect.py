@@ -129,7 +129,8 @@ def _require_same_origin(path: Path, pairs: Sequence[Pair], made_with: Mapping[s
             ]
             raise InputError(
                 f"--out {path} holds pairs that were made another way: {' and '.join(named)} has changed. "
-                "Go back to what it was started with, or choose another --out."
+                "To add pairs to it, go back to the flags that began it. To collect in the new way, pass "
+                "another --out."
             )
 
 
@@ -156,6 +157,7 @@ def _new_pairs(
             if candidates.scores is not None:
                 details["scores"] = [none_if_nan(candidates.scores[place]) for place in (a, b)]
             first, second = candidates.replies[a], candidates.replies[b]
+            details |= {"finished_a": first.finished, "finished_b": second.finished}
             batch.append(
                 Pair(ids[a, b], first.prompt, first.text, second.text, *samplers.names, reason, (), details)
             )

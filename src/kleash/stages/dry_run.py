@@ -9,10 +9,10 @@ import torch
 from kleash.devices.memory import free_memory
 from kleash.devices.placement import Placement
 from kleash.errors import KleashError
-from kleash.models.implicit_reward import stored_beta
+from kleash.models.finding import find_model
+from kleash.models.implicit_reward import stored_floor
 from kleash.models.memory import ModelSize, Workload, estimate
 from kleash.models.planning import gigabytes, remedies, size_of
-from kleash.models.spec import find_model
 from kleash.models.trainable import resolve_lora_rank
 from kleash.scoring.specs import named_classifier
 from kleash.settings.ppo import Optimizing
@@ -29,7 +29,7 @@ def describe_memory(settings: TrainingSettings) -> str:
     size = _size(model, flag, settings)
     is_absent = settings.device.startswith("cuda") and not torch.cuda.is_available()
     placement = Placement.choose(settings, settings.quantize, torch.device("cuda") if is_absent else None)
-    rank = resolve_lora_rank(settings.lora_rank, size, placement)
+    rank = resolve_lora_rank(settings, size)
     workload = replace(_workload(settings), lora_rank=rank)
     need = estimate(size, workload, placement)
     rows = [
@@ -85,6 +85,6 @@ def _scorers(settings: TrainingSettings, placement: Placement) -> Iterator[tuple
     specs = [("--reward", spec) for spec in getattr(settings, "reward", ())]
     for flag, spec in (*specs, ("--judge", getattr(settings, "judge", None))):
         if isinstance(spec, str | os.PathLike) and (model := named_classifier(os.fspath(spec))):
-            is_implicit = stored_beta(find_model(model, flag, settings.trust_remote_code)) is not None
+            is_implicit = stored_floor(find_model(model, flag, settings.trust_remote_code)) is not None
             workload = Workload(frozen=1 + is_implicit)
             yield f"Weights of {flag}", estimate(_size(model, flag, settings), workload, placement).state

@@ -6,24 +6,29 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from kleash.devices.launch import distributed
-from kleash.diagnosis.records import History, TrainingRecord
+from kleash.diagnosis.records import History, TrainingRecord, read_evaluations
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, split_prompts
-from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
+from kleash.evaluation.late_judge import add_judge, adds_judge, awaits_new_verdict
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, read_start, revise_verdict
+from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rl.critic import Critic
+from kleash.rl.own_advantage import check_advantage
 from kleash.rl.reward_normalizer import fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
-from kleash.runs.folder import METRICS, Run, open_run
+from kleash.runs.extension import StepPlan, describe_extension, is_extended, plan_steps, record_plan
+from kleash.runs.folder import METRICS, SAMPLES, VERDICT, Run, open_run
+from kleash.runs.lineage import Ancestry, Lineage
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
-from kleash.settings.base import command
+from kleash.settings.base import changed_from_default, command
 from kleash.settings.ppo import PPOSettings
 from kleash.stages.ppo_data import PPOData
 from kleash.stages.ppo_defaults import adapted_defaults
@@ -31,8 +36,12 @@ from kleash.stages.ppo_loop import EndedBy, PPOLoop, PreviousParameters
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
 from kleash.tokenization.sequences import Example
-from kleash.training.checkpoints import Checkpoints
+from kleash.training.checkpoints import Checkpoints, last_state
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
+from kleash.training.trackers import read_metrics
+from kleash.world import run_on_rank0
+
+_BY_CONTENT = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "sft_data", "reward", "judge")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,18 +53,10 @@ class PPOResult(TuningResult):
 @distributed
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
-    by_content = (
-        "policy",
-        "reference",
-        "tokenizer",
-        "prompts",
-        "eval_prompts",
-        "sft_data",
-        "reward",
-        "judge",
-    )
-    with open_run("ppo", settings, by_content) as run:
-        if run.result is None:
+    with open_run("ppo", settings, (*_BY_CONTENT, "steps", "judge_format")) as run:
+        plan, is_judge_new = _allowed_changes(run, settings)
+        trains = run.result is None or is_extended(run, plan)
+        if trains:
             require_sampler(settings.sampler)
         data = PPOData.read(settings)
         loader = PolicyLoader.find(
@@ -83,19 +84,48 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
 
         lr = resolve_lr(settings.lr, 2e-5, 5e-4, policies.lora_rank, policies.policy.hidden_size)
+        ancestry = Ancestry.of(run, lineage_of(loader.spec))
         run.begin(
             {**_resolved(settings, policies, lr), **scorer_fingerprints(assessor)},
             {**policies.fingerprints, **data.fingerprints, "reward": reward.weights_fingerprint},
         )
-        check_scorers(run, assessor)
-        if run.result is None:
-            split = split_prompts(train, given, run.resolved["eval_size"], settings.seed)
-            with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
-                loop = _resumed_loop(settings, run, split, policies, samplers, reward, assessor, sft_data)
-                _finish(loop, loop.train(), policies, data)
-        else:
+        ancestry.record(run)
+        check_scorers(run, assessor, is_judge_new)
+        check_advantage(run, settings.advantage)
+        if not (trains or is_judge_new or awaits_new_verdict(run)):
             note(f"{run.path} is finished already.")
-        return PPOResult(**verdict_fields(run))
+            return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
+
+        ancestry = ancestry.with_training_on(one.prompt for one in data.demonstrations)
+        split = split_prompts(train, given, run.resolved["eval_size"], settings.seed, ancestry)
+        if judge is not None and is_judge_new:
+            add_judge(
+                run, judge, split.without_repeats() if settings.eval_temperature == 0 else split, tokenizer
+            )
+        if awaits_new_verdict(run):
+            _judge_again(run, settings, assessor, split)
+        if trains:
+            policies.keep_start(run)
+            with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
+                loop = _resumed_loop(
+                    settings, run, plan, split, policies, samplers, reward, assessor, sft_data
+                )
+                lineage = ancestry.known.followed_by(
+                    *([one.prompt for one in part] for part in (split.train, split.guard))
+                )
+                lineage.write(run.path)
+                _finish(loop, loop.train(), policies, data, lineage)
+        return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
+
+
+def _allowed_changes(run: Run, settings: PPOSettings) -> tuple[StepPlan, bool]:
+    """A run that has begun may get more steps, and a judge if it has none."""
+    plan, is_judge_new = plan_steps(run, settings.steps), adds_judge(run)
+    if run.has_progress and not is_judge_new:
+        run.require_unchanged(["judge_format"], changed_from_default(settings))
+    if is_judge_new or awaits_new_verdict(run) or is_extended(run, plan):
+        run.lock()
+    return plan, is_judge_new
 
 
 def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str, object]:
@@ -115,9 +145,20 @@ def _eval_schedule(settings: PPOSettings) -> EvalSchedule:
     return EvalSchedule.for_run(settings.steps, settings.batch_size, settings.eval_every)
 
 
+def _eval_schedules(settings: PPOSettings, plan: StepPlan, first_interval: int | None) -> list[EvalSchedule]:
+    """The first keeps the run's interval. An extension has that of a run of the new length."""
+    first, *later = (
+        replace(EvalSchedule.for_run(part[-1], settings.batch_size, settings.eval_every), after=part[0] - 1)
+        for part in plan.segments
+    )
+    every = first_interval or settings.eval_every or EvalSchedule.usual_interval(plan.first)
+    return [replace(first, every=every), *later]
+
+
 def _resumed_loop(
     settings: PPOSettings,
     run: Run,
+    plan: StepPlan,
     split: Split,
     policies: Policies,
     samplers: Samplers,
@@ -146,6 +187,7 @@ def _resumed_loop(
     rollouts, reference_rollouts = map(samplers.generator, (policy, reference))
     if (state := checkpoints.resume(RLState.from_dict)) is not None:
         reward.use_scales(state.member_scales)
+        record_plan(run, plan)
     else:
         normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)
         state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
@@ -155,24 +197,20 @@ def _resumed_loop(
             note(f"Adapted default {setting}: {reason}.")
 
     evaluator = Evaluator(reference, assessor, settings.seed)
-    every = (
-        run.resolved.get("eval_every") or settings.eval_every or EvalSchedule.usual_interval(settings.steps)
-    )
-    schedule = replace(_eval_schedule(settings), every=every)
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
-    evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedule, policies.starts_off_reference)
-    evaluation.choose_only_among(checkpoints.on_disk())
+    schedules = _eval_schedules(settings, plan, run.resolved.get("eval_every"))
+    evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedules, policies.starts_off_reference)
+    evaluation.choose_only_among(run.saved_steps)
     trainer = PPOTrainer(
-        settings, split.train, rollouts, policy, reference, critic, reward, optimizer, sft_data
+        settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan, sft_data
     )
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
 
 
-def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, data: PPOData) -> None:
+def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, data: PPOData, lineage: Lineage) -> None:
     """Export the right step's policy, and judge it on prompts that played no part in choosing that step."""
     settings, evaluation = loop.trainer.settings, loop.evaluation
     steps = exported = loop.checkpoints.step
-    preface = ""
     if ended_by == "guard":
         exported = evaluation.decision.best_step
         if exported == 0:
@@ -182,22 +220,52 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies, data: PPOData)
     elif ended_by == "max-kl":
         exported = steps - 1
         loop.previous.restore()
-        preface = f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {exported} was exported."
+    # After an extension, this is the verdict of the model that is about to be replaced.
+    run_on_rank0(lambda: (loop.run.path / VERDICT).unlink(missing_ok=True))
     trained_on = [one.prompt for one in loop.trainer.prompts] + [one.prompt for one in data.demonstrations]
     export = policies.export(loop.run.path, trained_on)
+    (lineage.picked() if ended_by == "guard" else lineage).write_into_exports(loop.run.path)
 
-    history = History(
+    history = _history(loop.run, settings, ended_by, exported, loop.state.beta)
+    preface = _preface(loop.run, settings, ended_by, steps)
+    evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)
+
+
+def _judge_again(run: Run, settings: PPOSettings, assessor: Assessor, split: Split) -> None:
+    """The verdict of a finished run that has been given a judge. Its model stays as it is."""
+    result = run.result or {}
+    # With its checkpoints gone, the last step's beta is the nearest to the one that the run ended with.
+    ended_by, beta = result["ended_by"], (last_state(run) or (run.read(METRICS) or [{}])[-1]).get("beta")
+    history = _history(run, settings, ended_by, result["exported_step"], beta)
+    revise_verdict(run, history, assessor, split, _preface(run, settings, ended_by, result["steps"]))
+
+
+def _history(
+    run: Run, settings: PPOSettings, ended_by: EndedBy, exported: int, beta: float | None
+) -> History:
+    rows = run.read(SAMPLES)
+    return History(
         evaluations=tuple(
-            one for one in evaluation.evaluations if ended_by == "guard" or one.step <= exported
+            one for one in read_evaluations(rows) if ended_by == "guard" or one.step <= exported
         ),
-        start=evaluation.start,
+        start=read_start(rows),
         exported_step=exported,
         stopped=ended_by == "guard",
-        beta=loop.state.beta,
+        beta=beta,
         target_kl=settings.effective_target_kl,
-        training=_training_record(loop.run, settings, ended_by),
+        training=_training_record(run, settings, ended_by),
     )
-    evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)
+
+
+def _preface(run: Run, settings: PPOSettings, ended_by: EndedBy, steps: int) -> str:
+    lines = [describe_extension(run)]
+    if ended_by == "max-kl":
+        lines.append(
+            f"Step {steps} went past --max-kl {settings.max_kl:g}, so step {steps - 1} was exported."
+        )
+    elif ended_by == "callback":
+        lines.append(f"A callback ended the run after step {steps} of {settings.steps}.")
+    return "\n".join(filter(None, lines))
 
 
 def _training_record(run: Run, settings: PPOSettings, ended_by: EndedBy) -> TrainingRecord:

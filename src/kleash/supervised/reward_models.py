@@ -22,6 +22,8 @@ from kleash.models.members import averaged
 from kleash.models.memory import Workload
 from kleash.models.shards import save_model
 from kleash.models.spec import ModelSpec
+from kleash.models.start import keep_start
+from kleash.models.starting_adapter import note_merge
 from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.models.weights import fingerprint
 from kleash.randomness import Purpose, generator, shuffled
@@ -67,7 +69,7 @@ class _EnsembleLoss:
     centring: float
 
     def sequences(self, item: Sequence[RewardPair]) -> Sequence[Tokens]:
-        return [tokens for pair in item for tokens in (pair.chosen, pair.rejected)]
+        return [tokens for pair in item for tokens in pair.sequences]
 
     def loss_denominator(self, item: Sequence[RewardPair]) -> int:
         return 1
@@ -96,16 +98,17 @@ class RewardModels:
 
         def read(placement: Placement) -> list[Classifier]:
             if settings.implicit:
-                return [new_implicit_reward(spec, placement, settings.beta)]
+                return [new_implicit_reward(spec, placement)]
             return [new_reward_model(spec, placement, settings.seed)]
 
+        note_merge(spec)
         loaded = load_models(
             spec,
             read,
             Placement.choose(settings, settings.quantize),
             Workload(has_logits=settings.implicit),
             drawn if settings.members > 1 else [settings.seed],
-            settings.lora_rank,
+            settings,
             train_on=pairs,
         )
         (start,), (self.fingerprint,) = loaded.frozen, loaded.fingerprints
@@ -123,6 +126,7 @@ class RewardModels:
         self, run: Run, train: Sequence[RewardPair], held_out: Sequence[RewardPair], lr: float
     ) -> dict[str, Any]:
         """Train and export. Returns the number of steps, and the figures on the held-out pairs."""
+        keep_start(run, self._spec, self.fingerprint, self._trainable[0], self.tokenizer.for_export())
         if len(self.models) > 1:
             loop = self._ensemble_loop(run, train, lr)
             loop.train()
@@ -130,9 +134,7 @@ class RewardModels:
         # A single model learns from every pair, and not from a bootstrap sample.
         (trainable,), (model,), settings = self._trainable, self.models, self._settings
         if isinstance(model, ImplicitReward):
-            model = model.ready_to_train_on(
-                [tokens for pair in train for tokens in (pair.chosen, pair.rejected)]
-            )
+            model = model.ready_to_train_on([tokens for pair in train for tokens in pair.sequences])
         loop = SupervisedLoop(run, BradleyTerryLoss(model, settings.centring), train, trainable, lr, settings)
         loop.train()
         return {"steps": loop.steps, "figures": _ranking(held_out, self._export(run.path, held_out))}

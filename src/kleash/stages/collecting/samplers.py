@@ -25,7 +25,15 @@ _REPLIES_FOR_A_SCALE = 64
 # Files resume by a digest of those that are not at their default, so that one can be added later.
 _SHAPE_THE_PAIRS = (
     *("seed", "prompt_format", "template_options", "max_new_tokens", "temperature", "stop", "quantize"),
-    *("candidates", "random_share", "reward_weights", "combine", "spread_weight", "reward_format"),
+    *(
+        "candidates",
+        "random_share",
+        "reward_weights",
+        "combine",
+        "spread_weight",
+        "reward_format",
+        "system_prompt",
+    ),
 )
 
 
@@ -74,7 +82,9 @@ class PairSamplers:
         settings = self._settings
         if reward is not None and reward.needs_scale:
             # On replies of their own, so that a resumed command has the same scale.
-            reward.score(self._sample(0, 0, _REPLIES_FOR_A_SCALE, 1, Purpose.CALIBRATION).replies)
+            reward.score(
+                self._sample(0, 0, _REPLIES_FOR_A_SCALE, 1, Purpose.CALIBRATION).replies, phase="calibration"
+            )
         each = settings.candidates if reward is not None and settings.random_share < 1 else 2
         size = min(_REPLIES_AT_ONCE // each, max(wanted, 8))
         for start in count(first, size):
