@@ -131,7 +131,7 @@ class PeriodicEval:
             warn(f"The judge has changed since {run.path} began, but it scores earlier replies as it did.")
 
     def choose_only_among(self, kept_steps: Collection[int]) -> None:
-        """A run that began with no judge, or other tests of degeneration, may have deleted the best step."""
+        """A run that began with no judge, or under an earlier guard, may have deleted the best step."""
         if self.evaluations:
             self._reviews.lost_steps = {one.step for one in self.evaluations} - {0, *kept_steps}
             self.decision = self._decide()

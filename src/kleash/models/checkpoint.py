@@ -139,6 +139,11 @@ class StoredRun:
 
     def _read(self, spec: ModelSpec) -> tuple[Any, str]:
         """The network, in the class that the run trained, and its fingerprint."""
+        if self.record["settings"].get("implicit"):
+            raise InputError(
+                f"{self.path} holds an implicit reward model, which is two models, so it can be used only as "
+                "the run exported it. Give the run's folder, with no step and no dtype."
+            )
         if self.is_reward:
             network, _, drawn = new_reward_network(spec, self.record["settings"]["seed"])
             return network, fingerprint(network, drawn)

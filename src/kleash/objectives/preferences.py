@@ -1,4 +1,4 @@
-"""Losses on comparisons. All tensors are [pairs]."""
+"""Losses on comparisons. All tensors are [pairs], except where a function says otherwise."""
 
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -28,3 +28,12 @@ def dpo_loss(chosen: Tensor, rejected: Tensor, probability: Tensor, margin: Tens
     `chosen` and `rejected` are those log-ratios, summed over each reply.
     """
     return bradley_terry(beta * (chosen - rejected) - margin, probability)
+
+
+def implicit_token_rewards(logprobs: Tensor, reference_logprobs: Tensor, floor: float) -> Tensor:
+    """log((p + floor) / (p_reference + floor)) for each token. [tokens].
+
+    With a floor of 0 their sum is DPO's implicit reward. No comparison constrains the ratio of two tiny
+    probabilities, so PPO would earn the most from tokens that are nonsense. With a floor they earn nothing.
+    """
+    return (logprobs.exp() + floor).log() - (reference_logprobs.exp() + floor).log()

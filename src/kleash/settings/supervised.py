@@ -6,7 +6,14 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource
+from kleash.settings.base import (
+    CONFIG,
+    DataSource,
+    Flag,
+    ModelSource,
+    PathSource,
+    ScorerSource,
+)
 from kleash.settings.reading import Comparisons
 from kleash.settings.shared import (
     Judging,
@@ -66,6 +73,9 @@ class RewardSettings(Supervised):
     members: PositiveInt = 1
     """Train an ensemble of this many models, each on its own bootstrap resample of the pairs. Under LoRA they
     share one base model."""
+    implicit: bool = False
+    """Fit no scoring head. Tune --base as a language model instead, and score a reply by how much likelier
+    its tokens have become. Give the SFT model as --base."""
     augment: bool = False
     """Also train on counterfactual pairs, in which a reply beats a padded, flattering, repetitive, off-topic
     or cut-off version of itself. A plain model is fitted too, to compare with, so it takes about three times
@@ -78,6 +88,16 @@ class RewardSettings(Supervised):
             raise ValueError(
                 "An ensemble is trained unquantized and exported in float32. Leave out --members, or "
                 "--quantize and --export-dtype."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _suits_an_implicit_reward(self) -> Self:
+        """Its score is a small difference between two models, which rounding their weights would swamp."""
+        if self.implicit and (self.members > 1 or self.quantize or self.export_dtype != "float32"):
+            raise ValueError(
+                "--implicit fits one model, trained unquantized and exported in float32. Leave out "
+                "--members, --quantize and --export-dtype."
             )
         return self
 

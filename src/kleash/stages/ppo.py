@@ -27,7 +27,7 @@ from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
 from kleash.runs.extension import StepPlan, is_extended, plan_steps, record_plan
-from kleash.runs.folder import Rules, Run, open_run
+from kleash.runs.folder import Run, open_run
 from kleash.runs.lineage import Ancestry
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
@@ -204,8 +204,7 @@ def _resumed_loop(
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
     schedules = _eval_schedules(settings, plan, run.resolved.get("eval_every"))
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedules, policies.starts_off_reference)
-    if run.conventions.rules is Rules.FIRST or "judge_added_after" in run.resolved:
-        evaluation.choose_only_among(run.saved_steps)
+    evaluation.choose_only_among(run.saved_steps)
     trainer = PPOTrainer(
         settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan, sft_data
     )
