@@ -6,7 +6,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from kleash.objectives.advantages import gae, grpo_advantages, rloo_advantages, whiten
-from kleash.objectives.kl import adaptive_kl_beta, approx_kl, entropy, kl_divergence, kl_penalized_rewards
+from kleash.objectives.kl import approx_kl, entropy, kl_divergence, kl_penalized_rewards
 from kleash.objectives.ppo import clipped_surrogate, clipped_value_loss, is_clipped
 from kleash.objectives.preferences import bradley_terry, dpo_loss, reward_loss
 
@@ -88,21 +88,6 @@ def test_impossible_tokens_do_not_make_kl_nan():
 def test_kl_matches_its_definition_on_random_distributions():
     log_p, log_q = (20 * torch.randn(2, 50, 30, generator=torch.Generator().manual_seed(0))).log_softmax(-1)
     assert_close(kl_divergence(log_p, log_q), (log_p.exp() * (log_p - log_q)).sum(-1), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("steps", [50, 500])
-def test_steering_reaches_the_target_within_the_run(steps):
-    beta = 0.1
-    for _ in range(steps):
-        beta = adaptive_kl_beta(beta, 0.1, kl=1 / beta**2, target=6, steps=steps)
-    assert 1 / beta**2 == pytest.approx(6, rel=0.05)
-
-
-def test_a_target_out_of_reach_cannot_wind_beta_to_nothing():
-    beta = 0.1
-    for _ in range(5000):
-        beta = adaptive_kl_beta(beta, 0.1, kl=0.0, target=6, steps=100)
-    assert beta == pytest.approx(0.001)
 
 
 @pytest.mark.parametrize("probability", [0.5, 0.75, 0.9])

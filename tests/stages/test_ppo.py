@@ -145,7 +145,23 @@ def test_beta_is_fixed_alone_and_steered_toward_a_target(train):
     for target in (0.3, 1.5):
         result = train(target_kl=target, beta=0.5, steps=60, batch_size=32, lr=2e-3)
         assert column(result, "beta")[0] == 0.5
-        assert fmean(column(result, "kl")[-15:]) == pytest.approx(target, rel=0.3)
+        assert fmean(column(result, "kl")[-15:]) == pytest.approx(target, rel=0.2)
+        assert max(column(result, "kl")) < 1.4 * target
+
+
+def test_a_target_per_token_scales_with_the_references_replies(train):
+    lengths = []
+
+    def reward(completions, completion_ids):
+        lengths.append(fmean(map(len, completion_ids)))
+        return [float(len(set(reply))) for reply in completions]
+
+    scaled = train(target_kl_per_token=0.01, reward=reward, steps=5)
+    assert resolved(scaled)["target_kl"] == pytest.approx(0.01 * lengths[0])
+    plain = train(target_kl=resolved(scaled)["target_kl"], reward=reward, steps=5)
+    assert column(scaled, "beta") == column(plain, "beta") != column(train(reward=reward, steps=5), "beta")
+    with pytest.raises(InputError, match="both set the target"):
+        train(target_kl=1, target_kl_per_token=0.1)
 
 
 @pytest.mark.parametrize("steps", [50, None])

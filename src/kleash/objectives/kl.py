@@ -1,14 +1,7 @@
-"""The KL penalty in the reward, exact and approximate KL, and the adaptive KL controller."""
-
-import math
+"""The KL penalty in the reward, and exact and approximate KL."""
 
 import torch
 from torch import Tensor
-
-# Early in a run KL is low whatever beta is, so beta falls more slowly than it rises.
-_ERROR_RANGE = (-0.25, 1.0)
-# As multiples of the starting beta. A target that cannot be reached must not push beta too far to come back.
-_BETA_RANGE = (1e-2, 1e3)
 
 
 def kl_penalized_rewards(scores: Tensor, log_ratio: Tensor, lengths: Tensor, beta: float) -> Tensor:
@@ -22,16 +15,6 @@ def kl_penalized_rewards(scores: Tensor, log_ratio: Tensor, lengths: Tensor, bet
     rewards = -kl_penalty
     rewards[torch.arange(len(scores), device=scores.device), lengths - 1] += scores
     return rewards
-
-
-def adaptive_kl_beta(beta: float, start: float, kl: float, target: float, steps: int) -> float:
-    """The adaptive KL controller: beta * exp(gain * clip(log(kl / target))), after Ziegler et al. (2019).
-
-    Their gain suits runs of thousands of steps. This one is scaled to the length of the run.
-    """
-    gain = min(max(10 / steps, 0.02), 0.3)
-    error = min(max(math.log(max(kl, 1e-9) / target), _ERROR_RANGE[0]), _ERROR_RANGE[1])
-    return min(max(beta * math.exp(gain * error), start * _BETA_RANGE[0]), start * _BETA_RANGE[1])
 
 
 def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from kleash.diagnosis.outliers import dominant, outliers
 from kleash.errors import InputError
 from kleash.randomness import Purpose, cycle_shuffled
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.rollouts.trajectory import Trajectory
+from kleash.rollouts.trajectory import Rollout, Trajectory
 from kleash.scoring.reward import Reward
 from kleash.settings.ppo import PPOSettings
 from kleash.terminal import note, warn
@@ -55,18 +55,21 @@ class RewardNormalizer:
         return cls(mean, std, penalty, stored.get(_FLOOR_KEY))
 
 
-def fit_reward_normalizer(
-    reference: RolloutGenerator, prompts: Sequence[EncodedPrompt], reward: Reward, settings: PPOSettings
-) -> RewardNormalizer:
-    """Measure the reward on the reference's replies, and warn if they give training nothing to learn from."""
+def sample_calibration(
+    reference: RolloutGenerator, prompts: Sequence[EncodedPrompt], settings: PPOSettings
+) -> Rollout:
     count = max(64, min(settings.steps * settings.batch_size // 16, 512))
     note(f"Scoring {count} of the reference's replies, to set the reward's scale.")
     batch = cycle_shuffled(prompts, settings.seed, 0, count)
-    rollout = reference.sample(batch, (settings.seed, Purpose.CALIBRATION))
+    return reference.sample(batch, (settings.seed, Purpose.CALIBRATION))
+
+
+def fit_reward_normalizer(rollout: Rollout, reward: Reward, settings: PPOSettings) -> RewardNormalizer:
+    """Measure the reward on the reference's replies, and warn if they give training nothing to learn from."""
     rewards = reward.score(rollout.replies, 0, settings.steps).total
     known = rewards[~np.isnan(rewards)]
     if not len(known):
-        raise InputError(f"--reward abstained on all of the first {count} replies. Check its columns.")
+        raise InputError(f"--reward abstained on all of the first {len(rewards)} replies. Check its columns.")
     is_flat = known.std() <= 1e-9 * np.abs(known).max()
     if is_flat:
         warn(

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from kleash.diagnosis.statistics import Values
+from kleash.objectives.kl_controller import KLController, controller_from_dict, controller_to_dict
 from kleash.rl.reward_normalizer import RewardNormalizer
 from kleash.rl.update import UpdateMetrics
 from kleash.rollouts.token_stats import TokenStats
@@ -24,6 +25,8 @@ class RLState:
     reward_normalizer: RewardNormalizer
     member_scales: list[dict[str, Any]]
     """How the members of reward ensembles were put on one scale when the run began."""
+    kl_controller: KLController | None
+    """None if beta is fixed."""
 
     def to_dict(self) -> dict[str, Any]:
         """The keys are part of the checkpoint format."""
@@ -32,12 +35,15 @@ class RLState:
             "kl": self.kl,
             "calibration": self.reward_normalizer.to_dict(),
             "member_scales": self.member_scales,
+            "kl_controller": self.kl_controller and controller_to_dict(self.kl_controller),
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         normalizer = RewardNormalizer.from_dict(stored["calibration"])
-        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, stored.get("member_scales", []))
+        controller = controller_from_dict(stored["kl_controller"]) if stored.get("kl_controller") else None
+        scales = stored.get("member_scales", [])
+        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, scales, controller)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kleash.models.language_model import LanguageModel
-from kleash.objectives.kl import adaptive_kl_beta
 from kleash.randomness import Purpose, cycle_shuffled
 from kleash.rl.critic import Critic
 from kleash.rl.experience import build_experience
@@ -84,8 +83,8 @@ class PPOTrainer:
 
         # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.
         state.kl = stats.mean_kl
-        if (target := settings.effective_target_kl) is not None:
-            state.beta = adaptive_kl_beta(beta, settings.start_beta, state.kl, target, settings.steps)
+        if state.kl_controller is not None:
+            state.beta = state.kl_controller.next_beta(beta, state.kl)
         staleness = step - 1 - rollout.policy_step if settings.max_staleness else None
         return StepMetrics(
             step,

@@ -166,6 +166,9 @@ class PPOSettings(Spreading, Optimizing):
     target_kl: PositiveFloat | None = None
     """The target of the adaptive KL controller, in nats per reply. Beta starts at --beta, or else 0.1. With
     neither flag, the target is 6."""
+    target_kl_per_token: PositiveFloat | None = None
+    """Instead of --target-kl, a target that scales with length: this many nats for each token of the
+    reference's mean reply. For long replies, start with 0.1."""
 
     @property
     def start_beta(self) -> float:
@@ -173,14 +176,18 @@ class PPOSettings(Spreading, Optimizing):
 
     @property
     def effective_target_kl(self) -> float | None:
-        return DEFAULT_TARGET_KL if self.beta is None and self.target_kl is None else self.target_kl
+        """None if beta is fixed, or if the target depends on the length of the replies."""
+        is_default = self.beta is None and self.target_kl is None and self.target_kl_per_token is None
+        return DEFAULT_TARGET_KL if is_default else self.target_kl
 
     @model_validator(mode="after")
     def _can_be_steered(self) -> Self:
-        if self.beta == 0 and self.target_kl is not None:
+        if self.target_kl is not None and self.target_kl_per_token is not None:
+            raise ValueError("--target-kl and --target-kl-per-token both set the target KL. Leave one out.")
+        if self.beta == 0 and (self.target_kl or self.target_kl_per_token):
             raise ValueError(
-                "The adaptive KL controller (--target-kl) multiplies beta, so it cannot start from --beta 0. "
-                "Leave one out."
+                "The adaptive KL controller multiplies beta, so it cannot start from --beta 0. "
+                "Leave out --beta or the target KL."
             )
         return self
 

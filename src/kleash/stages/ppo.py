@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from torch import Tensor
 
@@ -16,11 +17,13 @@ from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, split_prompts
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.loader import Policies, PolicyLoader
+from kleash.objectives.kl_controller import IntegralController, PIDController
 from kleash.rl.critic import Critic
-from kleash.rl.reward_normalizer import fit_reward_normalizer
+from kleash.rl.reward_normalizer import fit_reward_normalizer, sample_calibration
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
+from kleash.rollouts.trajectory import Rollout
 from kleash.runs.folder import Rules, Run, digest, open_run
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
@@ -32,6 +35,9 @@ from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
 from kleash.training.checkpoints import Checkpoints
 from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
+
+# In tokens. At this length, the default target allows under half of what it does at the default cap.
+_LONG_REPLY = 150
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +123,22 @@ def _eval_schedule(settings: PPOSettings) -> EvalSchedule:
     return EvalSchedule.for_run(settings.steps, settings.batch_size, settings.eval_every)
 
 
+def _kl_controller(settings: PPOSettings, calibration: Rollout) -> PIDController | None:
+    # The reference's length, and not the policy's: otherwise padding would buy a larger target.
+    length = fmean(len(one.tokens) for one in calibration.trajectories)
+    target = settings.effective_target_kl
+    if settings.target_kl_per_token is not None:
+        target = settings.target_kl_per_token * length
+        note(f"The reference's replies average {length:.0f} tokens, so the target KL is {target:.3g} nats.")
+    elif target is not None and settings.target_kl is None and length >= _LONG_REPLY:
+        note(
+            f"The reference's replies average {length:.0f} tokens, so the default target of {target:g} nats "
+            f"allows {target / length:.2g} nats a token. To change the wording of whole replies, pass "
+            "--target-kl-per-token 0.1."
+        )
+    return None if target is None else PIDController.for_run(target, settings.start_beta, settings.steps)
+
+
 def _resumed_loop(
     settings: PPOSettings,
     run: Run,
@@ -147,10 +169,15 @@ def _resumed_loop(
     rollouts, reference_rollouts = map(samplers.generator, (policy, reference))
     if (state := checkpoints.resume(RLState.from_dict)) is not None:
         reward.use_scales(state.member_scales)
+        if state.kl_controller is None and (target := settings.effective_target_kl) is not None:
+            # A checkpoint that names no controller is of a run that began with this one.
+            state.kl_controller = IntegralController.for_run(target, settings.start_beta, settings.steps)
     else:
-        normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)
-        state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
-        run.resolve(**normalizer.to_dict())
+        calibration = sample_calibration(reference_rollouts, split.train, settings)
+        normalizer = fit_reward_normalizer(calibration, reward, settings)
+        controller = _kl_controller(settings, calibration)
+        state = RLState(settings.start_beta, 0.0, normalizer, reward.scales, controller)
+        run.resolve(**normalizer.to_dict(), target_kl=controller and controller.target)
 
     evaluator, schedule = Evaluator(reference, assessor, settings.seed), _eval_schedule(settings)
     tuned, untuned = (samplers.generator(model, settings.eval_temperature) for model in (policy, reference))
@@ -186,6 +213,6 @@ def _finish(loop: PPOLoop, ended_by: EndedBy, policies: Policies) -> None:
         exported_step=exported,
         stopped=ended_by == "guard",
         beta=loop.state.beta,
-        target_kl=settings.effective_target_kl,
+        target_kl=loop.run.resolved["target_kl"],
     )
     evaluation.give_verdict(history, preface, export, steps=steps, ended_by=ended_by)

@@ -1,0 +1,68 @@
+import json
+import math
+
+import pytest
+
+from kleash.objectives.kl_controller import (
+    IntegralController,
+    PIDController,
+    controller_from_dict,
+    controller_to_dict,
+)
+
+KINDS = [PIDController, IntegralController]
+
+
+def kls(controller, steps, speed):
+    """A policy that climbs reward - beta * KL with momentum, where the reward is sqrt(2 KL)."""
+    beta, distance, momentum, history = controller.start_beta, 0.0, 0.0, []
+    for step in range(steps):
+        history.append(distance**2)
+        pull = math.sqrt(2) * beta * distance
+        momentum += ((1 - pull) / math.hypot(1, pull) - momentum) / 3
+        beta = controller.next_beta(beta, distance**2)
+        distance += speed * (1 - step / steps) * momentum
+    return history
+
+
+def test_a_worked_step():
+    controller = PIDController(target=4, start_beta=0.1, gain=0.2)
+    assert controller.next_beta(0.1, kl=0) == pytest.approx(0.1 * math.exp(0.2 * -0.35))
+    # The distance is 0.8 and is averaged to 0.4. The trend is 0.2, so the error goes from -1 to -0.2.
+    assert controller.next_beta(0.1, kl=2.56) == pytest.approx(0.1 * math.exp(3 * 0.8 + 0.2 * -0.2))
+
+
+@pytest.mark.parametrize("steps", [40, 100, 1000])
+@pytest.mark.parametrize("target", [1, 6, 30])
+@pytest.mark.parametrize("steps_to_target", [5, 10])
+def test_kl_reaches_the_target_without_overshooting(steps, target, steps_to_target):
+    history = kls(PIDController.for_run(target, 0.1, steps), steps, math.sqrt(target) / steps_to_target)
+    assert history[-1] == pytest.approx(target, rel=0.1)
+    assert max(history) < 1.2 * target
+
+
+def test_the_integral_controller_overshoots():
+    assert max(kls(IntegralController.for_run(6, 0.1, 100), 100, math.sqrt(6) / 10)) > 2 * 6
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_beta_stays_put_at_the_target(kind):
+    controller = kind.for_run(6, 0.1, 100)
+    assert [controller.next_beta(0.3, kl=6) for _ in range(3)] == [0.3] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_target_out_of_reach_cannot_wind_beta_to_nothing(kind):
+    beta, controller = 0.1, kind.for_run(6, 0.1, 100)
+    for _ in range(5000):
+        beta = controller.next_beta(beta, kl=0.0)
+    assert beta == pytest.approx(0.001)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stored_controller_goes_on_as_it_would_have(kind):
+    controller = kind.for_run(6, 0.1, 100)
+    for kl in (0, 1, 3):
+        controller.next_beta(0.1, kl)
+    restored = controller_from_dict(json.loads(json.dumps(controller_to_dict(controller))))
+    assert restored.next_beta(0.1, 5) == controller.next_beta(0.1, 5)
