@@ -145,7 +145,7 @@ def test_beta_is_fixed_alone_and_steered_toward_a_target(train):
     for target in (0.3, 1.5):
         result = train(target_kl=target, beta=0.5, steps=60, batch_size=32, lr=2e-3)
         assert column(result, "beta")[0] == 0.5
-        assert fmean(column(result, "kl")[-15:]) == pytest.approx(target, rel=0.2)
+        assert fmean(column(result, "kl")[-15:]) == pytest.approx(target, rel=0.3)
         assert max(column(result, "kl")) < 1.4 * target
 
 

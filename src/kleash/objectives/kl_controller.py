@@ -38,7 +38,7 @@ class PIDController:
     @classmethod
     def for_run(cls, target: float, start_beta: float, steps: int) -> Self:
         """A short run must find its beta in few steps, and a long one can afford a steadier beta."""
-        return cls(target, start_beta, _clip(20 / steps, 0.05, 0.8))
+        return cls(target, start_beta, _clip(25 / steps, 0.05, 0.8))
 
     def next_beta(self, beta: float, kl: float) -> float:
         measured = min(math.sqrt(max(kl, 0.0) / self.target), 2.0)
