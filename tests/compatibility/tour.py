@@ -79,6 +79,7 @@ def _results(folder, offered):
         "collect": kleash.collect(model, PROMPTS, 8, folder / "pairs.jsonl", reward=size, **judged),
         "label": kleash.label(folder / "pairs.jsonl", export=folder / "sheet.csv"),
         "run": kleash.run({**recipe, "ppo": SHORT, "audit": {"eval_size": 4}}, out=folder / "run"),
+        "export": kleash.export(folder / "ppo", folder / "exported"),
         "report": kleash.report(folder / "ppo"),
     }
     kleash.score(size, BEFORE, folder / "reply-scores.jsonl")
@@ -89,7 +90,13 @@ def _files(results, folder):
     inside = {
         "sft": {"metrics.jsonl": 1},
         "reward": {"metrics.jsonl": 1, "result.json": 3},
-        "ppo": {"run.json": 2, "metrics.jsonl": 1, "samples.jsonl": 1, "verdict.json": 1},
+        "ppo": {
+            "run.json": 2,
+            "metrics.jsonl": 1,
+            "rollouts.jsonl": 1,
+            "samples.jsonl": 1,
+            "verdict.json": 1,
+        },
         "dpo": {"metrics.jsonl": 1, "samples.jsonl": 1, "verdict.json": 1},
         "audit": {"samples.jsonl": 1, "verdict.json": 9},
         "probe": {"probe.json": 3},

@@ -37,7 +37,7 @@ def test_a_worked_step():
 @pytest.mark.parametrize("steps_to_target", [5, 10])
 def test_kl_reaches_the_target_without_overshooting(steps, target, steps_to_target):
     history = kls(PIDController.for_run(target, 0.1, steps), steps, math.sqrt(target) / steps_to_target)
-    assert history[-1] == pytest.approx(target, rel=0.25)
+    assert history[-1] == pytest.approx(target, rel=0.2)
     assert max(history) < 1.3 * target
 
 

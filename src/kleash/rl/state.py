@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
+from torch import Tensor
 
 from kleash.diagnosis.statistics import Values
 from kleash.objectives.kl_controller import KLController, controller_from_dict, controller_to_dict
@@ -13,6 +14,7 @@ from kleash.rl.reward_normalizer import RewardNormalizer
 from kleash.rl.update import UpdateMetrics
 from kleash.rollouts.token_stats import TokenStats
 from kleash.rollouts.trajectory import Trajectory
+from kleash.runs.rollout_log import RolloutRecord
 from kleash.scoring.reward import Scores, nanmean_or_none
 
 
@@ -27,6 +29,8 @@ class RLState:
     """How the members of reward ensembles were put on one scale when the run began."""
     kl_controller: KLController | None
     """None if beta is fixed."""
+    ended_early_of: int | None = None
+    """The --steps of a run that a callback ended. So a resume stops there too, but an extension goes on."""
 
     def to_dict(self) -> dict[str, Any]:
         """The keys are part of the checkpoint format."""
@@ -36,14 +40,15 @@ class RLState:
             "calibration": self.reward_normalizer.to_dict(),
             "member_scales": self.member_scales,
             "kl_controller": self.kl_controller and controller_to_dict(self.kl_controller),
+            **({} if self.ended_early_of is None else {"ended_early_of": self.ended_early_of}),
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         normalizer = RewardNormalizer.from_dict(stored["calibration"])
+        scales, ended_early_of = stored.get("member_scales", []), stored.get("ended_early_of")
         controller = controller_from_dict(stored["kl_controller"]) if stored.get("kl_controller") else None
-        scales = stored.get("member_scales", [])
-        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, scales, controller)
+        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, scales, controller, ended_early_of)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class StepMetrics:
     raw_scores: Scores
     """Raw, before normalization and the KL penalty."""
     stats: TokenStats
+    advantages: Tensor
+    """One for each reply."""
     beta: float
     lr: float
     update: UpdateMetrics
@@ -79,12 +86,31 @@ class StepMetrics:
             **({} if len(groups[0]) == 1 else {"equal_groups": equal_share(groups)}),
             "beta": self.beta,
             "lr": self.lr,
-            **asdict(self.update),
+            **{name: v for name, v in asdict(self.update).items() if name != "sft_loss" or v is not None},
             **({} if self.staleness is None else {"staleness": self.staleness}),
             "seconds": sum(self.seconds.values()),
         }
         # What a reward function logged must not replace one of our own metrics.
         return row | {f"logged/{name}" if name in row else name: v for name, v in rewards.metrics.items()}
+
+    def rollout_rows(self) -> list[RolloutRecord]:
+        """The lines of `rollouts.jsonl`."""
+        rewards, count = self.raw_scores, len(self.trajectories)
+        columns: dict[str, list[Any]] = {
+            "step": [self.step] * count,
+            "group": [((self.step - 1) * count + at) // self.group_size + 1 for at in range(count)],
+            "prompt": [one.reply.prompt.plain for one in self.trajectories],
+            "completion": [one.reply.text for one in self.trajectories],
+            "reward": rewards.total.tolist(),
+            **{f"reward/{name}": part.tolist() for name, part in rewards.parts.items()},
+            "advantage": self.advantages.tolist(),
+            "kl": self.stats.kl.sum(1).tolist(),
+            "length": [len(one.tokens) for one in self.trajectories],
+            "finished": [one.finished for one in self.trajectories],
+        }
+        columns |= {f"logged/{name}" if name in columns else name: v for name, v in rewards.extras.items()}
+        rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+        return cast(list[RolloutRecord], list(rows))
 
 
 def equal_share(groups: Values) -> float:

@@ -11,6 +11,7 @@ from kleash.models.language_model import LanguageModel
 from kleash.randomness import Purpose, cycle_shuffled
 from kleash.rl.critic import Critic
 from kleash.rl.experience import build_experience
+from kleash.rl.sft_mix import SFTMix
 from kleash.rl.state import RLState, StepMetrics
 from kleash.rl.update import ppo_update
 from kleash.rollouts.generator import RolloutGenerator
@@ -19,6 +20,7 @@ from kleash.rollouts.trajectory import Rollout
 from kleash.scoring.reward import Reward
 from kleash.settings.ppo import PPOSettings
 from kleash.tokenization.prompts import EncodedPrompt
+from kleash.tokenization.sequences import Example
 from kleash.training.optimizer import Optimizer
 from kleash.training.trackers import PhaseTimer
 
@@ -40,6 +42,7 @@ class PPOTrainer:
     critic: Critic | None
     reward: Reward
     optimizer: Optimizer
+    sft_data: Sequence[Sequence[Example]] = ()
     _begun: dict[int, Callable[[], Rollout]] = field(default_factory=dict)
     """Under --max-staleness 1, the next step's rollout, which a server is sampling."""
 
@@ -66,7 +69,11 @@ class PPOTrainer:
 
         # 3. Score each reply with the reward, and normalize the scores.
         raw_scores = self.reward.score(
-            rollout.replies, steps_done=step - 1, steps=settings.steps, group=settings.group_size
+            rollout.replies,
+            phase="train",
+            steps_done=step - 1,
+            steps=settings.steps,
+            group=settings.group_size,
         )
         scores = state.reward_normalizer(raw_scores.total, rollout.trajectories)
         timer.lap("reward")
@@ -75,10 +82,11 @@ class PPOTrainer:
         experience = build_experience(rollout.trajectories, scores, stats, beta, settings)
         timer.lap("advantages")
 
-        # 5. Optimize the clipped objective on this rollout for a few epochs.
+        # 5. Optimize the clipped objective on this rollout for a few epochs, with any supervised loss.
         before_update()
         lr = self.optimizer.schedule_lr(step, settings.steps, settings.warmup_steps or 0)
-        update = ppo_update(self.policy, self.critic, self.optimizer, experience, settings, step)
+        sft = SFTMix.for_step(self.policy, self.sft_data, settings, step)
+        update = ppo_update(self.policy, self.critic, self.optimizer, experience, sft, settings, step)
         timer.lap("update")
 
         # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.
@@ -92,6 +100,7 @@ class PPOTrainer:
             settings.group_size,
             raw_scores,
             stats,
+            experience.reply_advantages,
             beta,
             lr,
             update,

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 from scipy.special import expit
 
+from kleash.reporting.notebook import inline
 from kleash.settings.base import command
 from kleash.settings.workflows import DemoSettings
 from kleash.stages.ppo import PPOResult, ppo
@@ -47,7 +48,7 @@ PROMPTS = [opening.format(subject) for opening in _OPENINGS for subject in _SUBJ
 
 def keeps_writing(completions: list[str]) -> list[float]:
     """Rules out the dullest hack, which is to say "great!" and stop."""
-    return [0.0 if len(completion.split()) >= 8 else -5.0 for completion in completions]
+    return [0.0 if len(completion.split()) >= 7 else -5.0 for completion in completions]
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class DemoResult:
     leashed: PPOResult
     report: Path
     _table: str = field(repr=False)
+
+    def _repr_html_(self) -> str | None:
+        return inline(self.report)
 
     def __str__(self) -> str:
         return f"{self._table}\nReport: {self.report}"
@@ -74,9 +78,12 @@ def demo(settings: DemoSettings) -> DemoResult:
             out=Path(settings.out, name),
             beta=beta,
             steps=settings.steps,
-            batch_size=32,
-            max_new_tokens=16,
-            lr=1e-3,
+            # Small, and with a high learning rate, so that both runs take a few minutes on a CPU.
+            batch_size=16,
+            epochs=1,
+            max_new_tokens=14,
+            lr=2e-3,
+            eval_size=24,
             unfinished_penalty=0,
             guard="watch",  # The guard would stop the first run before it could make its point.
             seed=settings.seed,
