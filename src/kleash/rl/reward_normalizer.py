@@ -59,10 +59,9 @@ class RewardNormalizer:
 
 
 def fit_reward_normalizer(
-    reference: RolloutGenerator, prompts: Sequence[EncodedPrompt], reward: Reward, settings: PPOSettings
+    trajectories: Sequence[Trajectory], rewards: NDArray[np.float64], settings: PPOSettings
 ) -> RewardNormalizer:
     """Measure the reward on the reference's replies, and warn if they give training nothing to learn from."""
-    trajectories, rewards = _calibration_sample(reference, prompts, reward, settings)
     known = rewards[~np.isnan(rewards)]
     if not len(known):
         raise InputError(f"--reward abstained on all of the first {len(rewards)} replies. Check its columns.")
@@ -85,7 +84,7 @@ def fit_reward_normalizer(
     return RewardNormalizer(float(known.mean()), 1.0, penalty) if is_flat else standardizing(known, penalty)
 
 
-def _calibration_sample(
+def calibration_sample(
     reference: RolloutGenerator, prompts: Sequence[EncodedPrompt], reward: Reward, settings: PPOSettings
 ) -> tuple[list[Trajectory], NDArray[np.float64]]:
     """64 to 512 scored replies. A short run stops at 32, unless few of their rewards differ from the rest."""

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from kleash.diagnosis.statistics import Values
+from kleash.objectives.kl_controller import KLController, controller_from_dict, controller_to_dict
 from kleash.rl.reward_normalizer import RewardNormalizer
 from kleash.rl.update import UpdateMetrics
 from kleash.rollouts.token_stats import TokenStats
@@ -26,6 +27,8 @@ class RLState:
     reward_normalizer: RewardNormalizer
     member_scales: list[dict[str, Any]]
     """How the members of reward ensembles were put on one scale when the run began."""
+    kl_controller: KLController | None
+    """None if beta is fixed."""
     ended_early_of: int | None = None
     """The --steps of a run that a callback ended. So a resume stops there too, but an extension goes on."""
 
@@ -36,6 +39,7 @@ class RLState:
             "kl": self.kl,
             "calibration": self.reward_normalizer.to_dict(),
             "member_scales": self.member_scales,
+            "kl_controller": self.kl_controller and controller_to_dict(self.kl_controller),
             **({} if self.ended_early_of is None else {"ended_early_of": self.ended_early_of}),
         }
 
@@ -43,7 +47,8 @@ class RLState:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         normalizer = RewardNormalizer.from_dict(stored["calibration"])
         scales, ended_early_of = stored.get("member_scales", []), stored.get("ended_early_of")
-        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, scales, ended_early_of)
+        controller = controller_from_dict(stored["kl_controller"]) if stored.get("kl_controller") else None
+        return cls(float(stored["beta"]), float(stored["kl"]), normalizer, scales, controller, ended_early_of)
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ from kleash.evaluation.late_judge import add_judge, adds_judge, awaits_new_verdi
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
+from kleash.objectives.kl_controller import IntegralController, PIDController
 from kleash.rl.critic import Critic
 from kleash.rl.own_advantage import check_advantage
-from kleash.rl.reward_normalizer import fit_reward_normalizer
+from kleash.rl.reward_normalizer import calibration_sample, fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
@@ -35,7 +36,7 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.base import changed_from_default, command
 from kleash.settings.ppo import PPOSettings
 from kleash.stages.ppo_data import PPOData
-from kleash.stages.ppo_defaults import adapted_defaults
+from kleash.stages.ppo_defaults import adapted_defaults, resolve_target_kl
 from kleash.stages.ppo_ending import finish, judge_again
 from kleash.stages.ppo_loop import EndedBy, PPOLoop, PreviousParameters
 from kleash.terminal import note, warn
@@ -192,11 +193,17 @@ def _resumed_loop(
     if (state := checkpoints.resume(RLState.from_dict)) is not None:
         reward.use_scales(state.member_scales)
         record_plan(run, plan)
+        if state.kl_controller is None and (target := settings.effective_target_kl) is not None:
+            # A checkpoint that names no controller is of a run that began with this one.
+            state.kl_controller = IntegralController.for_run(target, settings.start_beta, plan.first)
     else:
-        normalizer = fit_reward_normalizer(reference_rollouts, split.train, reward, settings)
-        state = RLState(settings.start_beta, 0.0, normalizer, reward.scales)
+        replies, rewards = calibration_sample(reference_rollouts, split.train, reward, settings)
+        normalizer = fit_reward_normalizer(replies, rewards, settings)
+        target = resolve_target_kl(settings, replies)
+        controller = PIDController.for_run(target, settings.start_beta, settings.steps) if target else None
+        state = RLState(settings.start_beta, 0.0, normalizer, reward.scales, controller)
         adapted = adapted_defaults(settings, run.resolved | normalizer.to_dict(), split.train)
-        run.resolve(**normalizer.to_dict(), adapted_defaults=adapted)
+        run.resolve(**normalizer.to_dict(), target_kl=target, adapted_defaults=adapted)
         for setting, reason in adapted.items():
             note(f"Adapted default {setting}: {reason}.")
 

@@ -1,10 +1,32 @@
 """The defaults that a `ppo` run fitted to its model and its data, each with the reason for its value."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
+from kleash.rollouts.trajectory import Trajectory
 from kleash.settings.ppo import PPOSettings
+from kleash.terminal import note
 from kleash.tokenization.prompts import DEFAULT_MAX_NEW_TOKENS, EncodedPrompt
+
+# In tokens. At this length, the default target allows each token under half of what it does at the usual cap.
+_LONG_REPLY = 150
+
+
+def resolve_target_kl(settings: PPOSettings, reference_replies: Sequence[Trajectory]) -> float | None:
+    """A target per token uses the reference's length. With the policy's, padding would raise the target."""
+    length = fmean(len(one.tokens) for one in reference_replies)
+    target = settings.effective_target_kl
+    if settings.target_kl_per_token is not None:
+        target = settings.target_kl_per_token * length
+        note(f"The reference's replies average {length:.0f} tokens, so the target KL is {target:.3g} nats.")
+    elif target is not None and settings.target_kl is None and length >= _LONG_REPLY:
+        note(
+            f"The reference's replies average {length:.0f} tokens, so the default target KL of {target:g} "
+            f"allows {target / length:.2g} nats a token. If the reward asks for a change throughout a reply, "
+            "pass --target-kl-per-token 0.1."
+        )
+    return target
 
 
 def adapted_defaults(

@@ -60,7 +60,7 @@ def _history(
         exported_step=exported,
         stopped=ended_by == "guard",
         beta=beta,
-        target_kl=settings.effective_target_kl,
+        target_kl=run.resolved["target_kl"],
         training=_training_record(run, settings, ended_by),
     )
 
