@@ -142,6 +142,12 @@ class Reference:
     def gain(self, truth: float) -> float:
         return (truth - self.mean) / self.deviation
 
+    def gain_of(self, run: Path, prompts: list[str]) -> float:
+        """The true gain of a run's exported model, on a new reply to each of the prompts."""
+        file = run.with_name(f"{run.name} replies.jsonl")
+        replies = rows(kleash.generate(run, prompts, file, seed=self.world.seed, **SAMPLING).out)
+        return self.gain(fmean(self.world.truth(prompts, [reply["completion"] for reply in replies])))
+
 
 def reference(seed: int, out: Path) -> Reference:
     world, place = Almanac(seed), out / f"almanac-{seed}"
