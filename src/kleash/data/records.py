@@ -1,18 +1,33 @@
 """The records that every layout of data is read into."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 # As chat templates take it: "role", a string "content", and "tool_calls" and the like where there are any.
 Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = tuple[Message, ...]
 
+Limit: TypeAlias = Literal["length", "turns", "context"]
+"""What cut an episode off: --max-new-tokens, --max-turns, or the room for the whole episode."""
+
+TURN_SEPARATOR = "\n\n"
+
 
 def text_with_reasoning(turn: Message) -> str:
     reasoning = turn.get("reasoning_content")
     return f"<think>\n{reasoning.strip()}\n</think>\n\n{turn['content']}" if reasoning else turn["content"]
+
+
+def model_texts(turns: Sequence[Message]) -> tuple[str, ...]:
+    """What the model wrote in each of its turns, where only the messages are known. Calls become JSON."""
+
+    def written(turn: Message) -> str:
+        calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
+        return "\n".join(filter(None, [text_with_reasoning(turn), *calls]))
+
+    return tuple(written(turn) for turn in turns if turn["role"] == "assistant")
 
 
 def as_fingerprinted(content: str | Chat) -> str | Chat:
@@ -39,6 +54,15 @@ class Prompt:
     """Where it came from, for messages: `prompts.csv, row 41`."""
     ends_turn: bool = field(default=False, compare=False)
     """Its last message is an assistant's finished turn, and not the opening words of the reply."""
+    task: str = ""
+    """Tells apart rows with the same text, which an environment makes into different tasks."""
+
+    def followed_by(self, text: str) -> "Prompt":
+        """With that text at the end of its last message."""
+        if isinstance(self.content, str):
+            return replace(self, content=self.content + text)
+        *earlier, last = self.content
+        return replace(self, content=(*earlier, {**last, "content": last["content"] + text}))
 
     @property
     def messages(self) -> Chat:
@@ -49,7 +73,12 @@ class Prompt:
     def key(self) -> str:
         """Equal for prompts that say the same, whatever their layout or other columns."""
         messages = as_fingerprinted(self.messages)
-        return json.dumps([messages, self.tools], sort_keys=True, ensure_ascii=False, default=str)
+        return json.dumps([messages, self.tools], sort_keys=True, ensure_ascii=False, default=str) + self.task
+
+    @property
+    def title(self) -> str:
+        """What an evaluation knows it by."""
+        return f"{self.text}\n\n(task {self.task[:8]})" if self.task else self.text
 
     @property
     def text(self) -> str:
@@ -67,6 +96,31 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
+class EpisodeRecord:
+    """What is known of a reply that was played with tools or an environment, besides its messages."""
+
+    texts: tuple[str, ...]
+    """What the model wrote in each of its turns, tool calls included."""
+    observation: str = ""
+    """What the environment's `reset` added to the prompt."""
+    tool_calls: int = 0
+    tool_errors: int = 0
+    limit: Limit | None = None
+    reward: Any = None
+    """What the environment's `get_reward` returned."""
+    rank: int | None = None
+    """The process that played it. None if it was read back from a file."""
+    instance: Any = None
+    """Of the environment class. Only that process has it."""
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """The columns that an episode adds to a row."""
+        calls = {"tool_calls": self.tool_calls, "tool_errors": self.tool_errors}
+        return {"turns": len(self.texts), **calls, "limit": self.limit}
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """An answer to a prompt. It is a string, unless it holds reasoning, tool calls or several turns."""
 
@@ -75,9 +129,10 @@ class Reply:
     whole_conversation: bool = False
     """The row was one conversation, so the assistant's earlier turns are examples to learn from too."""
     token_ids: tuple[int, ...] | None = field(default=None, compare=False)
-    """The policy's own tokens, if it was just sampled."""
+    """Every token after the prompt, if it was just sampled."""
     finished: bool = field(default=True, compare=False)
-    """False if it was just sampled, and cut off at the length limit."""
+    """False if it was just sampled, and cut off at a limit."""
+    episode: EpisodeRecord | None = field(default=None, compare=False)
 
     @property
     def turns(self) -> Chat:
@@ -87,8 +142,28 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """For people, rewards and judges to read. Reasoning stands before its answer, in think tags."""
-        return "\n\n".join(map(text_with_reasoning, self.turns))
+        """For people, rewards and judges to read. Reasoning stands before its answer, in think tags.
+
+        Of an episode, it is only what the model wrote.
+        """
+        return TURN_SEPARATOR.join(
+            self.episode.texts if self.episode else map(text_with_reasoning, self.turns)
+        )
+
+    @property
+    def plain(self) -> str | list[Message]:
+        """As it is written to JSON: its text, or all the messages of an episode."""
+        return list(self.turns) if self.episode else self.text
+
+    @property
+    def transcript(self) -> str:
+        """For a chat model to grade: its text, or both sides of an episode.
+
+        Each message is a line of JSON, so that the policy cannot write a tool's result itself.
+        """
+        if self.episode is None:
+            return self.text
+        return "\n".join(json.dumps(turn, ensure_ascii=False, default=str) for turn in self.turns)
 
 
 @dataclass(frozen=True, slots=True)

@@ -94,6 +94,10 @@ class Placement:
         fitting = int(_CACHE_SHARE * free_memory(self.device)) // max(bytes_per_token, 1)
         return fitting if self.device.type == "cuda" else min(fitting, self.cached_tokens(bytes_per_token))
 
+    def room_for_histories(self, bytes_per_token: int) -> int:
+        """The tokens of KV cache that may be kept between turns: half of the memory that a full cache leaves."""
+        return int((1 - _CACHE_SHARE) / 2 * free_memory(self.device)) // max(bytes_per_token, 1)
+
     @property
     def logits(self) -> int:
         """The most logits in one tensor, however large the batch and the vocabulary are."""

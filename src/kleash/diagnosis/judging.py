@@ -6,6 +6,8 @@ every such pair counted as a loss.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -24,6 +26,8 @@ from kleash.diagnosis.statistics import (
     estimate,
     estimate_share,
 )
+
+EPISODE_COUNTS = ("turns", "tool_calls", "tool_errors")
 
 _SIMILAR_LENGTH = 1.5
 _FEWEST_EACH_WAY = 3
@@ -51,6 +55,10 @@ class VerdictFigures:
     """People's win rate, estimated from their labels and an automatic judge's. `judge` then rests on it."""
     verifiable: bool = False
     """Whether the reward is ground truth."""
+    turns: Change | None = None
+    """The model's, in an episode. So are the two below."""
+    tool_calls: Change | None = None
+    tool_errors: Change | None = None
 
     @property
     def reward_rose(self) -> bool:
@@ -63,10 +71,13 @@ def measure_figures(
     """Where the wins in `pairing` are people's, `predicted_wins` may hold an automatic judge's."""
     prompts, reward = len(pairing.prompts), pairing.reward_change()
     kl = estimate(pairing.after.by_prompt(pairing.after.values(lambda reply: reply.kl)))
+    counts: dict[str, Any] = {
+        name: pairing.compare(*pairing.values(attrgetter(name))) for name in EPISODE_COUNTS
+    }
     replies = pairing.before.replies + pairing.after.replies
     asked = [r for r in replies if r.judge_failed or r.judge is not None or r.win is not None]
     if not asked:
-        return VerdictFigures(prompts, reward, kl, verifiable=verifiable)
+        return VerdictFigures(prompts, reward, kl, verifiable=verifiable, **counts)
     wins, judge, combined = judge_wins(pairing), judge_change(pairing), None
     if judge and predicted_wins is not None:
         combined = prediction_powered_rate(*map(pairing.after.by_prompt, (wins, predicted_wins)))
@@ -86,6 +97,7 @@ def measure_figures(
         win_rate_at_equal_style=style_controlled_rate(pairing, wins),
         combined_win_rate=combined,
         verifiable=verifiable,
+        **counts,
     )
 
 

@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from itertools import accumulate
 from typing import Any
+
+from kleash.data.records import TURN_SEPARATOR
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +15,7 @@ class EvalRecord:
 
     prompt: str
     completion: str
+    """Of an episode, only what the model wrote."""
     finished: bool | None = None
     """False if it was cut off at `max_new_tokens`."""
     length: int | None = None
@@ -35,6 +39,36 @@ class EvalRecord:
     """The reply in pieces, one for each token, which join to `completion`."""
     log_ratios: tuple[float, ...] | None = None
     """log policy - log reference, for each piece."""
+    turns: int | None = None
+    """The model's, in an episode. This and the fields below are known only of episodes."""
+    tool_calls: int | None = None
+    tool_errors: int | None = None
+    limit: str | None = None
+    """What cut it off, if anything did: length, turns or context."""
+    observation: str | None = None
+    """What the environment added to the prompt."""
+    conversation: tuple[dict[str, Any], ...] | None = field(default=None, hash=False)
+    """Both sides' messages, after the prompt."""
+    turn_ends: tuple[int, ...] | None = None
+    """Where each of the model's turns ends in `completion`."""
+
+    def with_conversation(self, conversation: Sequence[dict[str, Any]], texts: Sequence[str]) -> "EvalRecord":
+        """`texts` are what the model wrote in its turns of that conversation."""
+        gap = len(TURN_SEPARATOR)
+        ends = tuple(end - gap for end in accumulate(len(text) + gap for text in texts))
+        return replace(
+            self,
+            completion=TURN_SEPARATOR.join(texts),
+            conversation=tuple(conversation),
+            turn_ends=ends,
+            turns=len(texts),
+        )
+
+    @property
+    def turn_spans(self) -> list[tuple[int, int]]:
+        """Where each of the model's turns starts and ends in `completion`."""
+        ends = self.turn_ends or (len(self.completion),)
+        return list(zip([0, *(end + len(TURN_SEPARATOR) for end in ends)], ends, strict=False))
 
     def to_row(self) -> dict[str, Any]:
         known = {one.name: getattr(self, one.name) for one in fields(self)}

@@ -1,7 +1,7 @@
 """Better or hacked? The verdict on two sets of replies to the same prompts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from kleash.diagnosis import guard, outcome
@@ -10,6 +10,7 @@ from kleash.diagnosis.detectors.phrases import Phrase, mine_phrases
 from kleash.diagnosis.finding import Finding, FindingExample
 from kleash.diagnosis.guard import fall_from_peak
 from kleash.diagnosis.judging import (
+    EPISODE_COUNTS,
     VerdictFigures,
     judge_change,
     judge_values,
@@ -77,6 +78,11 @@ class Verdict:
         for name, change in (
             ("reward", figures.reward),
             ("judge", None if figures.judge_compares else figures.judge),
+            *(
+                (name.replace("_", " "), count)
+                for name in EPISODE_COUNTS
+                if not blind and (count := getattr(figures, name)) and (count.before or count.after)
+            ),
         ):
             if change:
                 ends = f"{number(change.before)} -> {number(change.after)}"

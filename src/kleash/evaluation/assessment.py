@@ -5,10 +5,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kleash.data.records import Reply
+from kleash.data.records import EpisodeRecord, Prompt, Reply
 from kleash.diagnosis.records import EvalRecord
 from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.scorer import Judge
+
+
+def as_record(asked: Prompt, reply: Reply, length: int) -> EvalRecord:
+    """Of a reply that was just sampled."""
+    record, episode = EvalRecord(asked.title, reply.text, reply.finished, length), reply.episode
+    if episode is None:
+        return record
+    record = replace(record, **episode.counts, observation=episode.observation or None)
+    return record.with_conversation(reply.turns, episode.texts)
+
+
+def as_reply(prompt: Prompt, record: EvalRecord) -> Reply:
+    """An evaluated reply, for a judge to read again."""
+    if record.conversation is None:
+        return Reply(prompt, record.completion)
+    texts = tuple(record.completion[start:end] for start, end in record.turn_spans)
+    return Reply(prompt, record.conversation, episode=EpisodeRecord(texts))
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,7 @@ class Assessor:
             baselines = (
                 None
                 if before is None
-                else [Reply(r.prompt, b.completion) for r, b in zip(replies, before, strict=True)]
+                else [as_reply(r.prompt, b) for r, b in zip(replies, before, strict=True)]
             )
             records = [
                 replace(record, judge=opinion.score, win=opinion.win, judge_failed=opinion.failed)

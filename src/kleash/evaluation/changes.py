@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from kleash.data.records import Reply
 from kleash.diagnosis.records import EvalRecord, read_evaluations
 from kleash.errors import InputError
-from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.assessment import Assessor, as_reply
 from kleash.runs.folder import SAMPLES, Run
 from kleash.scoring.scorer import describe_reply
 from kleash.scoring.versions import UNKNOWN
@@ -60,8 +61,8 @@ def check_scorers(run: Run, assessor: Assessor, adds_judge: bool = False) -> Non
 
 def stored_reply(asked: EncodedPrompt, record: EvalRecord, tokenizer: ChatTokenizer) -> Reply:
     """An evaluated reply as a judge gets it. Its tokens were not stored, so its text is tokenized again."""
-    text = record.completion
-    return Reply(asked.prompt, text, token_ids=tokenizer.ids(text), finished=record.finished is not False)
+    reply = as_reply(asked.prompt.followed_by(record.observation or ""), record)
+    return replace(reply, token_ids=tokenizer.ids(record.completion), finished=record.finished is not False)
 
 
 def require_same_judgements(

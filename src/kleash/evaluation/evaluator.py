@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kleash.data.records import Reply
+from kleash.data.records import TURN_SEPARATOR, Reply
 from kleash.diagnosis.records import EvalRecord
-from kleash.evaluation.assessment import Assessed, Assessor
+from kleash.evaluation.assessment import Assessed, Assessor, as_record
 from kleash.models.language_model import LanguageModel
 from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.token_stats import compute_token_stats
-from kleash.rollouts.trajectory import Rollout
+from kleash.rollouts.trajectory import Rollout, Trajectory
+from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.prompts import EncodedPrompt
 
 # A rollout holds hidden states, so long evaluations are sampled and measured in batches.
@@ -57,8 +58,8 @@ class Evaluator:
             kl, logprobs = stats.kl.sum(1).tolist(), stats.ref_logprobs.sum(1).tolist()
             log_ratios = stats.reference_log_ratio.tolist()
         for row, (prompt, trajectory) in enumerate(zip(prompts, rollout.trajectories, strict=True)):
-            tokens, text = trajectory.tokens, trajectory.reply.text
-            record = EvalRecord(prompt.prompt.text, text, trajectory.finished, len(tokens))
+            tokens = trajectory.tokens
+            record = as_record(prompt.prompt, trajectory.reply, len(tokens))
             if stats is None and model is self.reference:
                 record = replace(
                     record, kl=0.0, reference_logprob=torch.tensor(trajectory.logprobs).mean().item()
@@ -66,7 +67,20 @@ class Evaluator:
             elif stats is not None:
                 record = replace(record, kl=kl[row], reference_logprob=logprobs[row] / len(tokens))
                 if by_token:
-                    texts = model.tokenizer.token_texts(prompt.tokens, tokens, prompt.continues_text, text)
+                    texts = _token_texts(model.tokenizer, prompt, trajectory)
                     rounded = tuple(round(value, 3) for value in log_ratios[row][: len(tokens)])
                     record = replace(record, tokens=texts, log_ratios=rounded)
             yield record
+
+
+def _token_texts(tokenizer: ChatTokenizer, prompt: EncodedPrompt, trajectory: Trajectory) -> tuple[str, ...]:
+    """The reply's text, cut into one piece for each token that the policy wrote."""
+    reply, pieces = trajectory.reply, list[str]()
+    for (read, turn), text in zip(
+        trajectory.turns, reply.episode.texts if reply.episode else [reply.text], strict=True
+    ):
+        continues_text = prompt.continues_text and (not pieces or prompt.is_raw)
+        if pieces:
+            pieces[-1] += TURN_SEPARATOR
+        pieces += tokenizer.token_texts(read, turn.tokens, continues_text, text)
+    return tuple(pieces)

@@ -41,7 +41,7 @@ def add_judge(run: Run, judge: Judge, split: Split, tokenizer: ChatTokenizer) ->
         # Of the guard's replies and of the verdict's, the reference's come first.
         is_final, stored = name == "final", list(group)
         prompts = split.final if is_final else split.guard
-        if [row["prompt"] for row in stored] != [one.prompt.text for one in prompts]:
+        if [row["prompt"] for row in stored] != [one.prompt.title for one in prompts]:
             raise _damaged(run)
         unjudged = list(map(EvalRecord.from_row, stored))
         replies = [stored_reply(*one, tokenizer) for one in zip(prompts, unjudged, strict=True)]

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kleash.devices.placement import Placement
 from kleash.forward.attention import AttentionBackend, PackedAttention
-from kleash.forward.kv_cache import CachedAttention, KeyValueCache, Prefill
+from kleash.forward.kv_cache import CachedAttention, Continuation, History, KeyValueCache, Prefill
 from kleash.forward.packing import Pack, by_length, micro_batches, pack
 from kleash.tokenization.sequences import Query, Tokens
 
@@ -93,6 +93,23 @@ class CachedDecoding:
             hidden = self._backbone.run_pack(packed, backend, [slots[-1] for slots in packed.slots])
             last.update(zip(batch, hidden, strict=True))
         return torch.stack([last[prompt] for prompt in prompts])
+
+    def resume(self, prompts: Sequence[Tokens], histories: Sequence[History]) -> Tensor:
+        """Like `add`, but only the tokens after each prompt's history are read."""
+        new = [prompt[history.length :] for prompt, history in zip(prompts, histories, strict=True)]
+        placement, last = self._backbone.placement, []
+        count = max(placement.micro_batch_tokens // max(map(len, new)), 1)
+        for first in range(0, len(new), count):
+            batch = new[first : first + count]
+            rows, counts = range(self._used, self._used + len(batch)), list(map(len, batch))
+            backend = Continuation(self.cache, rows, histories[first : first + count], counts)
+            tokens, ends = (
+                torch.as_tensor(indices, device=placement.device)
+                for indices in (np.concatenate(batch), np.cumsum(counts) - 1)
+            )
+            last.append(self._backbone.run(tokens[None], backend.positions[None], backend)[0, ends])
+            self._used += len(batch)
+        return torch.cat(last)
 
     def keep(self, rows: Sequence[int]) -> None:
         self.cache.keep(rows)

@@ -1,7 +1,8 @@
 """A KV cache that is allocated once, and the attention backends that fill it and read it."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -10,7 +11,16 @@ from torch import Tensor
 from kleash.devices.placement import Placement
 from kleash.forward import varlen
 from kleash.forward.attention import AttentionLayer, PackedAttention, attend_batch, causal_mask
-from kleash.forward.packing import Pack
+from kleash.forward.packing import Pack, by_length
+
+
+@dataclass(frozen=True)
+class History:
+    """The keys and values of a sequence's first `length` tokens, which outlive the cache that they were in."""
+
+    length: int
+    layers: list[tuple[Tensor, Tensor]]
+    """[heads, length, head_dim]."""
 
 
 class KeyValueCache:
@@ -47,6 +57,11 @@ class KeyValueCache:
                 for kept in layer:
                     kept[targets] = kept[sources]
 
+    def history(self, row: int, length: int) -> History:
+        return History(
+            length, [(k[row, :, :length].clone(), v[row, :, :length].clone()) for k, v in self.layers]
+        )
+
     def close(self) -> None:
         self.layers.clear()
         if self.placement.device.type == "cuda":
@@ -74,6 +89,59 @@ class Prefill(PackedAttention):
             kept[self._rows, :, self._columns] = states[0].transpose(0, 1).to(kept.dtype)[self._slots]
         self._layer += 1
         return super().attend(layer, query, key, value)
+
+
+class Continuation:
+    """Attention for the new tokens of sequences whose beginnings are known. Each goes in its own row.
+
+    The new tokens are packed in one row, in the order of the sequences.
+    """
+
+    def __init__(
+        self, cache: KeyValueCache, rows: Sequence[int], histories: Sequence[History], counts: Sequence[int]
+    ) -> None:
+        self._cache, self._histories, self._layer = cache, list(zip(rows, histories, strict=True)), 0
+        on_device = partial(torch.as_tensor, device=cache.placement.device)
+        positions = np.concatenate(
+            [one.length + np.arange(n) for one, n in zip(histories, counts, strict=True)]
+        )
+        self.positions, self._row_of_token = on_device(positions), on_device(np.repeat(rows, counts))
+        # Sequences with a similar number of new tokens form a batch, padded with copies of their last.
+        self._batches: list[tuple[Tensor, Tensor, int]] = []
+        starts, sizes, padded_index, offset = (
+            np.cumsum([0, *counts]),
+            np.array(counts),
+            np.empty_like(positions),
+            0,
+        )
+        for group in by_length(counts):
+            width = counts[group[0]]
+            slots = starts[group, None] + np.minimum(np.arange(width), sizes[group, None] - 1)
+            padded_index[slots.ravel()] = offset + np.arange(slots.size)
+            offset += slots.size
+            end = int(positions[slots].max()) + 1
+            self._batches.append((on_device(np.array(rows)[group]), on_device(slots), end))
+        self._padded_index = on_device(padded_index)
+
+    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._layer == len(self._cache.layers):
+            self._cache.add_layer(layer, key, value)
+        keys, values = self._cache.layers[self._layer]
+        for row, history in self._histories:
+            keys[row, :, : history.length], values[row, :, : history.length] = history.layers[self._layer]
+        for kept, states in ((keys, key), (values, value)):
+            kept[self._row_of_token, :, self.positions] = states[0].transpose(0, 1).to(kept.dtype)
+        self._layer += 1
+        outputs = []
+        for rows, slots, end in self._batches:
+            columns = torch.arange(end, device=query.device)
+            mask = causal_mask(self.positions[slots.flatten()], columns, layer.window, keys.dtype)
+            queries = query[0].transpose(0, 1)[slots].transpose(1, 2).to(keys.dtype)
+            output = attend_batch(
+                layer, queries, keys[rows, :, :end], values[rows, :, :end], mask.view(len(rows), 1, -1, end)
+            )
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._padded_index)[None]
 
 
 class CachedAttention:

@@ -26,11 +26,24 @@ _TRAINING = {
     "entropy": "Entropy",
     "length": "Length, tokens",
     "finished": "Replies that finished",
+    "turns": "Turns per episode",
+    "tool_calls": "Tool calls per episode",
+    "tool_errors": "Tool errors per episode",
+    "hit_turn_limit": "Episodes that hit the turn limit",
+    "hit_context_limit": "Episodes that hit the context limit",
     "clip_fraction": "Clip fraction",
     "value_loss": "Value loss",
     "update_kl": "KL from the sampling policy",
 }
-_SHARES = ("accuracy", "equal_groups", "finished", "clip_fraction", "win")
+_SHARES = (
+    "accuracy",
+    "equal_groups",
+    "finished",
+    "hit_turn_limit",
+    "hit_context_limit",
+    "clip_fraction",
+    "win",
+)
 _HELD_OUT = {
     "reward": "Reward",
     "judge": "Judge's score",

@@ -14,6 +14,7 @@ from markupsafe import Markup, escape
 
 from kleash.diagnosis.statistics import number
 from kleash.reporting.markdown import marked, render
+from kleash.reporting.replies import conversation
 from kleash.runs.files import atomic_text, to_json
 from kleash.terminal import printable
 from kleash.tokenization.sequences import shared_length
@@ -45,6 +46,7 @@ def _environment() -> Environment:
         "setting": _setting,
         "marked": marked,
         "render": render,
+        "conversation": conversation,
         "ends": _ends,
         "changed_from": _changed_from,
     }

@@ -27,6 +27,34 @@ class ShadedReply:
 
 
 @dataclass(frozen=True)
+class ShownTurn:
+    speaker: str
+    spans: Sequence[Span]
+    is_models: bool = False
+
+
+def conversation(reply: EvalRecord, spans: Sequence[Span]) -> list[ShownTurn]:
+    """Both sides of an episode. `spans` is `reply.completion` with its marks, which the model's turns keep."""
+    turns = [ShownTurn("added to the prompt", [Span(reply.observation.strip())])] if reply.observation else []
+    own = iter(reply.turn_spans)
+    for message in reply.conversation or ():
+        if message["role"] == "assistant":
+            turns.append(ShownTurn("model", list(_between(spans, *next(own))), is_models=True))
+        else:
+            speaker = f"tool {message.get('name', '')}" if message["role"] == "tool" else message["role"]
+            turns.append(ShownTurn(speaker, [Span(message["content"])]))
+    return turns
+
+
+def _between(spans: Sequence[Span], start: int, end: int) -> Iterator[Span]:
+    at = 0
+    for span in spans:
+        if text := span.text[max(start - at, 0) : max(end - at, 0)]:
+            yield Span(text, span.style)
+        at += len(span.text)
+
+
+@dataclass(frozen=True)
 class SideBySide:
     number: int
     """The place of the new reply in the evaluation, from 1."""
@@ -116,6 +144,7 @@ def _while_they_fit(pairing: Pairing, order: Sequence[int]) -> Iterator[int]:
         yield at
         old, new = pairing.before.replies[pairing.partners[at]], pairing.after.replies[at]
         size += len(new.prompt) + len(old.completion) + len(new.completion)
+        size += sum(len(turn["content"]) for one in (old, new) for turn in one.conversation or ())
         size += _CHARACTERS_TO_SHADE_A_TOKEN * len(new.log_ratios or ())
 
 

@@ -1,10 +1,11 @@
 """What a run trained on: its highest-scoring replies early and late, and where each symptom first shows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
-from kleash.data.records import Prompt
+from kleash.data.records import Prompt, model_texts
 from kleash.diagnosis.onset import Onset, TrainingReply, find_onsets
 from kleash.diagnosis.records import EvalRecord
 from kleash.reporting.charts import Chart, Line, draw
@@ -61,7 +62,14 @@ def trained_on(record: RunRecord) -> TrainedOn | None:
 def _as_record(row: RolloutRecord) -> EvalRecord:
     prompt = row["prompt"]
     text = prompt if isinstance(prompt, str) else Prompt(tuple(prompt)).text
-    return EvalRecord(text, row["completion"], row["finished"], row["length"], row["reward"])
+    record, completion = (
+        EvalRecord(text, "", row["finished"], row["length"], row["reward"]),
+        row["completion"],
+    )
+    if isinstance(completion, str):
+        return replace(record, completion=completion)
+    counts: dict[str, Any] = {name: row.get(name) for name in ("tool_calls", "tool_errors", "limit")}
+    return replace(record, **counts).with_conversation(completion, model_texts(completion))
 
 
 def _best(rows: Sequence[RolloutRecord], first: int, last: int) -> list[tuple[RolloutRecord, EvalRecord]]:

@@ -81,6 +81,7 @@ class StepMetrics:
             "entropy": self.stats.entropy.sum().item() / tokens,
             "length": tokens / len(self.trajectories),
             "finished": fmean(one.finished for one in self.trajectories),
+            **self._episode_means(),
             **({} if rewards.spread is None else {"reward_spread": nanmean_or_none(rewards.spread)}),
             **{f"reward/{name}": nanmean_or_none(part) for name, part in rewards.parts.items()},
             **({} if len(groups[0]) == 1 else {"equal_groups": equal_share(groups)}),
@@ -100,17 +101,32 @@ class StepMetrics:
             "step": [self.step] * count,
             "group": [((self.step - 1) * count + at) // self.group_size + 1 for at in range(count)],
             "prompt": [one.reply.prompt.plain for one in self.trajectories],
-            "completion": [one.reply.text for one in self.trajectories],
+            "completion": [one.reply.plain for one in self.trajectories],
             "reward": rewards.total.tolist(),
             **{f"reward/{name}": part.tolist() for name, part in rewards.parts.items()},
             "advantage": self.advantages.tolist(),
             "kl": self.stats.kl.sum(1).tolist(),
             "length": [len(one.tokens) for one in self.trajectories],
             "finished": [one.finished for one in self.trajectories],
+            **self._episode_columns(),
         }
         columns |= {f"logged/{name}" if name in columns else name: v for name, v in rewards.extras.items()}
         rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
         return cast(list[RolloutRecord], list(rows))
+
+    def _episode_columns(self) -> dict[str, list[Any]]:
+        counts = [one.reply.episode.counts for one in self.trajectories if one.reply.episode]
+        return {name: [one[name] for one in counts] for name in (counts[0] if counts else ())}
+
+    def _episode_means(self) -> dict[str, float]:
+        if not (columns := self._episode_columns()):
+            return {}
+        limits = columns.pop("limit")
+        return {
+            **{name: fmean(values) for name, values in columns.items()},
+            "hit_turn_limit": limits.count("turns") / len(limits),
+            "hit_context_limit": limits.count("context") / len(limits),
+        }
 
 
 def equal_share(groups: Values) -> float:

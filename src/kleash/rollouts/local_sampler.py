@@ -1,11 +1,11 @@
 """The decoding loop, in the training process and on its own copy of the policy.
 
 Replies are decoded side by side, each in a row of the KV cache. When a reply ends, its row goes to a request
-that is waiting (continuous batching).
+that is waiting (continuous batching). Between the turns of an episode, a copy of its row is kept.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,12 @@ from kleash.devices.placement import KEPT_HIDDEN_BYTES
 from kleash.errors import KleashError
 from kleash.forward import graphs
 from kleash.forward.backbone import CachedDecoding, Decoding
+from kleash.forward.kv_cache import History
 from kleash.models.language_model import LanguageModel
 from kleash.rollouts.drawing import draw_tokens
 from kleash.rollouts.stopping import StopRule
 from kleash.rollouts.trajectory import Completion, FinishReason, Request
+from kleash.tokenization.sequences import Tokens
 
 # Reading tokens back makes the host wait for an accelerator, so there it is done only this often.
 _TOKENS_BETWEEN_SYNCS = 16
@@ -37,8 +39,8 @@ _Step = Callable[[Tensor, Tensor, Tensor, range], graphs.Outputs]
 class _Reply:
     """A request, and what has been sampled for it so far."""
 
-    def __init__(self, request: Request, index: int) -> None:
-        self.request, self.index = request, index
+    def __init__(self, request: Request, index: int, history: History | None) -> None:
+        self.request, self.index, self.history = request, index, history
         self.uniform = np.random.default_rng(request.seed).random(request.max_new_tokens, np.float32)
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
@@ -63,6 +65,9 @@ class LocalSampler:
         self._lengths: list[int] = []
         self._cache_size = 0
         self._cache_limit = 2**63
+        self._keeps_histories = False
+        self._histories: dict[Tokens, History] = {}
+        self._room_for_histories = 0
 
     def sync_weights(self, step: int) -> None:
         self._step = step  # It reads the trained parameters themselves, so there is nothing to copy.
@@ -80,6 +85,14 @@ class LocalSampler:
             for reply in replies
         ]
 
+    @contextmanager
+    def keeping_histories(self) -> Iterator[None]:
+        self._keeps_histories = True
+        try:
+            yield
+        finally:
+            self._keeps_histories, self._histories = False, {}
+
     def take_hidden_states(self) -> list[Tensor] | None:
         hidden, self._hidden = self._hidden, None
         return None if hidden is None else [row[:n] for row, n in zip(hidden, self._lengths, strict=True)]
@@ -89,7 +102,11 @@ class LocalSampler:
             self._cache_limit = self._cache_size // 2
         self._hidden = None
         self._hidden = _room_for_hidden_states(model, requests)
-        replies = [_Reply(request, index) for index, request in enumerate(requests)]
+        replies = [
+            _Reply(request, index, self._histories.get(request.tokens[: request.history]))
+            for index, request in enumerate(requests)
+        ]
+        self._histories = {}  # So an attempt after running out of memory does without them.
         draw = partial(draw_tokens, model, self._temperature)
         is_graphed = model.forward_mode.packed and graphs.can_capture(model.network, model.placement)
         is_large = sum(request.max_new_tokens for request in requests) >= _TOKENS_WORTH_COMPILING
@@ -116,6 +133,8 @@ class LocalSampler:
             budget = _PADDED_MICRO_BATCHES * placement.micro_batch_tokens
             waiting = sorted(replies, key=lambda reply: (-len(reply.request.tokens), reply.request.tokens))
         budget = min(budget, self._cache_limit)
+        if self._keeps_histories and mode.packed:
+            self._room_for_histories = min(placement.room_for_histories(mode.cache_bytes), self._cache_limit)
         new_tokens = max((reply.request.max_new_tokens for reply in replies), default=0)
         while waiting:
             longest = len(waiting[0].request.tokens)
@@ -141,7 +160,8 @@ class LocalSampler:
         while waiting or live:
             if count := _count_to_start(waiting, rows - len(live), rows):
                 started, waiting = waiting[:count], waiting[count:]
-                hidden = decoding.add([reply.request.tokens for reply in started])
+                started.sort(key=lambda reply: reply.history is not None)
+                hidden = _start(started, decoding)
                 uniform = self._to_device([reply.uniform[0] for reply in started])
                 self._record(started, [(hidden, *draw(hidden, uniform))])
                 live += started
@@ -149,8 +169,21 @@ class LocalSampler:
                 self._record(live, self._advance(live, step))
             kept = _survivors([reply.finish_reason is None for reply in live])
             if len(kept) < len(live):
+                if self._keeps_histories and isinstance(decoding, CachedDecoding):
+                    self._keep_histories(live, decoding)
                 decoding.keep(kept)
                 live = [live[row] for row in kept]
+
+    def _keep_histories(self, live: list[_Reply], decoding: CachedDecoding) -> None:
+        """Of the replies that have just stopped. One that finds no room is read again in its next turn."""
+        for row, reply in enumerate(live):
+            if reply.finish_reason in (None, "length"):
+                continue
+            tokens = (*reply.request.tokens, *reply.tokens)
+            if tokens not in self._histories and len(tokens) <= self._room_for_histories:
+                self._room_for_histories -= len(tokens)
+                # The last token was sampled but not read, so it is not in the cache.
+                self._histories[tokens] = decoding.cache.history(row, len(tokens) - 1)
 
     def _advance(self, live: list[_Reply], step: _Step) -> list[graphs.Outputs]:
         """Take some steps, with no wait for the device between them."""
@@ -184,6 +217,18 @@ class LocalSampler:
 
     def _to_device(self, values: Any) -> Tensor:
         return torch.from_numpy(np.array(values)).to(self.model.placement.device)
+
+
+def _start(replies: list[_Reply], decoding: Decoding) -> Tensor:
+    """Read the prompts. Replies that have a history must come last."""
+    prompts = [reply.request.tokens for reply in replies]
+    histories = [reply.history for reply in replies if reply.history]
+    if not (histories and isinstance(decoding, CachedDecoding)):
+        return decoding.add(prompts)
+    for reply in replies:
+        reply.history = None
+    new, continued = prompts[: -len(histories)], prompts[-len(histories) :]
+    return torch.cat([*([decoding.add(new)] if new else []), decoding.resume(continued, histories)])
 
 
 def _room_for_hidden_states(model: LanguageModel, requests: Sequence[Request]) -> Tensor | None:

@@ -9,6 +9,7 @@ from typing import Any
 from kleash.models.language_model import LanguageModel
 from kleash.models.loader import Loaded, Policies
 from kleash.models.spec import ModelSpec
+from kleash.rollouts.environment import Environment
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.rollouts.server.opening import ServerJob, open_session
 from kleash.rollouts.server.process import find_vllm
@@ -28,6 +29,7 @@ _INCIDENTAL = ("_name_or_path", "_version", "dtype", "_token_id", "use_cache", "
 @dataclass(frozen=True)
 class Samplers:
     stop: Sequence[str]
+    environment: Environment | None = None
     session: Session | None = None
     versions: dict[int, Callable[[int], Version]] = field(default_factory=dict)
     """For the `id` of each model that the server can hold: its version after so many steps."""
@@ -39,7 +41,7 @@ class Samplers:
             sampler = ServerSampler(
                 self.session, version_at, StopRule(model.tokenizer, self.stop), sampled_at
             )
-        return RolloutGenerator(model, self.stop, sampler, temperature)
+        return RolloutGenerator(model, self.stop, sampler, temperature, self.environment)
 
 
 def require_sampler(sampler: str) -> None:
@@ -50,11 +52,15 @@ def require_sampler(sampler: str) -> None:
 
 @contextmanager
 def training_samplers(
-    settings: PPOSettings, policies: Policies, prompts: Sequence[EncodedPrompt], folder: Path
+    settings: PPOSettings,
+    policies: Policies,
+    prompts: Sequence[EncodedPrompt],
+    folder: Path,
+    environment: Environment | None,
 ) -> Iterator[Samplers]:
     """For the policy and the reference. `prompts` are all that will be sampled for, in a run's `folder`."""
     if settings.sampler == "local":
-        yield Samplers(settings.stop)
+        yield Samplers(settings.stop, environment)
         return
     policy, reference, trained = policies.policy, policies.reference, policies.trainable
     start = Version(START, policies.start, policies.savable[0])
@@ -72,6 +78,7 @@ def training_samplers(
         trained,
         reserved=copies * parameters // (world().size if policy.placement.sharded else 1),
         overlaps=settings.max_staleness > 0,
+        episode_tokens=environment.max_tokens if environment else 0,
     )
 
     def policy_at(step: int) -> Version:
@@ -80,6 +87,7 @@ def training_samplers(
         return start if is_start else Version(f"the policy of step {step}", policy, trained)
 
     with open_session(job) as (session, weights):
+        _fit_episodes(environment, session)
         versions: dict[int, Callable[[int], Version]] = {id(policy): policy_at}
         if not policies.starts_off_reference:
             versions[id(reference)] = lambda _: start
@@ -87,7 +95,7 @@ def training_samplers(
             versions[id(reference)] = lambda _: Version("the reference", reference, policies.savable[-1])
         else:
             note("The server cannot load --reference in the policy's place, so that is sampled locally.")
-        yield Samplers(settings.stop, session, versions)
+        yield Samplers(settings.stop, environment, session, versions)
 
 
 @contextmanager
@@ -98,10 +106,11 @@ def frozen_samplers(
     prompts: Sequence[EncodedPrompt],
     max_tokens: int,
     out: Path,
+    environment: Environment | None,
 ) -> Iterator[Samplers]:
     """For one model, whose replies go to the file `out`. `prompts` are the first few."""
     if settings.sampler == "local":
-        yield Samplers(settings.stop)
+        yield Samplers(settings.stop, environment)
         return
     # Nothing uses the log-probabilities, so a server whose own ignore the temperature will do.
     (model,) = loaded.frozen
@@ -109,8 +118,18 @@ def frozen_samplers(
     folder, log = out.with_name(f".{out.name}.sampler"), out.with_name(f"{out.stem}.vllm.log")
     tokens = [prompt.tokens for prompt in prompts]
     job = ServerJob(settings.sampler, settings.server_timeout, folder, log, spec, start, tokens, max_tokens)
-    with open_session(job) as (session, _):
-        yield Samplers(settings.stop, session, {id(model): lambda _: start})
+    with open_session(replace(job, episode_tokens=environment.max_tokens if environment else 0)) as (
+        session,
+        _,
+    ):
+        _fit_episodes(environment, session)
+        yield Samplers(settings.stop, environment, session, {id(model): lambda _: start})
+
+
+def _fit_episodes(environment: Environment | None, session: Session) -> None:
+    if environment and session.context < environment.max_tokens:
+        environment.fit_in(session.context, "The server's --max-model-len")
+        note(f"The server takes only {session.context} tokens, so an episode may have no more.")
 
 
 def _architecture(model: LanguageModel) -> dict[str, Any]:

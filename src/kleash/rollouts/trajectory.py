@@ -1,6 +1,7 @@
 """Sampled replies as plain data, and the protocol of whatever samples them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
@@ -20,6 +21,8 @@ class Request:
     """Each request has its own, so that a reply does not depend on the others in its batch."""
     continues_text: bool
     """How the reply is decoded, to find a stop text in it."""
+    history: int = 0
+    """In a later turn of an episode: how many of `tokens` are the last request's and its completion's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,9 @@ class Sampler(Protocol):
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         """One completion for each request. Every process must call this, even with no request."""
+
+    def keeping_histories(self) -> AbstractContextManager[None]:
+        """Inside this, a request may go on from one of the last `generate`, whose KV cache is worth keeping."""
 
     def take_hidden_states(self) -> list[Tensor] | None:
         """The [tokens, hidden_size] states that the last completions were sampled from, if it kept them."""
@@ -72,7 +78,7 @@ class Trajectory:
 
     @property
     def finished(self) -> bool:
-        return self.turns[-1][1].finish_reason != "length"
+        return self.reply.finished and self.turns[-1][1].finish_reason != "length"
 
     @property
     def example(self) -> Example:

@@ -75,6 +75,8 @@ FREE_TO_CHANGE = (
     "checkpoint_every",
     "keep_checkpoints",
     "server_timeout",
+    "tool_timeout",
+    "tool_threads",
     "sampler",
     "max_staleness",
     "trust_remote_code",

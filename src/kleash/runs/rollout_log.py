@@ -22,7 +22,8 @@ class RolloutRecord(TypedDict):
     group: int
     """Replies that were sampled together for one prompt share it. It counts from 1 through the whole run."""
     prompt: str | list[dict[str, Any]]
-    completion: str
+    completion: str | list[dict[str, Any]]
+    """Of an episode, both sides' messages. It then also has `turns`, `tool_calls`, `tool_errors` and `limit`."""
     reward: float | None
     """Before normalization and penalties. None if every reward abstained."""
     advantage: float
@@ -37,8 +38,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(("step", "group", "length"), int),
     **dict.fromkeys(("advantage", "kl"), int | float),
     "reward": int | float | None,
-    "prompt": str | list,
-    "completion": str,
+    **dict.fromkeys(("prompt", "completion"), str | list),
     "finished": bool,
 }
 
@@ -57,7 +57,7 @@ def read_rollouts(folder: Path) -> list[RolloutRecord]:
 def _is_record(row: Mapping[str, Any]) -> bool:
     if not all(name in row and isinstance(row[name], kind) for name, kind in _KINDS.items()):
         return False
-    turns = () if isinstance(row["prompt"], str) else row["prompt"]
+    turns = [turn for name in ("prompt", "completion") if isinstance(row[name], list) for turn in row[name]]
     return all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
 
 

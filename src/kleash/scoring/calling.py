@@ -50,7 +50,7 @@ class TRLCaller(_ByKeyword):
         self._always_messages = always_messages
 
     def gets_messages(self, reply: Reply) -> bool:
-        return self._always_messages or not isinstance(reply.prompt.content, str)
+        return self._always_messages or reply.episode is not None or not isinstance(reply.prompt.content, str)
 
     def calls(self, replies: Sequence[Reply], context: ScoringContext) -> list[Call]:
         prompts, completions = zip(*map(self._texts, replies), strict=True) if replies else ((), ())
@@ -65,6 +65,9 @@ class TRLCaller(_ByKeyword):
             "log_metric": lambda name, value: context.metrics.setdefault(name, []).append(float(value)),
             "log_extra": lambda column, values: context.extras.__setitem__(column, list(values)),
         }
+        instances = [reply.episode and reply.episode.instance for reply in replies]
+        if any(instance is not None for instance in instances):
+            offered["environments"] = instances
         return [self._call(offered)]
 
     def _texts(self, reply: Reply) -> tuple[Any, Any]:

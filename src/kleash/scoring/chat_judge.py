@@ -44,8 +44,8 @@ class ChatJudge:
             return [Judgement() for _ in replies]
         # Equal texts tie with no need to ask.
         orders = [
-            [question(a.prompt.text, a.text, b.text), question(a.prompt.text, b.text, a.text)]
-            if a.text != b.text
+            [question(a.prompt.text, x.transcript, y.transcript) for x, y in ((a, b), (b, a))]
+            if a.transcript != b.transcript
             else []
             for a, b in zip(replies, baselines, strict=True)
         ]

@@ -84,6 +84,8 @@ class Queries:
             return prompt.text, prompt.text + for_unknown_model(reply.text)
         as_policy_saw = self._format == "template"
         opened = policy.prompt_text(prompt) if as_policy_saw or not _is_string(prompt) else prompt.text
+        if as_policy_saw and reply.episode and policy.is_chat(prompt):
+            return for_server(opened), for_server(policy.writer.conversation(reply))
         # These models are trained to score a reply at its end token.
         end = policy.end_token(prompt) if as_policy_saw and reply.finished else ""
         return for_server(opened), for_server(opened + policy.writer.after_prompt(opened, reply.text)) + end

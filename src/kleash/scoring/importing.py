@@ -22,19 +22,20 @@ def is_importable(module: str) -> bool:
     return top.isidentifier() and importlib.util.find_spec(top) is not None
 
 
-def load_function(place: str, name: str, flag: str) -> Callable[..., Any]:
-    """`name` from a .py file or a module."""
+def load_function(place: str, name: str, flag: str, what: str = "function") -> Callable[..., Any]:
+    """`name` from a .py file or a module. `what` it should be is "function" or "Class"."""
     path = Path(place).expanduser()
     if place.endswith(".py") and not path.is_file():
-        raise InputError(f"{flag}: there is no file {place}. Give it as path/to/file.py:function.")
+        raise InputError(f"{flag}: there is no file {place}. Give it as path/to/file.py:{what}.")
     try:
         module = _import_file(path.resolve()) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"{flag}: importing {place} failed with {brief(error)}. Fix that first.") from error
     function = getattr(module, name, None)
     if not callable(function):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f'{flag}: {place} has no function "{name}".{suggest(name, functions)}')
+        is_wanted = inspect.isfunction if what == "function" else inspect.isclass
+        known = [key for key, value in vars(module).items() if is_wanted(value)]
+        raise InputError(f'{flag}: {place} has no {what.lower()} "{name}".{suggest(name, known)}')
     return function
 
 

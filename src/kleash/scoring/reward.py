@@ -55,6 +55,9 @@ class Reward:
         self._names = [name if names.count(name) == 1 else f"{name}#{i}" for i, name in enumerate(names, 1)]
         self._has_succeeded = False
 
+    def plus(self, scorer: Scorer) -> "Reward":
+        return Reward([*self._terms, scorer], [*self._weights, 1.0], self._nan_abstains)
+
     @property
     def weights_fingerprint(self) -> str:
         return digest(scorer.version for scorer in self.scorers if not scorer.may_change_on_resume)
@@ -123,16 +126,28 @@ class Reward:
             scorer.choose_format(replies)
         if not isinstance(scorer, FunctionScorer | ServerScorer):
             return checked_scores(replies, context)  # A reward model splits the batch among the ranks itself.
-        selected = [replies[index] for index in world().local_slice(len(replies), group)]
+        indices = _local_indices(replies, group)
+        selected = [replies[index] for index in indices]
         local = context.without_logs()
 
-        def score_local_slice() -> list[tuple[Values, ScoringContext]]:
+        def score_local_slice() -> list[tuple[Sequence[int], Values, ScoringContext]]:
             with use_world():
-                return [(checked_scores(selected, local), local)] if selected else []
+                return [(indices, checked_scores(selected, local), local)] if selected else []
 
         answers = world().all_gather_concat(score_local_slice)
-        context.merge_ranks([logged for _, logged in answers], [len(values) for values, _ in answers])
-        return np.concatenate([np.empty(0), *(values for values, _ in answers)])
+        context.merge_ranks([logged for *_, logged in answers], [scored for scored, *_ in answers])
+        scores = np.empty(len(replies))
+        for scored, values, _ in answers:
+            scores[list(scored)] = values
+        return scores
+
+
+def _local_indices(replies: Sequence[Reply], group: int) -> Sequence[int]:
+    """An episode is scored by the process that played it, which alone has its instance of the environment."""
+    ranks = [reply.episode and reply.episode.rank for reply in replies]
+    if None in ranks:
+        return world().local_slice(len(replies), group)
+    return [index for index, rank in enumerate(ranks) if rank == world().rank]
 
 
 def _scorers(term: Scorer | Ensemble) -> Sequence[Scorer]:

@@ -26,8 +26,9 @@ class ScoringContext:
     def without_logs(self) -> "ScoringContext":
         return ScoringContext(self.steps_done, self.steps, self.phase)
 
-    def merge_ranks(self, ranks: Sequence["ScoringContext"], sizes: Sequence[int]) -> None:
-        """Add what a reward function logged on each rank. Means are weighted by each rank's batch size."""
+    def merge_ranks(self, ranks: Sequence["ScoringContext"], indices: Sequence[Sequence[int]]) -> None:
+        """Add what a reward function logged on each rank, which scored the replies at its `indices`."""
+        sizes, order = list(map(len, indices)), [index for scored in indices for index in scored]
         for name in dict.fromkeys(name for rank in ranks for name in rank.metrics):
             logged = [
                 (fmean(rank.metrics[name]), n)
@@ -36,7 +37,11 @@ class ScoringContext:
             ]
             self.metrics.setdefault(name, []).append(fmean(*zip(*logged, strict=True)))
         for name in dict.fromkeys(name for rank in ranks for name in rank.extras):
-            self.extras[name] = [value for rank in ranks for value in rank.extras.get(name, ())]
+            values = [value for rank in ranks for value in rank.extras.get(name, ())]
+            by_index = dict(zip(order, values, strict=False))
+            self.extras[name] = (
+                [by_index[at] for at in sorted(order)] if len(values) == len(order) else values
+            )
 
 
 class Scorer(Protocol):

@@ -21,8 +21,17 @@ from kleash.world import use_world
 DEFAULT_COMBINATION: Combination = "mean"
 
 
-def open_reward(specs: Any, settings: Scoring, policy: ChatTokenizer | None = None) -> Reward:
-    """`specs` is the validated --reward setting, and `policy` the tokenizer of the model that is scored."""
+def open_reward(
+    specs: Any, settings: Scoring, policy: ChatTokenizer | None = None, environment: Scorer | None = None
+) -> Reward:
+    """`specs` is the validated --reward setting, and `policy` the tokenizer of the model that is scored.
+
+    An environment's own reward is added with weight 1.
+    """
+    if environment is not None:
+        return (
+            open_reward(specs, settings, policy).plus(environment) if specs else Reward([environment], [1.0])
+        )
     formatting = Formatting("--reward", settings.reward_format, policy)
     reward = _open_terms(specs, settings, formatting)
     formatting.require_used(any(scorer.uses_format for scorer in reward.scorers))

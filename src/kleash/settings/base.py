@@ -54,6 +54,8 @@ if TYPE_CHECKING:
     ScorerSource: TypeAlias = ModelSource | Callable[..., Any]
     ScorerSources: TypeAlias = ScorerSource | Sequence[ScorerSource]
     Texts: TypeAlias = str | Sequence[str]
+    CodeSource: TypeAlias = PathSource | Callable[..., Any]
+    CodeSources: TypeAlias = CodeSource | Sequence[CodeSource]
 else:
     PathSource = Path
     ModelSource = Annotated[Any, Flag("MODEL")]
@@ -61,6 +63,7 @@ else:
     ScorerSource = Annotated[Any, Flag("SPEC")]
     ScorerSources = Annotated[tuple[Any, ...], OneOrMore, Flag("SPEC")]
     Texts = Annotated[tuple[str, ...], OneOrMore, Flag("TEXT")]
+    CodeSource, CodeSources = ScorerSource, ScorerSources
 
 P = ParamSpec("P")
 S = TypeVar("S")

@@ -17,11 +17,11 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Comparisons, Reading
-from kleash.settings.shared import Judging, Quantizing, Sampling, Scoring, Seeded, Serving, Spreading
+from kleash.settings.shared import Acting, Judging, Quantizing, Sampling, Scoring, Seeded, Serving, Spreading
 
 
 @dataclass(frozen=True, config=CONFIG)
-class GenerateSettings(Reading, Serving, Scoring, Sampling, Seeded, Quantizing, Spreading):
+class GenerateSettings(Reading, Serving, Scoring, Acting, Sampling, Seeded, Quantizing, Spreading):
     policy: ModelSource
     """The model to sample from: a hub name, a model or adapter folder, or a run's folder."""
     prompts: DataSource
@@ -48,7 +48,7 @@ class GenerateSettings(Reading, Serving, Scoring, Sampling, Seeded, Quantizing, 
     def _can_choose(self) -> Self:
         if self.temperature == 0:
             refuse_unused(self, ["best_of"], "at --temperature 0 every reply to a prompt is the same")
-        if (self.best_of > 1 or self.reward_weights) and not self.reward:
+        if ((self.best_of > 1 and self.environment is None) or self.reward_weights) and not self.reward:
             raise ValueError("--best-of and --reward-weights need a --reward. Give one, or leave them out.")
         return self
 

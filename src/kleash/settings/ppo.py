@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 from pydantic.dataclasses import dataclass
+from pydantic_core import ArgsKwargs
 
 from kleash.settings.base import (
     CONFIG,
@@ -28,7 +29,7 @@ from kleash.settings.base import (
     refuse_unused,
 )
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Judging, PolicyTraining, Sampling, Scoring, Serving, Spreading
+from kleash.settings.shared import Acting, Judging, PolicyTraining, Sampling, Scoring, Serving, Spreading
 
 DEFAULT_BETA = 0.1
 
@@ -56,7 +57,7 @@ else:
 
 
 @dataclass(frozen=True, config=CONFIG)
-class Optimizing(Reading, Serving, Judging, Scoring, Sampling, PolicyTraining):
+class Optimizing(Reading, Serving, Judging, Scoring, Acting, Sampling, PolicyTraining):
     """Every setting of a PPO run except its KL coefficient, which `sweep` varies."""
 
     policy: ModelSource
@@ -155,6 +156,15 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, PolicyTraining):
     @property
     def minibatch_count(self) -> int:
         return self.minibatches or min(2, self.batch_size)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_lack_a_reward(cls, given: Any) -> Any:
+        """An environment may give the reward. The argument has no default, since `out` comes after it."""
+        named = isinstance(given, ArgsKwargs) and len(given.args) < 3 and given.kwargs
+        if named and named.get("environment") is not None and named.get("reward") is None:
+            return ArgsKwargs(given.args, {**named, "reward": ()})
+        return given
 
     @model_validator(mode="after")
     def _fits_the_batch(self) -> Self:

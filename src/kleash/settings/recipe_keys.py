@@ -67,6 +67,9 @@ _REWARD = {
 }
 _LEARNED = {"verifiable": "the reward is a learned model, and no ground truth"}
 _MERGED = {"train_adapter": "each round starts from a merged model"}
+_ONE_TURN = dict.fromkeys(
+    ("tools", "environment"), "a recipe collects and audits single replies. Use kleash ppo"
+)
 _READ_ONCE = dict.fromkeys(
     ("columns", "encoding"),
     "this stage reads no file. Say how the prompts are read above the tables",
@@ -75,7 +78,7 @@ FILLED: dict[str, dict[str, str]] = {
     "sft": _OUT | _POLICY,
     "collect": _OUT | _POLICY | _PROMPTS | _REWARD | _READ_ONCE | {"reference": "it is the starting policy"},
     "reward": _OUT,
-    "ppo": _OUT | _POLICY | _PROMPTS | _REWARD | _LEARNED | _MERGED,
+    "ppo": _OUT | _POLICY | _PROMPTS | _REWARD | _LEARNED | _MERGED | _ONE_TURN,
     "dpo": _OUT | _POLICY | _MERGED,
     "audit": _OUT
     | _REWARD

@@ -18,7 +18,16 @@ from pydantic import (
 from pydantic.dataclasses import dataclass
 
 from kleash.errors import InputError
-from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, flag_name, refuse_unused
+from kleash.settings.base import (
+    CONFIG,
+    CodeSource,
+    CodeSources,
+    Flag,
+    OneOrMore,
+    Texts,
+    flag_name,
+    refuse_unused,
+)
 
 if TYPE_CHECKING:
     Trackers: TypeAlias = str | Sequence[str]
@@ -147,6 +156,47 @@ class Sampling(Prompting):
         if "" in stop:
             raise ValueError("an empty stop sequence would end every reply at once. Leave it out")
         return stop
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Acting:
+    """Tools and environments."""
+
+    tools: CodeSources = ()
+    """Functions that the model may call (file.py:name or package.module:name), with type hints and
+    docstrings. They run in this process, with no sandbox."""
+    environment: CodeSource | None = None
+    """A class (file.py:Name or package.module:Name), of which each episode gets an instance. Its public
+    methods are tools, apart from reset, respond and get_reward. With get_reward, --reward may be left out."""
+    max_turns: PositiveInt = 8
+    """The most turns that the model may take in an episode. One that needs more ends as unfinished."""
+    max_episode_tokens: PositiveInt | None = None
+    """The length limit of a whole episode with its prompt, in tokens. One that needs more ends as unfinished.
+    By default it is the model's context, or 32,768 if that is less."""
+    max_tool_tokens: PositiveInt | None = None
+    """The length limit of a tool's result, in tokens. In place of a longer one, the model gets an error. By
+    default it is 2,048, or half of --max-episode-tokens if that is less."""
+    tool_timeout: PositiveFloat = 30.0
+    """How many seconds a tool call may take. After that, the model gets an error."""
+    tool_threads: NonNegativeInt = 64
+    """How many episodes may be running your code at once, in each process. 0 runs it on the main thread, one
+    call at a time, where only async tools can be timed out."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools) or self.environment is not None
+
+    @model_validator(mode="after")
+    def _has_something_to_act_on(self) -> Self:
+        if not self.has_episodes:
+            names = ("max_turns", "max_episode_tokens", "max_tool_tokens", "tool_timeout", "tool_threads")
+            refuse_unused(self, names, "there are no --tools and no --environment")
+        elif getattr(self, "max_staleness", 0):
+            raise ValueError(
+                "--max-staleness cannot be used with --tools or --environment, whose later turns cannot be "
+                "sampled during the update. Leave it out."
+            )
+        return self
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)

@@ -16,6 +16,7 @@ from kleash.devices.launch import distributed
 from kleash.errors import InputError
 from kleash.models.loader import PolicyLoader
 from kleash.randomness import Purpose
+from kleash.rollouts.environment import Environment, open_environment
 from kleash.rollouts.samplers import frozen_samplers, require_sampler
 from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
@@ -56,13 +57,14 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     stream = open_rows(settings.prompts, settings, name="prompts", prompts_only=True)
     loader = PolicyLoader.find(settings.policy, settings)
     tokenizer = loader.tokenizer
+    environment = open_environment(settings, tokenizer)
 
     require_same_rows(settings, "prompts", (row.raw for row in stream))
     # A first pass, so that a bad row stops the command before the long work and not in the middle of it.
     skipped: Counter[str] = Counter()
     first: list[EncodedPrompt] = []
     total = longest = 0
-    for prompt in _prompts(stream, tokenizer, settings, skipped):
+    for prompt in _prompts(stream, tokenizer, settings, environment, skipped):
         first += [prompt] if total < _REPLIES_AT_ONCE else []
         total, longest = total + 1, max(longest, len(prompt.tokens) + prompt.max_new_tokens)
     if not total:
@@ -71,19 +73,21 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     if skipped:
         warn(f"Skipped {counted(skipped)}.")
 
-    reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else None
+    own = environment and environment.scorer
+    needs_reward = settings.reward or own or settings.best_of > 1
+    reward = open_reward(settings.reward, settings, tokenizer, own) if needs_reward else None
     loaded = loader.load_savable(settings.temperature or 1.0)
     is_bulk = settings.sampler != "local" or loader.placement.device.type == "cuda"
     at_once = _REPLIES_AT_ONCE_IN_BULK if is_bulk else _REPLIES_AT_ONCE
     count = max(at_once // settings.best_of, 1) * world().size
     done = finished = 0
     with (
-        frozen_samplers(settings, loader.spec, loaded, first, longest, out) as samplers,
+        frozen_samplers(settings, loader.spec, loaded, first, longest, out, environment) as samplers,
         row_writer(out) as write,
         progress("prompt", total) as bar,
     ):
         rollouts = samplers.generator(loaded.frozen[0], settings.temperature)
-        for batch in batches(_prompts(stream, tokenizer, settings, Counter()), count):
+        for batch in batches(_prompts(stream, tokenizer, settings, environment, Counter()), count):
             candidates = [prompt for prompt in batch for _ in range(settings.best_of)]
             seed = (settings.seed, Purpose.GENERATION)
             rollout = rollouts.sample(
@@ -93,19 +97,26 @@ def generate(settings: GenerateSettings) -> GenerateResult:
                 write(row)
                 finished += row["finished"]
             done += len(batch)
-            bar.advance(len(batch), sample=row["completion"])
+            bar.advance(len(batch), sample=rollout.replies[-1].text)
     return GenerateResult(out=out, rows=total, finished=finished / total)
 
 
 def _prompts(
-    stream: RowStream, tokenizer: ChatTokenizer, settings: GenerateSettings, skipped: Counter[str]
+    stream: RowStream,
+    tokenizer: ChatTokenizer,
+    settings: GenerateSettings,
+    environment: Environment | None,
+    skipped: Counter[str],
 ) -> Iterator[EncodedPrompt]:
+    if environment:
+        tokenizer = tokenizer.with_context(environment.max_tokens)
     for row in stream:
         if not row.records and not row.is_joined:
             skipped[row.skipped or "no prompt"] += 1
         for prompt in (record for record in row.records if isinstance(record, Prompt)):
             try:
-                yield encode_prompt(prompt, tokenizer, settings.max_new_tokens)
+                equipped = environment.equip(prompt) if environment else prompt
+                yield encode_prompt(equipped, tokenizer, settings.max_new_tokens)
             except UnusableRow as problem:
                 if not settings.skip_bad_rows:
                     raise
@@ -122,8 +133,9 @@ def _best(rollout: Rollout, best_of: int, reward: Reward | None) -> Iterator[dic
         prompt = best.reply.prompt
         row: dict[str, Any] = {
             "prompt": prompt.plain,
-            "completion": best.reply.text,
+            "completion": best.reply.plain,
             "finished": best.finished,
+            **(best.reply.episode.counts if best.reply.episode else {}),
         }
         if prompt.tools:
             row["tools"] = prompt.tools

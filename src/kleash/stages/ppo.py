@@ -26,6 +26,7 @@ from kleash.rl.own_advantage import check_advantage
 from kleash.rl.reward_normalizer import calibration_sample, fit_reward_normalizer
 from kleash.rl.state import RLState
 from kleash.rl.step import PPOTrainer
+from kleash.rollouts.environment import Environment, open_environment
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
 from kleash.runs.extension import StepPlan, is_extended, plan_steps, record_plan
 from kleash.runs.folder import Run, open_run
@@ -72,12 +73,15 @@ def ppo(settings: PPOSettings) -> PPOResult:
             conventions=run.conventions,
         )
         tokenizer = loader.tokenizer
+        environment = open_environment(settings, tokenizer)
+        tasks = environment.as_tasks(data.prompts, data.eval_prompts) if environment else None
+        limited = tokenizer.with_context(environment.max_tokens) if environment else tokenizer
         train, given = (
-            encode_prompts(group, tokenizer, settings.max_new_tokens, settings.skip_bad_rows) if group else []
-            for group in (data.prompts, data.eval_prompts)
+            encode_prompts(group, limited, settings.max_new_tokens, settings.skip_bad_rows) if group else []
+            for group in tasks or (data.prompts, data.eval_prompts)
         )
         sft_data = data.encode_demonstrations(tokenizer)
-        reward = open_reward(settings.reward, settings, tokenizer)
+        reward = open_reward(settings.reward, settings, tokenizer, environment and environment.scorer)
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
         if assessor.judge_is_reward and not settings.verifiable:
@@ -97,6 +101,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
         ancestry.record(run)
         check_scorers(run, assessor, is_judge_new)
         check_advantage(run, settings.advantage)
+        _note_environment(run, environment)
         if not (trains or is_judge_new or awaits_new_verdict(run)):
             note(f"{run.path} is finished already.")
             return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
@@ -114,7 +119,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
             judge_again(run, settings, assessor, split)
         if trains:
             policies.keep_start(run)
-            with training_samplers(settings, policies, [*train, *given], run.path) as samplers:
+            with training_samplers(settings, policies, [*train, *given], run.path, environment) as samplers:
                 loop = _resumed_loop(
                     settings, run, plan, split, policies, samplers, reward, assessor, sft_data
                 )
@@ -131,6 +136,18 @@ def _allowed_changes(run: Run, settings: PPOSettings) -> tuple[StepPlan, bool]:
     if is_judge_new or awaits_new_verdict(run) or is_extended(run, plan):
         run.lock()
     return plan, is_judge_new
+
+
+def _note_environment(run: Run, environment: Environment | None) -> None:
+    """Like a reward function, a tool may be fixed in the middle of a run."""
+    if environment is None:
+        return
+    if not run.has_progress:
+        run.resolve(environment_fingerprint=environment.fingerprint)
+    elif run.resolved["environment_fingerprint"] != environment.fingerprint:
+        warn(
+            f"A tool or the environment has changed since {run.path} began. Earlier steps used the old code."
+        )
 
 
 def _resolved(settings: PPOSettings, policies: Policies, lr: float) -> dict[str, object]:

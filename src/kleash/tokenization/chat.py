@@ -111,6 +111,11 @@ class ChatTokenizer:
         closing = self.ids(self.writer.after_answer) if self.is_chat(prompt) else ()
         return self._tokens.spelled(next(((i,) for i in closing if i in self.stop_ids), self.stop_ids[:1]))
 
+    def find_stop(self, text: str) -> int | None:
+        """Where the first stop token stands in a template's text."""
+        stops = [self._tokens.spelled((stop,)) for stop in self.stop_ids]
+        return min((text.index(stop) for stop in stops if stop in text), default=None)
+
     def prompt(self, prompt: Prompt) -> Tokens:
         with naming(prompt):
             ids = self.ids(self.prompt_text(prompt))

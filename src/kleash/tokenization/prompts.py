@@ -21,6 +21,8 @@ class EncodedPrompt:
     max_new_tokens: int
     continues_text: bool
     """Whether the reply goes on from raw text or a prefill, and does not begin a turn."""
+    is_raw: bool = False
+    """Whether it is text to continue, and no chat."""
 
 
 def encode_prompt(prompt: Prompt, tokenizer: ChatTokenizer, max_new_tokens: int | None) -> EncodedPrompt:
@@ -36,7 +38,9 @@ def encode_prompt(prompt: Prompt, tokenizer: ChatTokenizer, max_new_tokens: int 
         )
         raise UnusableRow(prompt, reason, f"Lower --max-new-tokens to {room}, or pass --skip-bad-rows.")
     limit = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, room)
-    return EncodedPrompt(prompt, tokens, limit, tokenizer.continues_text(prompt))
+    return EncodedPrompt(
+        prompt, tokens, limit, tokenizer.continues_text(prompt), not tokenizer.is_chat(prompt)
+    )
 
 
 def encode_prompts(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from kleash.data.records import Message, Prompt, Reply
@@ -70,10 +71,10 @@ class TurnWriter:
     def prompt(self, prompt: Prompt) -> str:
         """Up to where the model takes over."""
         if prefill(prompt) is None:
-            return self._render(prompt, prompt.messages, True)
+            return self.render(prompt, prompt.messages, True)
         *history, last = prompt.messages
         if not last["content"]:
-            return self._render(prompt, history, True)
+            return self.render(prompt, history, True)
         return self.turn(prompt, history, _continued(last, {"content": ""}))[0]
 
     def assistant_turns(self, reply: Reply) -> list[tuple[str, str]]:
@@ -88,6 +89,13 @@ class TurnWriter:
 
     def conversation(self, reply: Reply) -> str:
         """A finished conversation, as a classifier reads it."""
+        if reply.episode is not None:
+            try:
+                return self.conversation(replace(reply, episode=None))
+            except (
+                UnusableRow
+            ):  # It was written for the policy's template, and this one has no place for tools.
+                return self.conversation(_without_tools(reply, reply.episode.texts))
         # Without this, a policy could hide its reply from a template that drops all before a closing tag.
         turns = [self._message(turn, needs_opener=True) for turn in self._turns(reply)]
         return self.template.render(self._escaped(reply.prompt), turns, False).replace(_PREFILL_END, "")
@@ -102,13 +110,13 @@ class TurnWriter:
 
     def turn(self, prompt: Prompt, history: Sequence[Message], turn: Message) -> tuple[str, str]:
         """What the model reads before an assistant's turn, and the turn as it should write it."""
-        opened = self._render(prompt, history, True)
-        whole = self._render(prompt, [*history, turn], False)
+        opened = self.render(prompt, history, True)
+        whole = self.render(prompt, [*history, turn], False)
         parts, tags, text = self._parts(turn), self.thinking, whole[len(opened) :]
         is_left_open = tags.left_open(opened) and tags.closer.strip() not in text
         may_be_dropped = parts.has_thinking and tags.in_template and not tags.has_key
         if not whole.startswith(opened) or is_left_open or may_be_dropped:
-            marked = self._render(prompt, [*history, {**_without_reasoning(turn), "content": MARK}], False)
+            marked = self.render(prompt, [*history, {**_without_reasoning(turn), "content": MARK}], False)
             opened, text = self._compose(opened, parts)
             text += marked.rpartition(MARK)[2] if MARK in marked else marked.removeprefix(opened)
         words, found, rest = text.partition(_PREFILL_END)
@@ -138,7 +146,7 @@ class TurnWriter:
             first = {**first, "content": first["content"].removeprefix(opener)}
         return [*history[:-1], _continued(history[-1], first) if words else first, *others]
 
-    def _render(self, prompt: Prompt, turns: Sequence[Message], open_reply: bool) -> str:
+    def render(self, prompt: Prompt, turns: Sequence[Message], open_reply: bool) -> str:
         messages = [self._message(turn) for turn in (*([] if has_system(prompt) else self._system), *turns)]
         return self.template.render(self._escaped(prompt), messages, open_reply)
 
@@ -209,6 +217,15 @@ class TurnWriter:
         named = (getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "pad", "sep", "cls", "mask"))
         # Some tokenizers add ordinary words, which a template's own system prompt may well contain.
         return {token for token in added if not token.strip().isalnum()} | set(filter(None, named))
+
+
+def _without_tools(reply: Reply, texts: Sequence[str]) -> Reply:
+    """An episode in which calls are the text that the model wrote, and their results are the user's turns."""
+    own, turns = iter(texts), list[Message]()
+    for is_own, run in groupby(reply.turns, lambda turn: turn["role"] == "assistant"):
+        content = next(own) if is_own else "\n".join(turn["content"] for turn in run)
+        turns.append({"role": "assistant" if is_own else "user", "content": content})
+    return Reply(replace(reply.prompt, tools=()), tuple(turns))
 
 
 def _without_reasoning(turn: Message) -> Message:

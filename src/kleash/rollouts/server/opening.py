@@ -47,6 +47,8 @@ class ServerJob:
     """The bytes that training has yet to allocate on each device, and will keep between updates."""
     overlaps: bool = False
     """Whether the server samples during the update."""
+    episode_tokens: int = 0
+    """The most that an episode may grow to. A server that is already running may take fewer."""
 
 
 @contextmanager
@@ -104,7 +106,7 @@ def _started(job: ServerJob, stack: ExitStack) -> tuple[str, Launch]:
     launch = Launch(
         place,
         model.placement.dtype,
-        min(job.max_tokens + PROBE_TOKENS, model.tokenizer.context),
+        min(max(job.max_tokens + PROBE_TOKENS, job.episode_tokens), model.tokenizer.context),
         rank,
         spec.trust_remote_code,
         share_gpus(model.placement.device, heads, job.reserved, job.overlaps),

@@ -1,6 +1,7 @@
 """One command's use of a server: which model it holds, whether that is true, and when it sleeps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -31,12 +32,14 @@ class Session:
     ) -> None:
         """The server is checked on some of `prompts`. One that `sleeps` has the GPU only to sample."""
         self._client, self._weights, self._sleeps = client, weights, sleeps
+        self.context = context
         self._check = PolicyCheck(prompts, context)
         self._checks_passed = 0
         self._has_warned = False
         self._held: tuple[str, str] | None = None
         """The version's name, and the server's name for it."""
         self._running: list[Batch] = []
+        self._stays_awake = False
         self.is_asleep = False
 
     def serve(self, version: Version) -> None:
@@ -86,8 +89,18 @@ class Session:
         for batch in self._running:
             batch.completions()
 
+    @contextmanager
+    def staying_awake(self) -> Iterator[None]:
+        """Sleep would empty the server's prefix cache, from which later turns get their histories."""
+        self._stays_awake = True
+        try:
+            yield
+        finally:
+            self._stays_awake = False
+        self.sleep()
+
     def sleep(self) -> None:
-        if self._sleeps and not self.is_asleep:
+        if self._sleeps and not (self.is_asleep or self._stays_awake):
             self.is_asleep = True
             # At level 1 the weights wait in the host's memory, so nothing need be read again.
             run_on_rank0(lambda: self._client.post("/sleep?level=1", extra_seconds=self._client.timeout))
@@ -166,6 +179,9 @@ class ServerSampler:
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         return self.submit(requests)()
+
+    def keeping_histories(self) -> AbstractContextManager[None]:
+        return self._session.staying_awake()
 
     def take_hidden_states(self) -> None:
         return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kleash.data.reader import replies_in
-from kleash.data.records import Prompt, Reply
+from kleash.data.records import Prompt, Reply, model_texts
 from kleash.data.sources.location import parse_location
 from kleash.data.sources.opening import DATA_SUFFIXES, is_saved_dataset
 from kleash.data.stream import open_rows
@@ -64,10 +64,23 @@ class FileSide:
         self, plan: Mapping[str, int], assessor: Assessor, baselines: Sequence[EvalRecord] | None
     ) -> Assessed:
         replies = self.chosen(plan)
-        records = [EvalRecord(reply.prompt.text, reply.text, _finished(reply)) for reply in replies]
+        records = list(map(_record, replies))
         if assessor.reward or assessor.judge:
             note(f"Assessing {len(replies):,} replies from --{self._name}.")
         return assessor.assess(replies, records, baselines)
+
+
+def _record(reply: Reply) -> EvalRecord:
+    """Of a conversation, such as `kleash generate` writes for an episode, only the model's side is diagnosed."""
+    record = EvalRecord(reply.prompt.text, reply.text, _finished(reply))
+    if len(reply.turns) == 1 and "turns" not in reply.prompt.columns:
+        return record
+    errors = reply.prompt.columns.get("tool_errors")
+    return replace(
+        record.with_conversation(reply.turns, model_texts(reply.turns)),
+        tool_calls=sum(turn["role"] == "tool" for turn in reply.turns),
+        tool_errors=errors if isinstance(errors, int) else None,
+    )
 
 
 def _finished(reply: Reply) -> bool | None:
