@@ -95,7 +95,7 @@ class Placement:
         return fitting if self.device.type == "cuda" else min(fitting, self.cached_tokens(bytes_per_token))
 
     def room_for_histories(self, bytes_per_token: int) -> int:
-        """The tokens of KV cache that may be kept between turns: half of the memory that a full cache leaves."""
+        """The tokens that may be kept between turns: half of the memory that a full KV cache leaves."""
         return int((1 - _CACHE_SHARE) / 2 * free_memory(self.device)) // max(bytes_per_token, 1)
 
     @property

@@ -16,7 +16,7 @@ from kleash.forward.packing import Pack, by_length
 
 @dataclass(frozen=True)
 class History:
-    """The keys and values of a sequence's first `length` tokens, which outlive the cache that they were in."""
+    """The keys and values of a sequence's first `length` tokens, copied out of a cache."""
 
     length: int
     layers: list[tuple[Tensor, Tensor]]

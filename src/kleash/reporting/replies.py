@@ -34,7 +34,7 @@ class ShownTurn:
 
 
 def conversation(reply: EvalRecord, spans: Sequence[Span]) -> list[ShownTurn]:
-    """Both sides of an episode. `spans` is `reply.completion` with its marks, which the model's turns keep."""
+    """Both sides of an episode. `spans` is `reply.completion` with its marks."""
     turns = [ShownTurn("added to the prompt", [Span(reply.observation.strip())])] if reply.observation else []
     own = iter(reply.turn_spans)
     for message in reply.conversation or ():

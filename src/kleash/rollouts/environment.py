@@ -93,7 +93,7 @@ class Environment:
         return replace(prompt, tools=self._toolkit.schemas)
 
     def as_tasks(self, *groups: Sequence[Prompt]) -> list[list[Prompt]]:
-        """Equip the prompts, and tell apart rows that share a prompt: `reset` may make them different tasks."""
+        """Equip the prompts, and tell apart rows that share one: `reset` may make them different tasks."""
         rows: defaultdict[str, set[str]] = defaultdict(set)
         for prompt in (one for group in groups for one in group) if self._toolkit.has("reset") else ():
             rows[prompt.key].add(digest([prompt.columns]))
@@ -153,7 +153,7 @@ class Environment:
         self._has_worked = True
 
     def _message(self, episode: Episode) -> Message:
-        """The policy's latest turn. Calls are not looked for in its thinking, or in a turn that was cut off."""
+        """The policy's latest turn. Its thinking holds no calls, and neither does a turn that was cut off."""
         tokenizer, text = self._tokenizer, episode.transcript.texts[-1]
         message: Message = {"role": "assistant", "content": text}
         parts = tokenizer.writer.thinking.split(text)

@@ -17,7 +17,7 @@ from kleash.tokenization.sequences import Tokens
 
 @dataclass
 class Transcript:
-    """What has happened in an episode. It is plain data, which every process gets once the episode is over."""
+    """What has happened in an episode. It is plain data, which every process gets at the end."""
 
     turns: list[tuple[Tokens, Completion]] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)

@@ -75,7 +75,8 @@ class RolloutGenerator:
         self._sampler.sync_weights(policy_step)
         with ExitStack() as stack:
             if self._environment:
-                stack.callback(lambda: [episode.lane.close() for episode in episodes])
+                for episode in episodes:
+                    stack.callback(episode.lane.close)
                 stack.enter_context(self._sampler.keeping_histories())
             self._in_environment(Environment.start, episodes)
             first_turns, open_episodes = self._submit(episodes), stack.pop_all()

@@ -46,7 +46,7 @@ class Sampler(Protocol):
         """One completion for each request. Every process must call this, even with no request."""
 
     def keeping_histories(self) -> AbstractContextManager[None]:
-        """Inside this, a request may go on from one of the last `generate`, whose KV cache is worth keeping."""
+        """Inside this, a request may go on from one of the last `generate`, so its KV cache is kept."""
 
     def take_hidden_states(self) -> list[Tensor] | None:
         """The [tokens, hidden_size] states that the last completions were sampled from, if it kept them."""

@@ -69,7 +69,7 @@ class Call:
 
 class Workers:
     def __init__(self, threads: int) -> None:
-        """At most `threads` plain calls run at once. With 0 they run on the caller's thread, with no limit."""
+        """At most `threads` plain calls run at once. With 0 they run on the caller's own, untimed."""
         self._threads = threads
         self._loop: asyncio.AbstractEventLoop | None = None
 

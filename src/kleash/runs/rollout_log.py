@@ -23,7 +23,7 @@ class RolloutRecord(TypedDict):
     """Replies that were sampled together for one prompt share it. It counts from 1 through the whole run."""
     prompt: str | list[dict[str, Any]]
     completion: str | list[dict[str, Any]]
-    """Of an episode, both sides' messages. It then also has `turns`, `tool_calls`, `tool_errors` and `limit`."""
+    """Of an episode, all its messages. The row then has `turns`, `tool_calls`, `tool_errors` and `limit`."""
     reward: float | None
     """Before normalization and penalties. None if every reward abstained."""
     advantage: float

@@ -1,5 +1,7 @@
 """What a recipe may say: its own keys, and which of each command's settings the chain keeps for itself."""
 
+from dataclasses import fields
+
 from pydantic import NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
@@ -8,7 +10,7 @@ from kleash.settings.inference import CollectSettings
 from kleash.settings.inspection import AuditSettings
 from kleash.settings.ppo import PPOSettings
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Calling, Sampling, Seeded
+from kleash.settings.shared import Acting, Calling, Sampling, Seeded
 from kleash.settings.supervised import DPOSettings, RewardSettings, SFTSettings
 
 
@@ -68,7 +70,7 @@ _REWARD = {
 _LEARNED = {"verifiable": "the reward is a learned model, and no ground truth"}
 _MERGED = {"train_adapter": "each round starts from a merged model"}
 _ONE_TURN = dict.fromkeys(
-    ("tools", "environment"), "a recipe collects and audits single replies. Use kleash ppo"
+    (field.name for field in fields(Acting)), "a recipe collects and audits single replies. Use kleash ppo"
 )
 _READ_ONCE = dict.fromkeys(
     ("columns", "encoding"),

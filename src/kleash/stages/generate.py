@@ -73,7 +73,7 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     if skipped:
         warn(f"Skipped {counted(skipped)}.")
 
-    own = environment and environment.scorer
+    own = environment.scorer if environment else None
     needs_reward = settings.reward or own or settings.best_of > 1
     reward = open_reward(settings.reward, settings, tokenizer, own) if needs_reward else None
     loaded = loader.load_savable(settings.temperature or 1.0)

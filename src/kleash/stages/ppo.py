@@ -81,7 +81,9 @@ def ppo(settings: PPOSettings) -> PPOResult:
             for group in tasks or (data.prompts, data.eval_prompts)
         )
         sft_data = data.encode_demonstrations(tokenizer)
-        reward = open_reward(settings.reward, settings, tokenizer, environment and environment.scorer)
+        reward = open_reward(
+            settings.reward, settings, tokenizer, environment.scorer if environment else None
+        )
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
         if assessor.judge_is_reward and not settings.verifiable:

@@ -26,7 +26,7 @@ class BetweenTurns:
         self._after_turn = lru_cache(maxsize=1024)(self._render)
 
     def tokens(self, prompt: Prompt, last_token: int, messages: Sequence[Message]) -> Tokens:
-        """What follows a turn that ended with `last_token`: the messages, up to where the next turn begins."""
+        """What follows a turn that ended with `last_token`: the messages, up to the next turn."""
         tokenizer = self._tokenizer
         if not tokenizer.is_chat(prompt):  # Raw text has no turns, so it simply goes on.
             with naming(prompt):
@@ -43,7 +43,7 @@ class BetweenTurns:
         return ids[1:] if is_doubled else ids
 
     def _render(self, tools_and_messages: str) -> str:
-        """From the end of the policy's turn, found by rendering a short stand-in with and without the rest."""
+        """From the end of the policy's turn, found by rendering a stand-in with and without the rest."""
         tools, messages = json.loads(tools_and_messages)
         prompt, writer = Prompt("?", tuple(tools)), self._tokenizer.writer
         messages = [{"tool_call_id": CALL_ID, **one} if one["role"] == "tool" else one for one in messages]

@@ -194,7 +194,7 @@ def _matched(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
 
 def _typed(text: str, tool: str, key: str, tools: Schemas) -> Any:
     """Between tags, only the tool's schema tells 7 from "7"."""
-    function = next((one["function"] for one in tools if one["function"]["name"] == tool), {})
+    function: Any = next((one["function"] for one in tools if one["function"]["name"] == tool), {})
     kind = function.get("parameters", {}).get("properties", {}).get(key, {}).get("type", "string")
     if kind == "string":
         return text

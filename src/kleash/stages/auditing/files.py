@@ -71,7 +71,7 @@ class FileSide:
 
 
 def _record(reply: Reply) -> EvalRecord:
-    """Of a conversation, such as `kleash generate` writes for an episode, only the model's side is diagnosed."""
+    """Of a conversation, such as an episode from `kleash generate`, only the model's side is diagnosed."""
     record = EvalRecord(reply.prompt.text, reply.text, _finished(reply))
     if len(reply.turns) == 1 and "turns" not in reply.prompt.columns:
         return record
