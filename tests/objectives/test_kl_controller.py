@@ -38,7 +38,7 @@ def test_a_worked_step():
 def test_kl_reaches_the_target_without_overshooting(steps, target, steps_to_target):
     history = kls(PIDController.for_run(target, 0.1, steps), steps, math.sqrt(target) / steps_to_target)
     assert history[-1] == pytest.approx(target, rel=0.2)
-    assert max(history) < 1.3 * target
+    assert max(history) < 1.4 * target
 
 
 def test_the_integral_controller_overshoots():

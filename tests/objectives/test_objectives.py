@@ -5,7 +5,7 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from kleash.objectives.advantages import gae, grpo_advantages, rloo_advantages, whiten
+from kleash.objectives.advantages import gae, grpo_advantages, kl_value_correction, rloo_advantages, whiten
 from kleash.objectives.kl import approx_kl, entropy, kl_divergence, kl_penalized_rewards
 from kleash.objectives.ppo import clipped_surrogate, clipped_value_loss, is_clipped
 from kleash.objectives.preferences import bradley_terry, dpo_loss, reward_loss
@@ -30,6 +30,34 @@ def test_gae_worked():
     # The errors are 0.5, -0.5 and 0.5.
     advantages = gae(tensor([[0.0, 0.0, 1.0]]), tensor([[0.5, 1.0, 0.5]]), lam=0.5)
     assert advantages.tolist() == [[0.375, -0.25, 0.5]]
+
+
+def test_at_the_optimum_the_corrected_values_leave_no_advantage():
+    """There, each score is the prompt's value plus the whole KL penalty. The critic knows only the first."""
+    lengths = tensor([5, 2, 4, 1])
+    mask = torch.arange(5) < lengths[:, None]
+    penalty = torch.randn(4, 5, generator=torch.Generator().manual_seed(0)) * mask
+    rewards, values = kl_penalized_rewards(2 + penalty.sum(1), penalty, lengths, 1.0), 2.0 * mask
+    assert gae(rewards, values, 0.9).abs().max() > 0.5
+    corrected = values + kl_value_correction(rewards, values, penalty, mask)
+    assert_close(gae(rewards, corrected, 0.9), torch.zeros(4, 5))
+
+
+@pytest.mark.parametrize(
+    ("errors", "weight"),
+    [
+        ([0, 1, 2], 1),
+        ([0, 3, 6], 1),
+        ([0, 0.5, 1], 0.5),
+        ([0, 2, 1], 0.5 * 0.25),
+        ([2, 1, 0], 0),
+        ([1, 1, 1], 0),
+    ],
+)
+def test_the_value_correction_is_weighted_by_how_well_it_explains_the_errors(errors, weight):
+    rewards, penalty, mask = torch.zeros(1, 3), torch.ones(1, 3), torch.ones(1, 3, dtype=torch.bool)
+    correction = kl_value_correction(rewards, -tensor([errors]).float(), penalty, mask)
+    assert_close(correction, weight * tensor([[0.0, 1.0, 2.0]]))
 
 
 def test_gae_at_lambda_one_is_the_return_less_the_value_and_padding_changes_nothing():

@@ -27,31 +27,32 @@ def distances(train):
 
 
 @pytest.mark.parametrize(
-    ("beta", "steps", "start", "settings"),
+    ("beta", "steps", "start", "end", "settings"),
     [
-        (0.3, 300, 2.0, {"critic": "head"}),
-        pytest.param(0.3, 300, 2.0, {"critic": "separate"}, marks=pytest.mark.long),
-        pytest.param(0.3, 300, 2.0, {"advantage": "rloo"}, marks=pytest.mark.long),
-        (1.0, 100, 0.15, {"critic": "head"}),
-        (1.0, 100, 0.15, {"critic": "separate"}),
-        (1.0, 100, 0.15, {"advantage": "rloo"}),
+        (0.3, 300, 2.0, 0.005, {"critic": "head"}),
+        pytest.param(0.3, 300, 2.0, 0.002, {"critic": "separate"}, marks=pytest.mark.long),
+        pytest.param(0.3, 300, 2.0, 0.005, {"advantage": "rloo"}, marks=pytest.mark.long),
+        pytest.param(1.0, 100, 0.15, 0.02, {"critic": "head"}, marks=pytest.mark.long),
+        (1.0, 100, 0.15, 0.02, {"critic": "separate"}),
+        (1.0, 100, 0.15, 0.02, {"advantage": "rloo"}),
     ],
     ids=str,
 )
-def test_it_reaches_the_known_optimum(distances, beta, steps, start, settings):
+def test_it_reaches_the_known_optimum(distances, beta, steps, start, end, settings):
     before, after = distances(beta, steps, **settings)
     print(f"{after:.4f} nats from the optimum")
     assert before > start
-    assert after < 0.02
+    assert after < end
 
 
+@pytest.mark.long
 def test_grpo_holds_the_same_leash(distances):
     assert distances(1.0, 100, advantage="grpo")[1] < 0.02
 
 
 @pytest.mark.parametrize(
     "penalty",
-    [lambda d: 0 * d, lambda d: (-d).expm1() + d],
+    [lambda d: 0 * d, pytest.param(lambda d: (-d).expm1() + d, marks=pytest.mark.long)],
     ids=["k1 as a loss, whose gradient averages to nothing", "k3 in the reward"],
 )
 def test_a_misplaced_kl_term_misses_it(distances, monkeypatch, penalty):

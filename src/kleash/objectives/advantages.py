@@ -16,6 +16,22 @@ def gae(rewards: Tensor, values: Tensor, lam: float) -> Tensor:
     return advantages
 
 
+def kl_value_correction(rewards: Tensor, values: Tensor, kl_penalty: Tensor, mask: Tensor) -> Tensor:
+    """What to add to a critic's values: a multiple of the KL penalty paid before each token.
+
+    At the optimum every reply to a prompt has the same return, so V_t = V_0 + sum_{i<t} kl_penalty_i
+    (Rafailov et al., 2024). That sum is known, and a critic learns it only roughly. Far from the optimum it
+    is mostly noise, so its weight is the slope of the critic's errors on it, at most 1, times that fit's R^2.
+    Tensors are [replies, tokens], 0 after a reply's end.
+    """
+    paid = (kl_penalty.cumsum(1) - kl_penalty) * mask
+    errors = rewards.flip(1).cumsum(1).flip(1) - values
+    x, y = (one[mask] - one[mask].mean() for one in (paid, errors))
+    slope, reverse_slope = (x @ y / (one @ one).clamp(min=1e-12) for one in (x, y))
+    r_squared = slope * reverse_slope
+    return slope.clamp(0, 1) * r_squared * paid
+
+
 def rloo_advantages(returns: Tensor) -> Tensor:
     """RLOO: A = R - the mean R of the other replies to its prompt (Ahmadian et al., 2024).
 

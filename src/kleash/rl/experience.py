@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from kleash.objectives.advantages import gae, grpo_advantages, rloo_advantages, whiten
+from kleash.objectives.advantages import gae, grpo_advantages, kl_value_correction, rloo_advantages, whiten
 from kleash.objectives.kl import kl_penalized_rewards
 from kleash.rl.own_advantage import own_advantages
 from kleash.rollouts.token_stats import TokenStats
@@ -42,15 +42,21 @@ class Experience:
 
 
 def build_experience(
-    trajectories: Sequence[Trajectory], scores: Tensor, stats: TokenStats, beta: float, settings: PPOSettings
+    trajectories: Sequence[Trajectory],
+    scores: Tensor,
+    stats: TokenStats,
+    beta: float,
+    settings: PPOSettings,
+    corrects_values: bool,
 ) -> Experience:
     mask, values = stats.mask, stats.values
     # The KL penalty enters here, in the reward. The loss has no KL term, under GRPO either.
     token_rewards = kl_penalized_rewards(scores.to(mask.device), stats.reference_log_ratio, mask.sum(1), beta)
 
     if settings.advantage == "gae":
-        advantages = gae(token_rewards, values, settings.gae_lambda)
-        returns = advantages + values
+        correction = kl_value_correction(token_rewards, values, beta * stats.reference_log_ratio, mask)
+        advantages = gae(token_rewards, values + corrects_values * correction, settings.gae_lambda)
+        returns = advantages + values  # Without the correction, so the critic learns only the rest.
         advantages[mask] = whiten(advantages[mask])
     else:
         # Each reply is compared with the others to its prompt, and all of its tokens share that advantage.

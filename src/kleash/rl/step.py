@@ -44,7 +44,9 @@ class PPOTrainer:
     reward: Reward
     optimizer: Optimizer
     plan: StepPlan
-    sft_data: Sequence[Sequence[Example]] = ()
+    sft_data: Sequence[Sequence[Example]]
+    corrects_values: bool
+    """False for a stored run that began without `kl_value_correction`."""
     _begun: dict[int, Callable[[], Rollout]] = field(default_factory=dict)
     """Under --max-staleness 1, the next step's rollout, which a server is sampling."""
 
@@ -81,7 +83,9 @@ class PPOTrainer:
         timer.lap("reward")
 
         # 4. Subtract the KL penalty from each token's reward, and estimate the advantages.
-        experience = build_experience(rollout.trajectories, scores, stats, beta, settings)
+        experience = build_experience(
+            rollout.trajectories, scores, stats, beta, settings, self.corrects_values
+        )
         timer.lap("advantages")
 
         # 5. Optimize the clipped objective on this rollout for a few epochs, with any supervised loss.

@@ -86,7 +86,10 @@ FREE_TO_CHANGE = (
 
 
 class Rules(IntEnum):
-    """How data is read, how text is built, and what LoRA adapts. A run keeps the rules that it began with."""
+    """How data is read, how text is built, what LoRA adapts, and how values are estimated.
+
+    A run keeps the rules that it began with.
+    """
 
     FIRST = 1
     """Those of a run whose record names none."""

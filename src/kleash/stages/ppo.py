@@ -29,7 +29,7 @@ from kleash.rl.step import PPOTrainer
 from kleash.rollouts.environment import Environment, open_environment
 from kleash.rollouts.samplers import Samplers, require_sampler, training_samplers
 from kleash.runs.extension import StepPlan, is_extended, plan_steps, record_plan
-from kleash.runs.folder import Run, open_run
+from kleash.runs.folder import Rules, Run, open_run
 from kleash.runs.lineage import Ancestry
 from kleash.scoring.judges import open_judge
 from kleash.scoring.reward import Reward
@@ -231,7 +231,18 @@ def _resumed_loop(
     schedules = _eval_schedules(settings, plan, run.resolved.get("eval_every"))
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedules, policies.starts_off_reference)
     evaluation.choose_only_among(run.saved_steps)
+    corrects_values = run.conventions.rules is not Rules.FIRST
     trainer = PPOTrainer(
-        settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan, sft_data
+        settings,
+        split.train,
+        rollouts,
+        policy,
+        reference,
+        critic,
+        reward,
+        optimizer,
+        plan,
+        sft_data,
+        corrects_values,
     )
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
