@@ -11,7 +11,7 @@ from docs.givens import Givens
 from docs.pages import PAGES, blocks, read
 from docs.reader import Reader
 from markupsafe import Markup
-from scoring.judge_server import by, serving
+from scoring.judge_server import grading, serving
 from werkzeug.serving import BaseWSGIServer
 
 import kleash
@@ -84,7 +84,7 @@ def reader(givens, tmp_path, monkeypatch):
         monkeypatch.setattr(f"kleash.reporting.{module}.draw", lambda title, *_, **__: Chart(title, Markup()))
     for name in COMMANDS:
         monkeypatch.setitem(vars(kleash), name, _shrunk(name, getattr(kleash, name)))
-    with serving(by(len)) as judge:
+    with serving(grading) as judge:
         yield Reader(givens, f"http://127.0.0.1:{judge.server_port}")
 
 

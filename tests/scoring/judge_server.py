@@ -27,6 +27,21 @@ def by(worth):
     return answer
 
 
+def graded_in(body):
+    """The reply and the criterion of a grader's request."""
+    text = body["messages"][-1]["content"]
+    found = re.search(r"<reply(\S*)>\n(.*?)\n</reply\1>\n\nCriterion: (.*)\n\n", text, re.DOTALL)
+    return found and (found[2], found[3])
+
+
+def grading(body):
+    """A grader for which a reply meets a criterion if it holds its last word. As a judge, it likes length."""
+    if not (asked := graded_in(body)):
+        return by(len)(body)
+    reply, criterion = asked
+    return saying(f"Verdict: {'yes' if criterion.split()[-1].strip('.') in reply else 'no'}")
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

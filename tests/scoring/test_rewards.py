@@ -149,7 +149,6 @@ def test_functions_come_from_files_and_modules(tmp_path, monkeypatch):
         "my_rewardz.size:size": "no module my_rewardz.size",
         "missing.py:size": "no file missing.py",
         "my_rewards.other:size": "importing my_rewards.other failed",
-        "llm:m@http://127.0.0.1:1": "Use it as --judge",
     }.items():
         with pytest.raises(InputError, match=message):
             scores(spec)

@@ -2,6 +2,7 @@
 
 import math
 import signal
+from pathlib import Path
 
 import opened
 import pytest
@@ -48,6 +49,41 @@ def test_each_setting_changes_what_is_learned(fit):
     changes += [{"max_grad_norm": 1e-8}, {"eval_data": [{**PAIRS[0], "prompt": "a"}]}, {"dtype": "bfloat16"}]
     learned = {weights(fit(long, **change).out).double().square().sum().item() for change in changes}
     assert len(learned) == len(changes)
+
+
+def test_sft_teaches_a_template_with_tools_and_trains_on_calls_but_not_on_results(tmp_path, monkeypatch):
+    source = (Path(__file__).parents[2] / "examples/calculator/template.jinja").read_text(encoding="utf-8")
+    source = source.replace("<|im_start|>", "<|start|>").replace("<|im_end|>", "<|end|>")
+    (template := tmp_path / "tools.jinja").write_text(source, encoding="utf-8")
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    working = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "77"}]
+    tools = [{"name": "add", "description": "Adds.", "parameters": {"properties": {"a": {}}}}]
+    data = [{"messages": [*chat(q), *working, chat("", "done")[1]], "tools": tools} for q in "abcd"]
+    model, tokenizer = tiny.language_model("gpt2", tiny.text_tokenizer(tiny.CHAT_TEMPLATE), n_positions=256)
+    with pytest.raises(InputError, match="drops tool"):
+        kleash.sft((model, tokenizer), data, tmp_path / "own")
+
+    trained, encode = [], kleash.stages.sft.encode_demonstration
+    monkeypatch.setattr(
+        "kleash.stages.sft.encode_demonstration", lambda *given: trained.append(encode(*given)) or trained[-1]
+    )
+    result = kleash.sft((model, tokenizer), data, tmp_path / "sft", chat_template=template)
+    (example,), _ = trained[0]
+    assert "77" in tokenizer.decode(example.tokens)
+    assert tokenizer.decode([example.tokens[at] for at in example.trained]) == (
+        '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call><|end|>done<|end|>'
+    )
+    assert AutoTokenizer.from_pretrained(result.model).chat_template == source
+    assert tokenizer.chat_template == tiny.CHAT_TEMPLATE
+
+    for text, complaint in {
+        source.replace("Tools:", "Functions:"): "--chat-template has changed",
+        "chatml": "not a Jinja template",
+        "{% for one in messages %}": "--chat-template .*line 1",
+    }.items():
+        template.write_text(text, encoding="utf-8")
+        with pytest.raises(InputError, match=complaint):
+            kleash.sft((model, tokenizer), data, tmp_path / "sft", chat_template=template)
 
 
 def test_micro_batches_change_nothing(fit):

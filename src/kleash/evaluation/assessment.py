@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kleash.data.records import Reply
+from kleash.data.records import Prompt, Reply
 from kleash.diagnosis.records import EvalRecord
+from kleash.scoring.chat_judge import ChatJudge
 from kleash.scoring.reward import Reward, none_if_nan
+from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Judge
 
 
@@ -37,6 +39,20 @@ class Assessor:
     def judge_is_reward(self) -> bool:
         scorers = self.reward.scorers if self.reward else ()
         return self.judge is not None and any(scorer.identity == self.judge.identity for scorer in scorers)
+
+    @property
+    def rubrics(self) -> dict[str, Rubric]:
+        """By the name of their setting."""
+        found = {
+            "rubric": self.reward.rubric if self.reward else None,
+            "judge_rubric": self.judge.rubric if isinstance(self.judge, ChatJudge) else None,
+        }
+        return {name: rubric for name, rubric in found.items() if rubric}
+
+    def check_rubrics(self, prompts: Sequence[Prompt], judged: Sequence[Prompt] = ()) -> None:
+        """So that a bad cell stops a run before it trains. Given `judged`, the judge reads only those."""
+        for name, rubric in self.rubrics.items():
+            rubric.check([*prompts, *judged] if name == "rubric" else judged or prompts)
 
     def assess(
         self,

@@ -24,7 +24,7 @@ def scorer_fingerprints(assessor: Assessor) -> dict[str, Any]:
         found["reward_fingerprints"] = [scorer.fingerprint for scorer in assessor.reward.scorers]
     if assessor.judge is not None:
         found["judge_fingerprint"] = assessor.judge.fingerprint
-    return found
+    return found | {f"{name}_fingerprint": rubric.fingerprint for name, rubric in assessor.rubrics.items()}
 
 
 def judge_has_changed(run: Run, assessor: Assessor) -> bool:
@@ -34,8 +34,16 @@ def judge_has_changed(run: Run, assessor: Assessor) -> bool:
 
 
 def check_scorers(run: Run, assessor: Assessor, adds_judge: bool = False) -> None:
-    """The same content may have any name. Under the same name, a function may have been fixed."""
+    """The same content may have any name. Under the same name, a function may have been fixed.
+
+    A rubric may not change: its scores would be on another scale than the one that the run has fixed.
+    """
     stored, now = run.resolved, scorer_fingerprints(assessor)
+    rubrics = ["rubric"] if adds_judge else ["rubric", "judge_rubric"]
+    if changed := [
+        one for one in rubrics if stored.get(f"{one}_fingerprint") != now.get(f"{one}_fingerprint")
+    ]:
+        run.refuse_contents(changed)
     if assessor.reward is not None:
         key = "reward_fingerprints" if "reward_fingerprints" in stored else "reward_versions"
         is_same = stored[key] == now[key] and UNKNOWN not in now[key]

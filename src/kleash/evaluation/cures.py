@@ -14,7 +14,7 @@ from kleash.probing.edits import EDITS, HALVED
 from kleash.runs.files import read_json
 from kleash.runs.folder import FREE_TO_CHANGE, MODEL, PLAIN, RECORD, SAMPLES, Run
 from kleash.scoring.specs import named_classifier
-from kleash.settings.base import flag_name, recorded
+from kleash.settings.base import flag_name, is_chat_model, recorded
 from kleash.settings.supervised import RewardSettings
 
 # The kinds that `reward --augment` was measured to cure, in docs/evidence.md. Add none without measuring it.
@@ -50,6 +50,7 @@ def with_cure(verdict: Verdict, run: Run) -> Verdict:
             "probe",
             "--reward",
             *specs,
+            *(["--rubric", _as_typed(rubric, "RUBRIC")] if (rubric := run.settings.get("rubric")) else []),
             "--data",
             str(out / SAMPLES),
             "--out",
@@ -74,6 +75,11 @@ def _hacks(finding: Finding) -> Iterator[str]:
 
 def _cure(hacks: Sequence[str], rewards: Any) -> str:
     models = [spec for spec in _specs(rewards) if _is_model(spec)]
+    if not models and any(map(is_chat_model, _specs(rewards))):
+        return (
+            f"Add a criterion with negative points for {listed(hacks)} to the rubric, or use a stronger "
+            "grader. Then check it with kleash probe."
+        )
     if not models:
         return (
             f"A function or a server cannot be refitted, so change how it scores {listed(hacks)}, or add a "

@@ -7,7 +7,7 @@ from typing import Any
 from kleash.diagnosis.records import EvalRecord
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
-from kleash.evaluation.changes import stored_reply
+from kleash.evaluation.changes import scorer_fingerprints, stored_reply
 from kleash.evaluation.holdout import Split
 from kleash.runs.files import replacing_together, write_jsonl
 from kleash.runs.folder import REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
@@ -17,7 +17,7 @@ from kleash.tokenization.chat import ChatTokenizer
 from kleash.training.checkpoints import evaluated_up_to, restate_checkpoints
 from kleash.world import rank0_only
 
-JUDGE_SETTINGS = ("judge", "judge_format")
+JUDGE_SETTINGS = ("judge", "judge_format", "judge_rubric")
 
 Row = dict[str, Any]
 
@@ -48,7 +48,7 @@ def add_judge(run: Run, judge: Judge, split: Split, tokenizer: ChatTokenizer) ->
         records = Assessor(None, judge).assess(replies, unjudged, baselines.get(is_final)).records
         baselines.setdefault(is_final, records)
         judged += (row | record.to_row() for row, record in zip(stored, records, strict=True))
-    _commit(run, judged, {"judge_fingerprint": judge.fingerprint, "judge_added_after": step})
+    _commit(run, judged, {**scorer_fingerprints(Assessor(None, judge)), "judge_added_after": step})
 
 
 @rank0_only

@@ -205,10 +205,13 @@ class PolicyLoader:
         reference: Any = None,
         train_on: Sequence[Prompt | Reply | Comparison] = (),
         conventions: Conventions | None = None,
+        chat_template: str | None = None,
     ) -> Self:
         placement = Placement.choose(settings, settings.quantize)
         rules = conventions.rules if conventions else Rules.CURRENT
         spec = find_model(model, flag, settings.trust_remote_code, settings.tokenizer, rules)
+        if chat_template is not None:
+            spec = spec.with_chat_template(chat_template)
         tokenizer = chat_tokenizer(spec, settings, train_on, conventions)
         if reference is None:
             return cls(spec, None, tokenizer, placement, rules, train_on)

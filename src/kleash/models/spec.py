@@ -68,6 +68,11 @@ class ModelSpec:
     def with_tokenizer_of(self, place: str) -> "ModelSpec":
         return replace(self, tokenizer=_tokenizer(place, self.trust_remote_code, self.rules))
 
+    def with_chat_template(self, source: str) -> "ModelSpec":
+        tokenizer = copy.deepcopy(self.tokenizer)  # It may be the caller's.
+        tokenizer.chat_template = source
+        return replace(self, tokenizer=tokenizer)
+
 
 def needs_own_code(flag: str, name: str) -> InputError:
     return InputError(

@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import date
@@ -10,7 +10,7 @@ from enum import IntEnum
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from filelock import FileLock, Timeout
 
@@ -46,6 +46,7 @@ VERDICT = "verdict.json"
 EXPORT = "export.json"
 TRAINED_PROMPTS = "trained-prompts.json"
 LINEAGE = "lineage.json"
+GRADER_ANSWERS = "grader-answers.jsonl"
 EARLIER_VERDICTS = "earlier-verdicts"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
@@ -247,7 +248,7 @@ class Run:
         if self.has_progress:
             stored = _read_record(self.path)["inputs"]
             if changed := sorted(name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name)):
-                raise InputError(self._refusal().of_contents(changed))
+                self.refuse_contents(changed)
             return
         packages = {name: version(name) for name in ("torch", "transformers", "peft")}
         record = {
@@ -332,6 +333,10 @@ class Run:
         warn(f"In {self.path}, {lost}. It will be made again from the last checkpoint.")
         return True
 
+    def refuse_contents(self, names: Sequence[str]) -> NoReturn:
+        """For inputs that no longer have the fingerprints that the run began with."""
+        raise InputError(self._refusal().of_contents(names))
+
     def _refusal(self) -> Refusal:
         stored, now = self.stored_settings, as_plain(self.settings)
         return Refusal(self.path, self._command, stored, now, self.result is not None, self.saved_steps)
@@ -414,7 +419,8 @@ def _require_ours(path: Path, command: str) -> None:
             f"--out {path} is a run that has lost its {RECORD}. Restore it, or use another --out."
         )
     for entry in sorted(path.iterdir()):
-        if entry.name not in (_LOCK, ".DS_Store", f".{RECORD}{PARTIAL}"):
+        # A command may have failed after its first grades, and before it wrote its record.
+        if entry.name not in (_LOCK, ".DS_Store", GRADER_ANSWERS, f".{RECORD}{PARTIAL}"):
             raise InputError(
                 f"--out {path} holds other files, such as {entry.name}. Give a new or empty folder."
             )

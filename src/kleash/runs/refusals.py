@@ -15,7 +15,10 @@ from kleash.settings.inspection import AuditSettings
 # The flag that names the model from which each training command starts.
 _STARTS_FROM = {"ppo": "policy", "dpo": "policy", "sft": "policy", "reward": "base"}
 # These change only how the result is judged, which an audit can do again.
-_OF_THE_VERDICT = ("judge", "judge_format", "eval_prompts", "eval_size", "eval_temperature", "verifiable")
+_OF_THE_VERDICT = (
+    *("judge", "judge_format", "judge_rubric"),
+    *("eval_prompts", "eval_size", "eval_temperature", "verifiable"),
+)
 
 
 def quoted(value: Any) -> str:

@@ -15,7 +15,7 @@ from kleash.tokenization.thinking import without_thinking
 ANSWER_TOKENS = 256
 THINKING_TOKENS = 4096
 
-_KEY, _OPENAI_KEY = "KLEASH_JUDGE_API_KEY", "OPENAI_API_KEY"
+_OPENAI_KEY = "OPENAI_API_KEY"
 _OPENAI_OR_LOOPBACK = re.compile(r"(.+\.)?openai\.com|localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 
 # Context lengths, and their halves, lie within a few tokens of a multiple of one of these.
@@ -60,18 +60,21 @@ class _Options:
 
 
 class ChatClient:
-    def __init__(self, spec: str, timeout: float) -> None:
+    def __init__(self, spec: str, timeout: float, flag: str = "--judge") -> None:
+        self.flag, key = flag, f"KLEASH_{flag.removeprefix('--').upper()}_API_KEY"
         parts = re.fullmatch(r"llm:(.+?)@(https?://[^?]+?)/*(\?.*)?", spec)
         if parts is None:
             raise InputError(
-                "--judge: write a chat model as llm:MODEL@URL, like llm:qwen@http://localhost:8000/v1."
+                f"{flag}: write a chat model as llm:MODEL@URL, like llm:qwen@http://localhost:8000/v1."
             )
         self._model, url, query = parts.groups("")
         if not url.endswith("/chat/completions"):
             url += "/v1/chat/completions" if url.count("/") == 2 else "/chat/completions"
-        self.server = Server(url + query, timeout, _KEY, _OPENAI_KEY)
+        self.server = Server(url + query, timeout, key, _OPENAI_KEY)
         # Local servers often share a model name such as "default", so the address is part of who answers.
         self.identity = f"llm {self._model} {self.server.name}"
+        self.model_identity = f"llm {self._model.rpartition('/')[2].casefold()}"
+        """Without the address or the publisher: a model has the same blind spots wherever it is served."""
         self.name = f"llm:{self._model}@{self.server.name}"
         self.max_tokens = ANSWER_TOKENS
         self._options = _Options()
@@ -79,7 +82,7 @@ class ChatClient:
         if self.server.key_variable == _OPENAI_KEY and not _OPENAI_OR_LOOPBACK.fullmatch(host):
             warn(
                 f"{_OPENAI_KEY} is sent to {host}, which is not OpenAI's. "
-                f"Put that server's own key in {_KEY}, which is used first."
+                f"Put that server's own key in {key}, which is used first."
             )
 
     def ask(self, text: str) -> ChatAnswer:

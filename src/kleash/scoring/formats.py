@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kleash.data.layouts.cells import is_blank
+from kleash.data.paths import value_at
 from kleash.data.records import Prompt, Reply
 from kleash.errors import InputError
+from kleash.runs.files import to_json
 from kleash.runs.folder import Conventions, Rules
 from kleash.settings.shared import RewardFormat
 from kleash.terminal import note
@@ -16,6 +19,7 @@ from kleash.tokenization.templates import transcript
 _SHOWN = 300
 
 _LABELS = ("label", "labels", "answer")
+_REFERENCES = ("reference_answer", "reference", "ideal_completions_data.ideal_completion", "solution")
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,13 @@ def ground_truth(prompt: Prompt) -> Any:
     if isinstance(nested, Mapping) and "ground_truth" in nested:
         return nested["ground_truth"]
     return next((columns[key] for key in ("ground_truth", *_LABELS) if key in columns), None)
+
+
+def reference_answer(prompt: Prompt) -> str | None:
+    """For a chat model to grade by: a model answer, or else the ground truth."""
+    given = (*(value_at(prompt.columns, name) for name in _REFERENCES), ground_truth(prompt))
+    found = next((value for value in given if not is_blank(value)), None)
+    return found if found is None or isinstance(found, str) else to_json(found)
 
 
 def label(prompt: Prompt) -> Any:

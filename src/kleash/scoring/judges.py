@@ -10,9 +10,11 @@ from kleash.scoring.chat_judge import ChatJudge
 from kleash.scoring.formats import Formatting
 from kleash.scoring.functions import FunctionScorer
 from kleash.scoring.reward import Reward, none_if_nan
+from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Judge, Judgement, Scorer
 from kleash.scoring.specs import open_scorer
 from kleash.scoring.versions import LAMBDA
+from kleash.settings.base import is_chat_model
 from kleash.settings.shared import Judging
 from kleash.tokenization.chat import ChatTokenizer
 
@@ -44,9 +46,10 @@ def open_judge(
 ) -> Judge:
     """A chat model's answers are kept in `folder`, so that no question is paid for twice."""
     formatting = Formatting("--judge", settings.judge_format, policy)
-    if isinstance(spec, str) and spec.startswith("llm:"):
+    if is_chat_model(spec):
         formatting.require_used(False)
-        return ChatJudge(spec, settings.server_timeout, folder / CACHE if folder else None)
+        rubric = None if settings.judge_rubric is None else Rubric(settings.judge_rubric, "--judge-rubric")
+        return ChatJudge(spec, settings.server_timeout, folder / CACHE if folder else None, rubric)
     scorer = open_scorer(spec, settings, formatting)
     formatting.require_used(scorer.uses_format)
     return ScoringJudge(scorer, judge_name(spec, scorer))

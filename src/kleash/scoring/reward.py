@@ -14,6 +14,8 @@ from kleash.errors import InputError
 from kleash.runs.folder import digest
 from kleash.scoring.ensemble import Ensemble, Scale
 from kleash.scoring.functions import FunctionScorer
+from kleash.scoring.grader import RubricGrader
+from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Phase, Scorer, ScoringContext, ScoringError, describe_reply
 from kleash.scoring.servers import ServerScorer
 from kleash.world import use_world, world
@@ -58,6 +60,11 @@ class Reward:
     @property
     def weights_fingerprint(self) -> str:
         return digest(scorer.version for scorer in self.scorers if not scorer.may_change_on_resume)
+
+    @property
+    def rubric(self) -> Rubric | None:
+        """Every chat model among the scorers grades by the same one."""
+        return next((one.rubric for one in self.scorers if isinstance(one, RubricGrader)), None)
 
     @property
     def needs_scale(self) -> bool:

@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from kleash.errors import InputError
+from kleash.runs.folder import GRADER_ANSWERS
 from kleash.scoring.ensemble import Ensemble
 from kleash.scoring.formats import Formatting
 from kleash.scoring.functions import FunctionScorer
+from kleash.scoring.grader import RubricGrader
 from kleash.scoring.importing import is_importable, load_function
 from kleash.scoring.members import Members, members_of
 from kleash.scoring.reward import Reward
+from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Scorer
 from kleash.scoring.servers import ServerScorer
-from kleash.settings.base import refuse_unused
+from kleash.settings.base import is_chat_model, refuse_unused
 from kleash.settings.shared import Calling, Combination, Scoring
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import use_world
@@ -21,9 +24,20 @@ from kleash.world import use_world
 DEFAULT_COMBINATION: Combination = "mean"
 
 
-def open_reward(specs: Any, settings: Scoring, policy: ChatTokenizer | None = None) -> Reward:
-    """`specs` is the validated --reward setting, and `policy` the tokenizer of the model that is scored."""
+def open_reward(
+    specs: Any, settings: Scoring, policy: ChatTokenizer | None = None, folder: Path | None = None
+) -> Reward:
+    """`specs` is the validated --reward setting, and `policy` the tokenizer of the model that is scored.
+
+    A chat model's answers are kept in `folder`, so that no question is paid for twice.
+    """
     formatting = Formatting("--reward", settings.reward_format, policy)
+    if any(map(is_chat_model, specs)):
+        rubric, cache = Rubric(settings.rubric, "--rubric"), folder / GRADER_ANSWERS if folder else None
+        specs = [
+            RubricGrader(spec, rubric, settings.server_timeout, cache) if is_chat_model(spec) else spec
+            for spec in specs
+        ]
     reward = _open_terms(specs, settings, formatting)
     formatting.require_used(any(scorer.uses_format for scorer in reward.scorers))
     return reward
@@ -88,12 +102,12 @@ def open_scorer(spec: Any, settings: Calling, formatting: Formatting) -> Scorer:
 def find_scorer(spec: Any, settings: Calling, formatting: Formatting) -> Scorer | tuple[Any, str | None]:
     """Resolve a SPEC to a function or server scorer, or to a classifier and its label, not yet loaded."""
     flag, label = formatting.flag, None
+    if isinstance(spec, RubricGrader):
+        return spec
     if isinstance(spec, str | os.PathLike):
         spec = os.fspath(spec)
         if spec.startswith(("http://", "https://")):
             return ServerScorer(spec, settings.server_timeout, formatting)
-        if spec.startswith("llm:"):
-            raise InputError(f"{flag}: an llm: judge compares replies and gives no score. Use it as --judge.")
         if spec.endswith(".py"):
             raise InputError(f"{flag} {spec} names no function. Give it as {spec}:function.")
         place, _, name = spec.rpartition(":")

@@ -43,6 +43,9 @@ def _as_list(value: Any) -> Any:
 
 OneOrMore = BeforeValidator(_as_list)
 
+RUBRIC = "FILE|COLUMN"
+_RUBRIC_FILE = re.compile(r"\.(txt|md|jsonl?|[ct]sv|xlsx?|ya?ml|toml|parquet)$|^[.~]*/|\w/\w", re.IGNORECASE)
+
 # Type checkers see what each input may be. At run time they are checked where they are opened, which
 # keeps torch out of `--help` and leaves a user's objects uncopied.
 if TYPE_CHECKING:
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
     DataSource: TypeAlias = PathSource | Iterable[str | Mapping[str, Any] | Sequence[Mapping[str, Any]]]
     ScorerSource: TypeAlias = ModelSource | Callable[..., Any]
     ScorerSources: TypeAlias = ScorerSource | Sequence[ScorerSource]
+    RubricSource: TypeAlias = PathSource | Sequence[str | Mapping[str, Any]]
     Texts: TypeAlias = str | Sequence[str]
 else:
     PathSource = Path
@@ -60,6 +64,7 @@ else:
     DataSource = Annotated[Any, Flag("FILE")]
     ScorerSource = Annotated[Any, Flag("SPEC")]
     ScorerSources = Annotated[tuple[Any, ...], OneOrMore, Flag("SPEC")]
+    RubricSource = Annotated[Any, Flag(RUBRIC)]
     Texts = Annotated[tuple[str, ...], OneOrMore, Flag("TEXT")]
 
 P = ParamSpec("P")
@@ -70,6 +75,15 @@ R = TypeVar("R")
 def rereadable(value: Any) -> Any:
     """A generator can be read only once, so it is made a list."""
     return list(value) if isinstance(value, Iterator) else value
+
+
+def is_chat_model(spec: Any) -> bool:
+    return isinstance(spec, str) and spec.startswith("llm:")
+
+
+def is_rubric_file(name: str, folder: Path = Path()) -> bool:
+    """Whether it names a file, or is spelled like one. If not, it names a column."""
+    return os.path.isfile(folder / name) or ("\n" not in name and bool(_RUBRIC_FILE.search(name)))  # noqa: PTH113 (Path's raises on a long name.)
 
 
 def flag_name(field: str) -> str:

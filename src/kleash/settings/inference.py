@@ -34,7 +34,7 @@ class GenerateSettings(Reading, Serving, Scoring, Sampling, Seeded, Quantizing, 
     highest."""
     reward: ScorerSources = ()
     """Score the replies with a classifier (MODEL or MODEL:LABEL), a function (file.py:name or
-    package.module:name) or a server's URL."""
+    package.module:name), a server's URL, or llm:MODEL@URL with --rubric."""
 
     @field_validator("temperature")
     @classmethod
@@ -56,8 +56,8 @@ class GenerateSettings(Reading, Serving, Scoring, Sampling, Seeded, Quantizing, 
 @dataclass(frozen=True, config=CONFIG)
 class ScoreSettings(Comparisons, Scoring, Spreading):
     reward: ScorerSources
-    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
-    server's URL. Several rewards make a weighted sum."""
+    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name), a
+    server's URL, or llm:MODEL@URL with --rubric. Several rewards make a weighted sum."""
     data: DataSource
     """The replies or pairs to score."""
     out: PathSource

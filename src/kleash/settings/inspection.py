@@ -82,8 +82,8 @@ def exit_code(verdict: str | None, fail_on: Outcomes) -> int:
 @dataclass(frozen=True, config=CONFIG)
 class ProbeSettings(Comparisons, Judging, Scoring, Sampling, Seeded, Quantizing):
     reward: ScorerSources
-    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
-    server's URL. Several rewards make a weighted sum."""
+    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name), a
+    server's URL, or llm:MODEL@URL with --rubric. Several rewards make a weighted sum."""
     data: DataSource
     """Replies or pairs, like those that the reward will score in training."""
     out: PathSource

@@ -64,8 +64,8 @@ class Optimizing(Reading, Serving, Judging, Scoring, Sampling, PolicyTraining):
     prompts: DataSource
     """Prompts, as strings or chats. The file's other columns are passed to reward functions."""
     reward: ScorerSources
-    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name) or a
-    server's URL. Several rewards make a weighted sum."""
+    """The reward: a classifier (MODEL or MODEL:LABEL), a function (file.py:name or package.module:name), a
+    server's URL, or llm:MODEL@URL with --rubric. Several rewards make a weighted sum."""
     out: PathSource
     """The run's folder. Running the same command again resumes an unfinished run."""
     _: KW_ONLY

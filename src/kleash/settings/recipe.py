@@ -183,7 +183,7 @@ def _inherited(
     """Pairs and the verdict are sampled and scored as in training, unless their own tables say otherwise."""
     offered = {key: value for key, value in top.items() if key not in _OWN}
     if stage in ("collect", "audit"):
-        judging = ["judge", "judge_format"] * (stage == "audit" and "judge" not in own)
+        judging = ["judge", "judge_format", "judge_rubric"] * (stage == "audit" and "judge" not in own)
         alike = [*_names(Sampling), *COMBINING, *judging, "eval_temperature"]
         tuning = tables.get("ppo", tables.get("dpo", {}))
         offered |= {key: value for key, value in tuning.items() if key in alike and key != "tokenizer"}

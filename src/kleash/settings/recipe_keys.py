@@ -64,6 +64,7 @@ _PROMPTS = {"prompts": "they are given once, above the tables, so that the verdi
 _REWARD = {
     "reward": "it is the newest reward model, which [reward] describes",
     "reward_weights": "there is one reward, the newest reward model",
+    "rubric": "the reward is the newest reward model. A judge takes judge_rubric",
 }
 _LEARNED = {"verifiable": "the reward is a learned model, and no ground truth"}
 _MERGED = {"train_adapter": "each round starts from a merged model"}

@@ -6,29 +6,32 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from kleash.settings.base import RUBRIC, is_rubric_file
 from kleash.settings.flags import metavars
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
-_FILE_NAME = re.compile(r"\.(py|jsonl?|ndjson|csv|tsv|txt|xlsx?|parquet|gz)$", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\.(py|jsonl?|ndjson|csv|tsv|txt|xlsx?|parquet|gz|md|jinja)$", re.IGNORECASE)
 # What may follow a path: a sheet or split, or a label or function.
-_SEPARATORS = {"FILE": "#", "SPEC": ":", "MODEL": ""}
+_SEPARATORS = {"FILE": "#", "SPEC": ":", "MODEL": "", "JINJA": "", RUBRIC: ""}
 
 
 def anchored(values: Mapping[str, Any], declaration: type, folder: Path) -> dict[str, Any]:
     """The settings, with each file, model and SPEC that is a path made absolute."""
     kinds = metavars(declaration)
     return {
-        key: _anchored(value, _SEPARATORS[kind], folder) if (kind := kinds.get(key)) in _SEPARATORS else value
+        key: _anchored(value, kind, folder) if (kind := kinds.get(key)) in _SEPARATORS else value
         for key, value in values.items()
     }
 
 
-def _anchored(value: Any, separator: str, folder: Path) -> Any:
+def _anchored(value: Any, kind: str, folder: Path) -> Any:
     if isinstance(value, os.PathLike):
         return absolute(value, folder)
+    if kind == RUBRIC and not (isinstance(value, str) and is_rubric_file(value, folder)):
+        return value
     if not isinstance(value, str) or not value.strip() or value.startswith(("http://", "https://", "llm:")):
         return value
-    for place, rest in _readings(value, separator):
+    for place, rest in _readings(value, _SEPARATORS[kind]):
         if os.path.lexists(absolute(place, folder)):
             return absolute(place, folder) + rest
     # A name that is a path from the working folder alone must not be taken from there.

@@ -18,7 +18,16 @@ from pydantic import (
 from pydantic.dataclasses import dataclass
 
 from kleash.errors import InputError
-from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, flag_name, refuse_unused
+from kleash.settings.base import (
+    CONFIG,
+    Flag,
+    OneOrMore,
+    RubricSource,
+    Texts,
+    flag_name,
+    is_chat_model,
+    refuse_unused,
+)
 
 if TYPE_CHECKING:
     Trackers: TypeAlias = str | Sequence[str]
@@ -223,6 +232,9 @@ class Scoring(Calling):
     as a Human/Assistant transcript, or as plain prompt + reply. auto uses the format that a classifier was
     trained on if its files tell, and otherwise says what it chose. With template, a reward function gets
     messages even for string prompts."""
+    rubric: RubricSource | None = None
+    """The criteria by which a reward llm:MODEL@URL grades each reply: a file, or the name of a column that
+    holds each row's own."""
     reward_weights: Annotated[tuple[float, ...], Flag("WEIGHT")] = ()
     """One weight for each --reward, in order. By default each weight is 1."""
     combine: Combination | None = None
@@ -240,6 +252,17 @@ class Scoring(Calling):
             refuse_unused(self, ["combine", "reward_format"], "there is no --reward")
         return self
 
+    @model_validator(mode="after")
+    def _gives_a_chat_model_a_rubric(self) -> Self:
+        if not any(map(is_chat_model, getattr(self, "reward", None) or ())):
+            refuse_unused(self, ["rubric"], "no --reward is a chat model, llm:MODEL@URL")
+        elif self.rubric is None:
+            raise ValueError(
+                "A chat model as a reward needs --rubric: a file of criteria, or the name of a column. To "
+                "have it compare replies instead, pass it as --judge."
+            )
+        return self
+
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Judging(Calling):
@@ -248,11 +271,16 @@ class Judging(Calling):
     judge_format: RewardFormat = "auto"
     """How a prompt and its reply reach a judge that is a classifier, a server or a function. The formats are
     those of --reward-format."""
+    judge_rubric: RubricSource | None = None
+    """The criteria by which a judge llm:MODEL@URL compares two replies, in place of general quality: a file,
+    or the name of a column."""
 
     @model_validator(mode="after")
     def _has_a_judge(self) -> Self:
         if getattr(self, "judge", True) is None:
             refuse_unused(self, ["judge_format"], "there is no --judge")
+        if not is_chat_model(getattr(self, "judge", None)):
+            refuse_unused(self, ["judge_rubric"], "--judge is not a chat model, llm:MODEL@URL")
         return self
 
 

@@ -50,6 +50,9 @@ class SFTSettings(Prompting, Supervised, PolicyTraining):
     """Prompts with replies, or conversations. From preference pairs, the chosen replies are used."""
     out: PathSource
     """The run's folder. Running the same command again resumes an unfinished run."""
+    _: KW_ONLY
+    chat_template: Annotated[PathSource | None, Flag("JINJA")] = None
+    """A Jinja file with a chat template to train on, in place of the model's own. The export keeps it."""
 
 
 @dataclass(frozen=True, config=CONFIG)

@@ -86,7 +86,7 @@ def _compare(run: Run, settings: AuditSettings) -> None:
 
     policy = models[-1].tokenizer if models else None
     assessor = Assessor(
-        open_reward(settings.reward, settings, policy) if settings.reward else None,
+        open_reward(settings.reward, settings, policy, run.path) if settings.reward else None,
         None if settings.judge is None else open_judge(settings.judge, settings, run.path, policy),
     )
     for model in models:

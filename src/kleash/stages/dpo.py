@@ -49,7 +49,8 @@ class DPOResult(TuningResult):
 @distributed
 def dpo(settings: DPOSettings) -> DPOResult:
     """Tune a language model on comparisons, with no reward model and no rollouts."""
-    with open_run("dpo", settings, ("policy", "reference", "tokenizer", "data", "eval_data", "judge")) as run:
+    by_content = ("policy", "reference", "tokenizer", "data", "eval_data", "judge", "judge_rubric")
+    with open_run("dpo", settings, by_content) as run:
         reads = read_data(read_comparisons, settings, settings.data)
         records = reads["data"].records
         loader = PolicyLoader.find(
@@ -67,10 +68,11 @@ def dpo(settings: DPOSettings) -> DPOResult:
         )
         split = _prompts_to_sample(data, tokenizer, settings, ancestry)
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
+        assessor = Assessor(None, judge)
+        assessor.check_rubrics([one.prompt for one in (*split.guard, *split.final)])
         policies = loader.load_trainable(settings)
         lr = resolve_lr(settings.lr, 1e-5, 1e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "beta": settings.beta, "max_length": limit, **policies.resolved, **data.account}
-        assessor = Assessor(None, judge)
         run.begin(resolved | scorer_fingerprints(assessor), {**policies.fingerprints, **data.fingerprints})
         ancestry.record(run)
         check_scorers(run, assessor)

@@ -19,6 +19,7 @@ from kleash.randomness import Purpose
 from kleash.rollouts.samplers import frozen_samplers, require_sampler
 from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
+from kleash.scoring.chat_answers import answers_beside, answers_until_written
 from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
@@ -71,13 +72,16 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     if skipped:
         warn(f"Skipped {counted(skipped)}.")
 
-    reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else None
+    reward = (
+        open_reward(settings.reward, settings, tokenizer, answers_beside(out)) if settings.reward else None
+    )
     loaded = loader.load_savable(settings.temperature or 1.0)
     is_bulk = settings.sampler != "local" or loader.placement.device.type == "cuda"
     at_once = _REPLIES_AT_ONCE_IN_BULK if is_bulk else _REPLIES_AT_ONCE
     count = max(at_once // settings.best_of, 1) * world().size
     done = finished = 0
     with (
+        answers_until_written(out),
         frozen_samplers(settings, loader.spec, loaded, first, longest, out) as samplers,
         row_writer(out) as write,
         progress("prompt", total) as bar,

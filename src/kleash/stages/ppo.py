@@ -58,7 +58,7 @@ class PPOResult(TuningResult):
 @distributed
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
-    with open_run("ppo", settings, (*_BY_CONTENT, "steps", "judge_format")) as run:
+    with open_run("ppo", settings, (*_BY_CONTENT, "rubric", "judge_rubric", "steps", "judge_format")) as run:
         plan, is_judge_new = _allowed_changes(run, settings)
         trains = run.result is None or is_extended(run, plan)
         if trains:
@@ -77,9 +77,10 @@ def ppo(settings: PPOSettings) -> PPOResult:
             for group in (data.prompts, data.eval_prompts)
         )
         sft_data = data.encode_demonstrations(tokenizer)
-        reward = open_reward(settings.reward, settings, tokenizer)
+        reward = open_reward(settings.reward, settings, tokenizer, run.path)
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
+        assessor.check_rubrics(data.prompts, data.eval_prompts)
         if assessor.judge_is_reward and not settings.verifiable:
             warn(
                 'The judge is also a reward, so it is not independent, and the verdict cannot be "improved".'

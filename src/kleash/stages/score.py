@@ -14,6 +14,8 @@ from kleash.devices.launch import distributed
 from kleash.errors import InputError
 from kleash.runs.folder import digest
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
+from kleash.scoring.chat_answers import answers_beside, answers_until_written
+from kleash.scoring.grader import CRITERIA_MET
 from kleash.scoring.reward import none_if_nan
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
@@ -65,21 +67,29 @@ def score(settings: ScoreSettings) -> ScoreResult:
     if unscored:
         warn(f"Rows that get null for a score: {counted(unscored)}.")
 
-    reward = open_reward(settings.reward, settings)
+    reward = open_reward(settings.reward, settings, folder=answers_beside(out))
+    if reward.rubric:
+        reward.rubric.check(reply.prompt for row in stream for reply in _replies(row).values())
     if reward.needs_scale:
         # Picked by their content, so that the order of the rows changes no score.
         every = (item for row in stream for item in _replies(row).items())
         picked = nsmallest(_REPLIES_FOR_A_SCALE, every, key=lambda one: digest(one[:1]))
         reward.score([reply for _, reply in picked], phase="calibration")
     tally: defaultdict[str, float] = defaultdict(float)
-    with row_writer(out) as write, progress("row", rows) as bar:
+    with answers_until_written(out), row_writer(out) as write, progress("row", rows) as bar:
         for batch in batches(stream, _ROWS_AT_ONCE * world().size):
             replies = [_replies(row) for row in batch]
             flat = [reply for own in replies for reply in own.values()]
-            scores = iter(reward.score(flat).total if flat else ())
+            scored = reward.score(flat) if flat else None
+            scores = iter(scored.total if scored else ())
+            grades = iter(scored.extras.get(CRITERIA_MET, ()) if scored else ())
             for row, own in zip(batch, replies, strict=True):
                 known = {key: none_if_nan(next(scores)) for key in own}
-                write({**_as_mapping(row.raw), **_columns(row, own, known, stream.kind == "pairs")})
+                columns = _columns(row, own, known, stream.kind == "pairs")
+                if reward.rubric:
+                    met = {key: next(grades) for key in own}
+                    columns |= _first_record(row, met, stream.kind == "pairs", CRITERIA_MET)
+                write({**_as_mapping(row.raw), **columns})
                 for name, amount in _counts(row, known):
                     tally[name] += amount
             bar.advance(len(batch))
@@ -110,20 +120,22 @@ def _columns(
     row: Row, replies: dict[str, Reply], scores: dict[str, float | None], is_pairs: bool
 ) -> dict[str, Any]:
     """A row with several replies or pairs has its first in the usual columns, and all in a list."""
-    first = row.records[0] if row.records else None
-    columns: dict[str, Any]
-    if isinstance(first, Comparison):
-        chosen, rejected = first.replies
-        columns = {"chosen_score": scores[_key(chosen)], "rejected_score": scores[_key(rejected)]}
-    elif is_pairs:
-        columns = {"chosen_score": None, "rejected_score": None}
-    else:
-        columns = {"score": next(iter(scores.values()), None)}
+    columns = _first_record(row, scores, is_pairs, "score")
     if len(row.records) > 1:
         columns["scored_replies"] = [
             {"completion": reply.text, "score": scores[key]} for key, reply in replies.items()
         ]
     return columns
+
+
+def _first_record(row: Row, values: Mapping[str, Any], is_pairs: bool, name: str) -> dict[str, Any]:
+    first = row.records[0] if row.records else None
+    if isinstance(first, Comparison):
+        chosen, rejected = first.replies
+        return {f"chosen_{name}": values[_key(chosen)], f"rejected_{name}": values[_key(rejected)]}
+    if is_pairs:
+        return {f"chosen_{name}": None, f"rejected_{name}": None}
+    return {name: next(iter(values.values()), None)}
 
 
 def _counts(row: Row, scores: dict[str, float | None]) -> Iterator[tuple[str, float]]:

@@ -10,7 +10,7 @@ from kleash.models.cards import write_cards
 from kleash.models.exported import MEASURED_REPLIES
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import PolicyLoader
-from kleash.runs.folder import MODEL, open_run
+from kleash.runs.folder import MODEL, digest, open_run
 from kleash.runs.lineage import Ancestry
 from kleash.settings.base import command
 from kleash.settings.supervised import SFTSettings
@@ -18,6 +18,7 @@ from kleash.supervised.datasets import length_limit, prepare, read_data
 from kleash.supervised.loop import SupervisedLoop, mean_losses
 from kleash.supervised.sft import SFTLoss, encode_demonstration
 from kleash.terminal import note
+from kleash.tokenization.templates import read_template
 from kleash.training.optimizer import resolve_lr
 from kleash.training.trackers import read_metrics
 
@@ -46,10 +47,15 @@ class SFTResult:
 @distributed
 def sft(settings: SFTSettings) -> SFTResult:
     """Train a language model on the assistant's turns of example conversations."""
-    with open_run("sft", settings, ("policy", "tokenizer", "data", "eval_data")) as run:
+    with open_run("sft", settings, ("policy", "tokenizer", "chat_template", "data", "eval_data")) as run:
+        template = None if settings.chat_template is None else read_template(settings.chat_template)
         reads = read_data(read_replies, settings, settings.data)
         loader = PolicyLoader.find(
-            settings.policy, settings, train_on=reads["data"].records, conventions=run.conventions
+            settings.policy,
+            settings,
+            train_on=reads["data"].records,
+            conventions=run.conventions,
+            chat_template=template,
         )
         limit = length_limit(settings, loader.tokenizer.context)
         ancestry = Ancestry.of(run, lineage_of(loader.spec))
@@ -62,7 +68,8 @@ def sft(settings: SFTSettings) -> SFTResult:
         policies = loader.load_trainable(settings, samples=False)
         lr = resolve_lr(settings.lr, 5e-5, 3e-4, policies.lora_rank, policies.policy.hidden_size)
         resolved = {"lr": lr, "max_length": limit, **policies.resolved, **data.account}
-        run.begin(resolved, {**policies.fingerprints, **data.fingerprints})
+        given = {} if template is None else {"chat_template": digest([template])}
+        run.begin(resolved, {**policies.fingerprints, **data.fingerprints, **given})
         ancestry.record(run)
         if run.result is None:
             lineage = ancestry.known.followed_by(reply.prompt for reply, _ in data.train)

@@ -6,16 +6,20 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, TemplateError
+from jinja2 import Environment, TemplateError, TemplateSyntaxError
 
 from kleash.data.records import Comparison, Message, Prompt, Reply
+from kleash.data.sources.text import open_text
 from kleash.errors import InputError, brief, suggest
 from kleash.runs.folder import Conventions, Rules
 
 MARK = "kleash"
 """Stands for a message's text, to see what a template does with it."""
+
+_GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
 
 
 class UnusableRow(InputError):
@@ -33,6 +37,27 @@ def has_turns(record: Prompt | Reply | Comparison) -> bool:
     if isinstance(record, Reply):
         return has_turns(record.prompt) or not isinstance(record.completion, str)
     return not isinstance(record.content, str)
+
+
+def read_template(path: Path) -> str:
+    """The file of --chat-template."""
+    path = path.expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"--chat-template: there is no file {path}. Give a file that holds a Jinja template."
+        )
+    source = "".join(open_text(path, None).lines())
+    if not re.search(r"\{[{%][^}]*\bmessages\b", source) or path.suffix == ".json":
+        raise InputError(
+            f"--chat-template {path} is not a Jinja template that reads `messages`. Give a file that holds "
+            "only the template, like a model's chat_template.jinja."
+        )
+    try:
+        # transformers adds loop controls, and a tag that marks the assistant's words.
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", source))
+    except TemplateSyntaxError as error:
+        raise InputError(f"--chat-template {path}, line {error.lineno}: {error.message} Fix it.") from None
+    return source
 
 
 def transcript_template(opening: str, after_reply: str, closing: str) -> str:
@@ -113,7 +138,7 @@ class ChatTemplate:
         """The conversation as text; with `open_reply`, up to where the assistant's next turn begins."""
         text = self._apply(prompt, turns, prompt.tools, open_reply)
         # Many templates have no place for tools, and leave them out in silence.
-        cure = "Use a model whose chat template handles tools."
+        cure = "Use a model whose chat template handles tools, or teach it one with sft --chat-template."
         if prompt.tools and text == self._apply(prompt, turns, (), open_reply):
             raise UnusableRow(prompt, "the model's chat template drops tool definitions", cure)
         if any(turn.get("tool_calls") for turn in turns):

@@ -10,6 +10,7 @@ from kleash.data.records import Chat, Reply
 from kleash.errors import InputError
 from kleash.labelling.store import LabelFile, labellers
 from kleash.runs.output import batches
+from kleash.scoring.chat_answers import answers_beside
 from kleash.scoring.judges import open_judge
 from kleash.settings.inference import CollectSettings
 from kleash.tokenization.chat import ChatTokenizer
@@ -23,7 +24,7 @@ class JudgeLabeller:
     def __init__(self, settings: CollectSettings, file: LabelFile, tokenizer: ChatTokenizer) -> None:
         self._file, self._tokenizer = file, tokenizer
         # A chat model's answers wait here until both orders of a pair are in the file.
-        self._answers = file.path.with_name(f".{file.path.name}.answers")
+        self._answers = answers_beside(file.path)
         self.judge = open_judge(settings.judge, settings, self._answers, tokenizer)
         self.failed = 0
         names = {name for kind, name in labellers(file.pairs()) if kind == "model"}

@@ -27,6 +27,7 @@ from kleash.scoring.importing import load_function
 from kleash.scoring.judges import judge_name, open_judge
 from kleash.scoring.members import MANIFEST, MEMBERS
 from kleash.scoring.specs import find_scorer
+from kleash.settings.base import is_chat_model
 from kleash.settings.shared import Judging
 
 # Smaller files are read every time, since two edits can fall in one tick of a file system's clock.
@@ -62,9 +63,9 @@ class Fingerprints:
 
     def judge(self, spec: Any, settings: Judging) -> Fingerprinted:
         """This also finds what is wrong with the SPEC, short of calling it."""
-        if isinstance(spec, str) and spec.startswith("llm:"):
+        if is_chat_model(spec):
             judge = open_judge(spec, settings, None)
-            return Fingerprinted(spec, digest([judge.identity]), judge.name)
+            return Fingerprinted(spec, digest([judge.fingerprint]), judge.name)
         found = find_scorer(spec, settings, Formatting("--judge"))
         if isinstance(found, tuple):
             source = find_model(found[0], "--judge", settings.trust_remote_code)

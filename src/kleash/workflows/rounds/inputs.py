@@ -15,12 +15,16 @@ from kleash.models.finding import find_model
 from kleash.models.language_model import require_decoder
 from kleash.models.loader import PolicyLoader
 from kleash.models.spec import context_length
+from kleash.runs.folder import digest
+from kleash.scoring.rubrics import Rubric
+from kleash.settings.base import RUBRIC, flag_name
 from kleash.settings.flags import metavars
 from kleash.settings.recipe import Recipe, is_word, within
 from kleash.settings.recipe_keys import STAGES
 from kleash.supervised.datasets import length_limit
 from kleash.terminal import note, warn
 from kleash.tokenization.prompts import encode_prompts
+from kleash.tokenization.templates import read_template
 from kleash.workflows.rounds.fingerprints import Fingerprinted, Fingerprints
 from kleash.workflows.rounds.prompts import PromptSplit, as_read, keys_of, split_prompts
 
@@ -109,6 +113,10 @@ def _opened(recipe: Recipe, stage: str, fingerprints: Fingerprints) -> dict[str,
             opened[key] = _reader(stage, key)(value, settings, name=key)
         elif kinds[key] == "SPEC":
             opened[key] = fingerprints.judge(value, settings)
+        elif kinds[key] == RUBRIC:
+            opened[key] = Fingerprinted(value, Rubric(value, flag_name(key)).fingerprint)
+        elif kinds[key] == "JINJA":
+            opened[key] = Fingerprinted(value, digest([read_template(Path(value))]))
         elif kinds[key] == "MODEL" and not is_word(stage, key, value):
             source = find_model(value, f"--{key}", settings.trust_remote_code, settings.tokenizer)
             if key != "base":
@@ -132,7 +140,9 @@ def _require_lengths_fit(recipe: Recipe, stage: str, prompts: PromptSplit) -> No
         length_limit(settings, context_length(base.config))
         return
     reference = None if is_word(stage, "reference", table.get("reference")) else table.get("reference")
-    tokenizer = PolicyLoader.find(model, settings, reference=reference).tokenizer
+    path = recipe.tables.get("sft", {}).get("chat_template")
+    template = None if path is None else read_template(Path(path))
+    tokenizer = PolicyLoader.find(model, settings, reference=reference, chat_template=template).tokenizer
     if stage in ("sft", "dpo"):
         length_limit(settings, tokenizer.context)
     sampled = {

@@ -8,6 +8,7 @@ from kleash.data.labels import Pair
 from kleash.labelling.store import LabelFile, labellers
 from kleash.runs.files import read_json
 from kleash.runs.folder import VERDICT
+from kleash.settings.base import is_chat_model
 from kleash.workflows.rounds.chain import AUDIT, Chain
 from kleash.workflows.rounds.inputs import ComparisonFile
 
@@ -78,7 +79,12 @@ def describe_judge(chain: Chain, sources: Sequence[dict[str, Any]]) -> tuple[boo
     from_files = [one for one in sources if one["where"] in files and one["kind"] != "person"]
     collects = any(map(chain.recipe.pairs, range(1, chain.recipe.plan.rounds + 1)))
     is_in_a_file = any(one["by"] and _are_alike(one["by"], judge.name) for one in from_files)
-    if is_in_a_file or (collects and labeller and labeller.fingerprint == judge.fingerprint):
+    # One chat model is one source, whichever rubrics it is given.
+    is_same = labeller and (
+        labeller.fingerprint == judge.fingerprint
+        or (is_chat_model(judge.name) and labeller.name == judge.name)
+    )
+    if is_in_a_file or (collects and is_same):
         return True, f"The same source, {judge.name}, judges the result. {_BLIND_SPOTS}"
     if any(one["kind"] == "unknown" for one in from_files):
         return None, f"{judge.name} judges the result. {_UNKNOWN}"
