@@ -49,7 +49,7 @@ class ChatJudge:
     def _question(self, first: Reply, second: Reply) -> str:
         if criteria := self.rubric.criteria(first.prompt) if self.rubric else ():
             return rubric_comparison(first, second, criteria)
-        return question(first.prompt.text, first.text, second.text)
+        return question(first.prompt.text, first.transcript, second.transcript)
 
     def _warn_of_problems(self, choices: Sequence[tuple[float | None, float | None]]) -> None:
         if failed := sum(None in both for both in choices):

@@ -25,12 +25,20 @@ DEFAULT_COMBINATION: Combination = "mean"
 
 
 def open_reward(
-    specs: Any, settings: Scoring, policy: ChatTokenizer | None = None, folder: Path | None = None
+    specs: Any,
+    settings: Scoring,
+    policy: ChatTokenizer | None = None,
+    environment: Scorer | None = None,
+    folder: Path | None = None,
 ) -> Reward:
     """`specs` is the validated --reward setting, and `policy` the tokenizer of the model that is scored.
 
-    A chat model's answers are kept in `folder`, so that no question is paid for twice.
+    An environment's own reward is added with weight 1. A chat model's answers are kept in `folder`.
     """
+    if environment is not None:
+        if not specs:
+            return Reward([environment], [1.0])
+        return open_reward(specs, settings, policy, folder=folder).plus(environment)
     formatting = Formatting("--reward", settings.reward_format, policy)
     if any(map(is_chat_model, specs)):
         rubric, cache = Rubric(settings.rubric, "--rubric"), folder / GRADER_ANSWERS if folder else None

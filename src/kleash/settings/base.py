@@ -58,6 +58,8 @@ if TYPE_CHECKING:
     ScorerSources: TypeAlias = ScorerSource | Sequence[ScorerSource]
     RubricSource: TypeAlias = PathSource | Sequence[str | Mapping[str, Any]]
     Texts: TypeAlias = str | Sequence[str]
+    CodeSource: TypeAlias = PathSource | Callable[..., Any]
+    CodeSources: TypeAlias = CodeSource | Sequence[CodeSource]
 else:
     PathSource = Path
     ModelSource = Annotated[Any, Flag("MODEL")]
@@ -66,6 +68,7 @@ else:
     ScorerSources = Annotated[tuple[Any, ...], OneOrMore, Flag("SPEC")]
     RubricSource = Annotated[Any, Flag(RUBRIC)]
     Texts = Annotated[tuple[str, ...], OneOrMore, Flag("TEXT")]
+    CodeSource, CodeSources = ScorerSource, ScorerSources
 
 P = ParamSpec("P")
 S = TypeVar("S")
