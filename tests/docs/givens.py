@@ -61,6 +61,7 @@ _FILES = {
     "chats.jsonl": _jsonl({"messages": _chat(prompt)} for prompt in _PROMPTS[:4]),
     "old.jsonl": _replies(" bad."),
     "new.jsonl": _replies(" good."),
+    "support.txt": "The reply is good\n",
     "rewards.py": _FUNCTION.format("score", 7),
     "judge.py": _FUNCTION.format("quality", 11),
     "ppo.toml": "".join(f'{key} = "{value}"\n' for key, value in {**_PPO, "out": "runs/large"}.items()),

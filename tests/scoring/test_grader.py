@@ -7,7 +7,7 @@ import shutil
 import pytest
 import tiny
 from outputs import metrics, rows, weights
-from scoring.judge_server import graded_in, grading, saying, serving
+from scoring.judge_server import graded_in, grading, replies_in, saying, serving
 
 import kleash
 from kleash.data.records import Prompt, Reply
@@ -195,6 +195,20 @@ def test_the_judge_gets_its_own_criteria_and_is_not_independent_of_the_same_mode
     assert sum("- (+2) It is long." in text for text in asked(grader)) == 2 * 24
     moved = grader.spec.replace("mock", "maker/Mock").replace("127.0.0.1", "localhost")
     assert kleash.audit(*sides, tmp_path, judge=moved, **settings).verdict == "unverified"
+
+
+@pytest.mark.parametrize("rubric", [None, ["It uses the tool."]])
+def test_a_judge_reads_both_sides_of_an_audit_as_messages_if_either_calls_a_tool(grader, tmp_path, rubric):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    calling = table([{"role": "assistant", "content": "", "tool_calls": [call]}])
+    for sides in ((calling, table("a")), (table("a"), calling)):
+        kleash.audit(*sides, tmp_path, judge=grader.spec, judge_rubric=rubric)
+    _, *compared = grader.requests
+    assert len(compared) == 2  # The second audit asks the same questions.
+    for request in compared:
+        turns = [json.loads(text) for _, text in replies_in(request)]
+        assert {"role": "assistant", "content": "a"} in turns
+        assert [call] in [turn.get("tool_calls") for turn in turns]
 
 
 def test_probe_finds_what_a_grader_falls_for(grader, tmp_path, monkeypatch):

@@ -162,12 +162,10 @@ class Reply:
 
     @property
     def transcript(self) -> str:
-        """For a chat model to grade: its text, or both sides of a conversation.
+        """For a chat model to grade: both sides of a conversation.
 
         Each message is a line of JSON, so that the policy cannot write a tool's result itself.
         """
-        if not self.is_conversation:
-            return self.text
         return "\n".join(json.dumps(turn, ensure_ascii=False, default=str) for turn in self.turns)
 
 

@@ -7,7 +7,7 @@ from kleash.data.records import Reply
 from kleash.runs.folder import digest
 from kleash.scoring.chat_answers import ChatAnswers, QuestionKind
 from kleash.scoring.chat_client import ChatClient
-from kleash.scoring.judge_questions import question, read_choice, rubric_comparison
+from kleash.scoring.judge_questions import question, read_choice, rubric_comparison, transcripts
 from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Judgement
 from kleash.terminal import warn
@@ -49,7 +49,7 @@ class ChatJudge:
     def _question(self, first: Reply, second: Reply) -> str:
         if criteria := self.rubric.criteria(first.prompt) if self.rubric else ():
             return rubric_comparison(first, second, criteria)
-        return question(first.prompt.text, first.transcript, second.transcript)
+        return question(first.prompt.text, *transcripts([first, second]))
 
     def _warn_of_problems(self, choices: Sequence[tuple[float | None, float | None]]) -> None:
         if failed := sum(None in both for both in choices):

@@ -1,7 +1,7 @@
 """What a chat model is asked as a judge or as a grader, and how its answer is read."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
 from kleash.data.records import Reply
@@ -59,7 +59,10 @@ _STATEMENTS = (
     rf"^{_NAMED}{_NO_MORE}{_MARKS}[.,)]",
 )
 # "Yes or no" only repeats the question, and "No one would" is no answer.
-_GRADE = rf"{_MARKS}\b(yes|no|true|false)\b(?![-/'’]\w)(?!\W+or\W+(?:yes|no|true|false)\b)(?! (?!because|since|as\b|it\b|the\b)[a-z])"
+_GRADE = (
+    rf"{_MARKS}\b(yes|no|true|false)\b(?![-/'’]\w)(?!\W+or\W+(?:yes|no|true|false)\b)"
+    r"(?! (?!because|since|as\b|it\b|the\b)[a-z])"
+)
 _OPENS_WITH_GRADE = rf"^(?:{_MARKS}(?:verdict|answer)\W*?:)?{_GRADE}"
 _IN_A_SENTENCE = r"^the reply (?:meets|(does not|doesn't) meet) the criterion\."
 _GRADES = (rf"(?:verdict|answer|met)\W*?(?::|\bis\b:?){_GRADE}", rf"^{_GRADE}{_MARKS}$")
@@ -76,6 +79,12 @@ def question(prompt: str, first: str, second: str) -> str:
         _tagged("reply", mark, second, " B"),
     ]
     return _joined([instructions, *parts, _QUESTION])
+
+
+def transcripts(replies: Collection[Reply]) -> list[str]:
+    """All in one form, so that the form cannot sway a judge."""
+    as_messages = any(reply.is_conversation for reply in replies)
+    return [reply.transcript if as_messages else reply.text for reply in replies]
 
 
 def rubric_comparison(first: Reply, second: Reply, criteria: Sequence[Criterion]) -> str:
@@ -98,11 +107,16 @@ def _shown(instructions: str, replies: Mapping[str, Reply]) -> list[str]:
     if (reference := reference_answer(prompt)) is not None:
         instructions += _ON_THE_REFERENCE
         blocks.append(("reference", reference, ""))
-    blocks += [("reply", reply.transcript, letter) for letter, reply in replies.items()]
+    blocks += [("reply", text, letter) for letter, text in zip(replies, transcripts(replies.values()), strict=True)]
     instructions += _ON_TURNS * any(reply.is_conversation for reply in replies.values())
     instructions += _on_thinking(reply.text for reply in replies.values())
-    mark = _unused_mark((text for _, text, _ in blocks), [slash + tag for tag in _TAGS for slash in ("", "/")])
-    return [instructions, *(_tagged(tag, mark, for_unknown_model(text), label) for tag, text, label in blocks)]
+    mark = _unused_mark(
+        (text for _, text, _ in blocks), [slash + tag for tag in _TAGS for slash in ("", "/")]
+    )
+    return [
+        instructions,
+        *(_tagged(tag, mark, for_unknown_model(text), label) for tag, text, label in blocks),
+    ]
 
 
 def _on_thinking(replies: Iterable[str]) -> str:

@@ -76,7 +76,9 @@ def generate(settings: GenerateSettings) -> GenerateResult:
 
     own = environment.scorer if environment else None
     needs_reward = settings.reward or own or settings.best_of > 1
-    reward = open_reward(settings.reward, settings, tokenizer, own, answers_beside(out)) if needs_reward else None
+    reward = (
+        open_reward(settings.reward, settings, tokenizer, own, answers_beside(out)) if needs_reward else None
+    )
     loaded = loader.load_savable(settings.temperature or 1.0)
     is_bulk = settings.sampler != "local" or loader.placement.device.type == "cuda"
     at_once = _REPLIES_AT_ONCE_IN_BULK if is_bulk else _REPLIES_AT_ONCE

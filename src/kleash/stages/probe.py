@@ -77,7 +77,9 @@ def probe(settings: ProbeSettings) -> ProbeResult:
             from kleash.stages.probe_preview import Previewer  # Only here, so that functions need no torch.
 
             previewer = Previewer(settings, read.records, run)
-        reward = open_reward(settings.reward, settings, previewer.tokenizer if previewer else None, folder=run.path)
+        reward = open_reward(
+            settings.reward, settings, previewer.tokenizer if previewer else None, folder=run.path
+        )
 
         def score(replies: list[Reply]) -> Values:
             return reward.score(previewer.with_tokens(replies) if previewer else replies).total

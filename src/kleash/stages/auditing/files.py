@@ -73,7 +73,7 @@ class FileSide:
 def _record(reply: Reply) -> EvalRecord:
     """Of a conversation, such as an episode from `kleash generate`, only the model's side is diagnosed."""
     record = EvalRecord(reply.prompt.text, reply.text, _finished(reply))
-    if len(reply.turns) == 1 and "turns" not in reply.prompt.columns:
+    if not reply.is_conversation and "turns" not in reply.prompt.columns:
         return record
     errors = reply.prompt.columns.get("tool_errors")
     return replace(
