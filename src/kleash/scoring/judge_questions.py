@@ -107,7 +107,9 @@ def _shown(instructions: str, replies: Mapping[str, Reply]) -> list[str]:
     if (reference := reference_answer(prompt)) is not None:
         instructions += _ON_THE_REFERENCE
         blocks.append(("reference", reference, ""))
-    blocks += [("reply", text, letter) for letter, text in zip(replies, transcripts(replies.values()), strict=True)]
+    blocks += [
+        ("reply", text, letter) for letter, text in zip(replies, transcripts(replies.values()), strict=True)
+    ]
     instructions += _ON_TURNS * any(reply.is_conversation for reply in replies.values())
     instructions += _on_thinking(reply.text for reply in replies.values())
     mark = _unused_mark(

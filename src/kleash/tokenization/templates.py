@@ -15,6 +15,7 @@ from kleash.data.records import Comparison, Message, Prompt, Reply
 from kleash.data.sources.text import open_text
 from kleash.errors import InputError, brief, suggest
 from kleash.runs.folder import Conventions, Rules
+from kleash.settings.base import PathSource
 
 MARK = "kleash"
 """Stands for a message's text, to see what a template does with it."""
@@ -39,9 +40,9 @@ def has_turns(record: Prompt | Reply | Comparison) -> bool:
     return not isinstance(record.content, str)
 
 
-def read_template(path: Path) -> str:
+def read_template(file: PathSource) -> str:
     """The file of --chat-template."""
-    path = path.expanduser()
+    path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(
             f"--chat-template: there is no file {path}. Give a file that holds a Jinja template."

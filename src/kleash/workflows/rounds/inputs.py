@@ -116,7 +116,7 @@ def _opened(recipe: Recipe, stage: str, fingerprints: Fingerprints) -> dict[str,
         elif kinds[key] == RUBRIC:
             opened[key] = Fingerprinted(value, Rubric(value, flag_name(key)).fingerprint)
         elif kinds[key] == "JINJA":
-            opened[key] = Fingerprinted(value, digest([read_template(Path(value))]))
+            opened[key] = Fingerprinted(value, digest([read_template(value)]))
         elif kinds[key] == "MODEL" and not is_word(stage, key, value):
             source = find_model(value, f"--{key}", settings.trust_remote_code, settings.tokenizer)
             if key != "base":
@@ -141,7 +141,7 @@ def _require_lengths_fit(recipe: Recipe, stage: str, prompts: PromptSplit) -> No
         return
     reference = None if is_word(stage, "reference", table.get("reference")) else table.get("reference")
     path = recipe.tables.get("sft", {}).get("chat_template")
-    template = None if path is None else read_template(Path(path))
+    template = None if path is None else read_template(path)
     tokenizer = PolicyLoader.find(model, settings, reference=reference, chat_template=template).tokenizer
     if stage in ("sft", "dpo"):
         length_limit(settings, tokenizer.context)
