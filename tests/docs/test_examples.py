@@ -105,8 +105,8 @@ def test_the_guide_ends_with_an_export_of_the_extended_and_judged_run(reader):
 
 def test_the_readme_leaves_the_model_and_report_that_it_promises(reader):
     reader.follow(read("README.md"))
-    assert Path("runs/praise/report.html").exists()
-    assert Path("runs/praise/model/model.safetensors").exists()
+    assert Path("runs/six-words/report.html").exists()
+    assert Path("runs/six-words/model/model.safetensors").exists()
 
 
 @pytest.mark.parametrize(
