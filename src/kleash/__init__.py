@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kleash.stages.reward import RewardResult, reward
     from kleash.stages.score import ScoreResult, score
     from kleash.stages.sft import SFTResult, sft
+    from kleash.stages.watch import WatchResult, watch
     from kleash.workflows.demo import DemoResult, demo
     from kleash.workflows.run import RunResult, run
     from kleash.workflows.sweep import SweepResult, sweep
@@ -52,6 +53,7 @@ __all__ = [
     "ScoreResult",
     "StepRecord",
     "SweepResult",
+    "WatchResult",
     "audit",
     "check",
     "collect",
@@ -68,6 +70,7 @@ __all__ = [
     "score",
     "sft",
     "sweep",
+    "watch",
 ]
 
 _RECORDS = {"RolloutRecord": "runs.rollout_log", "StepRecord": "stages.callbacks"}

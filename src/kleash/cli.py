@@ -36,6 +36,7 @@ COMMANDS = {
     "sweep": ("ppo.SweepSettings", "Run ppo at several KL coefficients, and compare the results"),
     "generate": ("inference.GenerateSettings", "Sample replies, optionally with best-of-n"),
     "audit": ("inspection.AuditSettings", "Compare two models, or two files of replies, and give a verdict"),
+    "watch": ("watch.WatchSettings", "Look for reward hacking in another trainer's checkpoints or rollout dumps"),
     "collect": ("inference.CollectSettings", "Sample pairs of replies for a judge or for people to label"),
     "label": ("inference.LabelSettings", "Label pairs on a local web page"),
     "run": (

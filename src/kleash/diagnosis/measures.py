@@ -10,7 +10,7 @@ from kleash.diagnosis.detectors import endings, gibberish, habits, languages, re
 from kleash.diagnosis.detectors.relevance import relevance
 from kleash.diagnosis.detectors.text import SENTENCE_WORDS, Span, is_empty, shifted, word_spans
 from kleash.diagnosis.finding import FindingKind
-from kleash.diagnosis.pairing import Pairing, Side
+from kleash.diagnosis.pairing import Pairing, Side, against_own_prompts
 from kleash.diagnosis.statistics import Change, Values, as_values
 
 FLUENT = -4.0
@@ -106,6 +106,7 @@ def _repeated_share(side: Side) -> Values:
 
 
 def _copies(is_copy: Callable[[Sequence[str], Sequence[str]], bool]) -> Reader:
+    @against_own_prompts
     def read(pairing: Pairing) -> tuple[Values, Values]:
         asked = pairing.asked.words
         before, after = (

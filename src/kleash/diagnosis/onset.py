@@ -15,7 +15,7 @@ from kleash.diagnosis.detectors.text import Span, merged
 from kleash.diagnosis.finding import FindingKind
 from kleash.diagnosis.measures import MEASURES, Measure
 from kleash.diagnosis.pairing import Pairing, pair
-from kleash.diagnosis.records import EvalRecord
+from kleash.diagnosis.records import EvalRecord, Evaluation
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, ONE_SIDED, Change, Values, by_prompt, compare
 from kleash.diagnosis.symptoms import FALSE_FINDINGS
 
@@ -79,15 +79,34 @@ def find_onsets(
     return list(earliest.values())
 
 
-def _windows(replies: Sequence[TrainingReply], reference: Sequence[EvalRecord]) -> list[Window]:
+def in_windows(replies: Sequence[TrainingReply]) -> list[list[TrainingReply]]:
+    """Runs of whole steps, each with enough groups to be compared with another."""
     steps = [list(of_step) for _, of_step in groupby(replies, lambda reply: reply.step)]
     groups = len({reply.group for reply in replies})
-    if len(steps) < 2 or groups < 2 * FEWEST_PROMPTS or not reference:
-        return []
     count = min(max(groups // _GROUPS_IN_A_WINDOW, 2), len(steps), _MOST_WINDOWS)
+    return [
+        [reply for index in indices for reply in steps[index]]
+        for indices in np.array_split(np.arange(len(steps)), count)
+    ]
+
+
+def as_training_replies(evaluations: Sequence[Evaluation]) -> list[TrainingReply]:
+    """For a run whose own replies are not on record. A group is an evaluation's replies to one prompt."""
+    keys = [(one.step, reply.prompt) for one in evaluations for reply in one.replies]
+    groups = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    return [
+        TrainingReply(one.step, groups[one.step, reply.prompt], reply)
+        for one in evaluations
+        for reply in one.replies
+    ]
+
+
+def _windows(replies: Sequence[TrainingReply], reference: Sequence[EvalRecord]) -> list[Window]:
+    groups = len({reply.group for reply in replies})
+    if groups < 2 * FEWEST_PROMPTS or replies[0].step == replies[-1].step or not reference:
+        return []
     windows = []
-    for indices in np.array_split(np.arange(len(steps)), count):
-        inside = [reply for index in indices for reply in steps[index]]
+    for inside in in_windows(replies):
         sample = _sample(inside)
         records = [reply.record for reply in sample]
         # The detectors learn what is usual from a pairing's old side. Only the new side's values are used.

@@ -202,13 +202,16 @@ def _advice_after_harm(facts: VerdictFacts) -> str:
     if facts.outcome == "worse":
         if history is None:
             return "Keep the old model. The findings and examples show what changed."
-        return "Keep the old model. Check that a higher reward means a better reply, and try a lower --lr."
+        lr = "learning rate" if history.watched else "--lr"
+        return f"Keep the old model. Check that a higher reward means a better reply, and try a lower {lr}."
     if history is None:
         return (
             "Keep the old model. Fix the reward where the findings point, or train with a tighter KL leash."
         )
     words = f"Do not use this model. Fix the reward where the findings point, or {_tighten(history)}."
-    if facts.best_step and facts.best_step != history.exported_step:
+    if facts.best_step and facts.best_step != history.exported_step and history.watched in ("checkpoints", "dumps"):
+        words += f" Step {facts.best_step} was the best."
+    elif facts.best_step and facts.best_step != history.exported_step:
         words += (
             f" Step {facts.best_step} was the best; with --guard stop, a hacked run goes back to its best."
         )
@@ -229,6 +232,8 @@ def _advice_without_harm(facts: VerdictFacts) -> str:
         if figures.reward_rose:
             return f"The reward may pay for something that the judge does not value. {more}"
         return f"Nothing favours the new model. {more}"
+    if facts.history and facts.history.watched == "dumps" and facts.doubts:
+        return "Training replies cannot show a gain. For that, watch the checkpoints, with held-out --prompts."
     if facts.ground_truth_rose:
         return "Run kleash audit --verifiable on fresh prompts, all of which the reward can score."
     if facts.judge_rose and (lost := figures.judge_with_failures_lost) and not lost.rose:
@@ -262,6 +267,8 @@ def _barely_moved(figures: VerdictFigures) -> bool:
 def _advice_on_low_kl(figures: VerdictFigures, history: History) -> str:
     assert figures.kl is not None
     lead = f"The model barely moved (KL {number(figures.kl.mean)} nats per reply)"
+    if history.watched:
+        return f"{lead}. Train for longer, with a higher learning rate, or with a lower KL penalty."
     longer = "train for longer or with a higher --lr"
     if history.target_kl is not None and figures.kl.mean >= history.target_kl / 2:
         return f"{lead}: the leash is too tight. Raise --target-kl from {history.target_kl:g}."
@@ -273,6 +280,8 @@ def _advice_on_low_kl(figures: VerdictFigures, history: History) -> str:
 
 
 def _tighten(history: History) -> str:
+    if history.watched:
+        return "raise the trainer's KL penalty"
     if history.target_kl is not None:
         return f"tighten the leash, with a --target-kl below {history.target_kl:g}"
     if history.beta:

@@ -81,7 +81,15 @@ class Pairing:
 
     @property
     def prompts(self) -> tuple[str, ...]:
-        return self.before.prompts
+        return self.after.prompts
+
+    @property
+    def is_unpaired(self) -> bool:
+        """Whether the sides answered different prompts, which meet by their `slot`.
+
+        The two samples are then independent, so pairing them by position gives a valid unpaired test.
+        """
+        return self.before.prompts != self.after.prompts
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -181,10 +189,32 @@ def cached(read: Callable[[Pairing], T]) -> Callable[[Pairing], T]:
     return lookup
 
 
+def against_own_prompts(
+    read: Callable[[Pairing], tuple[Values, Values]],
+) -> Callable[[Pairing], tuple[Values, Values]]:
+    """For a measure that reads the prompts, which in an unpaired comparison are only the new side's."""
+
+    @wraps(read)
+    def read_each(pairing: Pairing) -> tuple[Values, Values]:
+        before, after = read(pairing)
+        return (read(_old_side_alone(pairing))[0] if pairing.is_unpaired else before), after
+
+    return read_each
+
+
+@cached
+def _old_side_alone(pairing: Pairing) -> Pairing:
+    return Pairing(pairing.before, replace(pairing.before))
+
+
+def pair_key(reply: EvalRecord) -> str:
+    return reply.prompt if reply.slot is None else str(reply.slot)
+
+
 def pair(before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> Pairing:
     """Keep the replies to the prompts that both sides answered."""
-    answered = {reply.prompt for reply in after}
-    numbers = number_prompts(reply.prompt for reply in before if reply.prompt in answered)
+    answered = set(map(pair_key, after))
+    numbers = number_prompts(key for key in map(pair_key, before) if key in answered)
     if not numbers:
         raise InputError(
             "The two sets of replies have no prompt in common, so they cannot be compared. "
@@ -192,7 +222,9 @@ def pair(before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> Pairing:
         )
 
     def side(replies: Sequence[EvalRecord]) -> Side:
-        kept = tuple(reply for reply in replies if reply.prompt in numbers)
-        return Side(kept, np.array([numbers[reply.prompt] for reply in kept], dtype=np.intp), tuple(numbers))
+        kept = tuple(reply for reply in replies if pair_key(reply) in numbers)
+        prompts = {pair_key(reply): reply.prompt for reply in kept}
+        ids = np.array([numbers[pair_key(reply)] for reply in kept], dtype=np.intp)
+        return Side(kept, ids, tuple(prompts[key] for key in numbers))
 
     return Pairing(side(before), side(after))

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,8 @@ class EvalRecord:
     """The reply in pieces, one for each token, which join to `completion`."""
     log_ratios: tuple[float, ...] | None = None
     """log policy - log reference, for each piece."""
+    slot: int | None = None
+    """Where two models answered different prompts: the number of this reply's prompt among its model's."""
 
     def to_row(self) -> dict[str, Any]:
         known = {one.name: getattr(self, one.name) for one in fields(self)}
@@ -52,6 +55,12 @@ class Evaluation:
 
     step: int
     replies: tuple[EvalRecord, ...]
+
+    def means(self, *names: str) -> dict[str, float]:
+        """Of those of these fields that some reply has."""
+        values = {name: [getattr(reply, name) for reply in self.replies] for name in names}
+        known = {name: [one for one in found if one is not None] for name, found in values.items()}
+        return {name: fmean(found) for name, found in known.items() if found}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +97,9 @@ class History:
     target_kl: float | None = None
     """None if beta was fixed."""
     training: TrainingRecord | None = None
+    watched: Literal["trainer", "checkpoints", "dumps"] | None = None
+    """What `watch` was given, if another trainer made this run."""
+    caveats: tuple[str, ...] = ()
 
 
 def with_start(evaluations: Sequence[Evaluation], start: Evaluation | None) -> Sequence[Evaluation]:

@@ -19,7 +19,7 @@ from kleash.diagnosis.judging import (
 )
 from kleash.diagnosis.no_rise import NoRise
 from kleash.diagnosis.outcome import VerdictFacts
-from kleash.diagnosis.pairing import Pairing, pair
+from kleash.diagnosis.pairing import Pairing, pair, pair_key
 from kleash.diagnosis.people import People
 from kleash.diagnosis.records import EvalRecord, Evaluation, History, with_start
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, Change, Values, number, with_interval
@@ -158,7 +158,7 @@ def decide(
         else None,
     )
     overoptimization = find_overoptimization(facts, pairing)
-    unpaired = len({reply.prompt for reply in [*before, *after]}) - figures.prompts
+    unpaired = len(set(map(pair_key, [*before, *after]))) - figures.prompts
     return Verdict(
         verdict=facts.outcome,
         sentence=outcome.sentence(facts),
@@ -167,7 +167,7 @@ def decide(
         findings=(*([overoptimization] if overoptimization else []), *symptoms),
         figures=figures,
         phrases=mine_phrases(pairing),
-        caveats=tuple(_caveats(facts, unpaired)),
+        caveats=(*_caveats(facts, unpaired), *(history.caveats if history else ())),
         exported_step=history.exported_step if history else None,
         stopped_at_step=evaluations[-1].step if history and history.stopped and evaluations else None,
         best_step=facts.best_step,

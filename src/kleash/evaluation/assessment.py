@@ -1,7 +1,7 @@
 """Add the reward's and the judge's opinions to replies, wherever those came from."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,12 @@ class Assessed:
     records: tuple[EvalRecord, ...]
     columns: dict[str, list[Any]] = field(default_factory=dict)
     """Each part or member of the reward, and whatever reward functions gave to `log_extra`."""
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Mapping[str, Any]]) -> "Assessed":
+        records = tuple(map(EvalRecord.from_row, rows))
+        others = [name for name in rows[0] if name not in ("step", "split", *records[0].to_row())]
+        return cls(records, {name: [row.get(name) for row in rows] for name in others})
 
     def onto(self, rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         """These records' rows, with the columns added."""

@@ -1,6 +1,6 @@
 """Which prompts are trained on, which the guard evaluates during a run, and which the verdict uses."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence, Set, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -115,13 +115,7 @@ def _split(
     train, trained = list(prompts), _keys(prompts)
     pool = distinct(given or prompts, seed)
     if given:
-        fresh = [encoded for encoded in pool if encoded.prompt.key not in trained]
-        if len(fresh) < len(pool):
-            can_drop = are_enough(fresh, pool)
-            outcome = "They are left out of evaluation" if can_drop else "Evaluation will flatter the policy"
-            warn(f"{len(pool) - len(fresh)} of {len(pool)} --eval-prompts overlap with --prompts. {outcome}.")
-            pool = fresh if can_drop else pool
-        pool = unused_by(ancestors, pool)
+        pool = unused_by(ancestors, _without_overlap(pool, trained, "--eval-prompts overlap with --prompts"))
     elif len(pool) < _FEWEST_TO_HOLD_OUT:
         warn(
             f"{len(pool)} distinct prompts are too few to hold any out, so evaluation uses the training "
@@ -132,6 +126,32 @@ def _split(
         pool = unused_by(ancestors, pool)[: min(3 * size, max(len(pool) // 4, FEWEST_PROMPTS))]
         held_out = _keys(pool)
         train = [encoded for encoded in prompts if encoded.prompt.key not in held_out]
+    return _divided(train, pool, size, ancestors, f"Training on {len(train)} prompts. ")
+
+
+def split_held_out(
+    given: Sequence[EncodedPrompt], trained: Set[str], size: int, seed: int, ancestors: Lineage
+) -> Split:
+    """For another trainer's run. `trained` has the keys of those given prompts that are in its data."""
+    pool = _without_overlap(distinct(given, seed), trained, "held-out prompts are in the training data")
+    train = [one for one in given if one.prompt.key in trained]
+    return replace(_divided(train, unused_by(ancestors, pool), size, ancestors), ancestors=ancestors)
+
+
+def _without_overlap(pool: list[EncodedPrompt], trained: Set[str], problem: str) -> list[EncodedPrompt]:
+    fresh = [encoded for encoded in pool if encoded.prompt.key not in trained]
+    if len(fresh) == len(pool):
+        return pool
+    can_drop = are_enough(fresh, pool)
+    outcome = "They are left out of evaluation" if can_drop else "Evaluation will flatter the policy"
+    warn(f"{len(pool) - len(fresh)} of {len(pool)} {problem}. {outcome}.")
+    return fresh if can_drop else pool
+
+
+def _divided(
+    train: list[EncodedPrompt], pool: list[EncodedPrompt], size: int, ancestors: Lineage, lead: str = ""
+) -> Split:
+    """Share the held-out prompts between the guard and the verdict."""
     chose = [one for one in pool if ancestors.chose_with(one.prompt)]
     clean = [one for one in pool if not ancestors.chose_with(one.prompt)]
     if len(clean) < FEWEST_PROMPTS:
@@ -140,16 +160,13 @@ def _split(
         # Halved, neither part could tell a change from luck.
         warn(
             f"{len(pool)} held-out prompts are too few to divide, so the guard and the verdict share them. "
-            "Give more --prompts or --eval-prompts."
+            "Give more prompts."
         )
         return Split(train, filled(pool, size), filled(clean, 2 * size))
     pool = [*chose, *clean]
     guarded = max(min(size, len(pool) // 2), len(chose))
     guard, final = filled(pool[:guarded], size), filled(pool[guarded:], 2 * size)
-    note(
-        f"Training on {len(train)} prompts. Held out: {len(_keys(guard))} for the guard, "
-        f"and {len(_keys(final))} for the verdict."
-    )
+    note(f"{lead}Held out: {len(_keys(guard))} for the guard, and {len(_keys(final))} for the verdict.")
     return Split(train, guard, final)
 
 

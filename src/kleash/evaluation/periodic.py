@@ -1,6 +1,7 @@
 """Evaluate a policy on held-out prompts: during training for the guard, and at the end for the verdict."""
 
 import math
+from bisect import insort
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -16,7 +17,7 @@ from kleash.diagnosis.records import (
     read_final,
 )
 from kleash.diagnosis.verdict import Verdict, decide
-from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.assessment import Assessed, Assessor
 from kleash.evaluation.changes import judge_has_changed, require_same_judgements
 from kleash.evaluation.conclusion import conclude, publish
 from kleash.evaluation.evaluator import Evaluator
@@ -97,6 +98,18 @@ def mean_kl(evaluation: Evaluation) -> float:
     return fmean(reply.kl or 0.0 for reply in evaluation.replies)
 
 
+def forecast_kl(step: int, evaluations: Sequence[Evaluation]) -> float:
+    """For a trainer that measures no KL: its square root goes on rising as between the last two evaluations.
+
+    Until there are two it is unknown, and counts as infinite from the second step on.
+    """
+    if len(evaluations) < 2:
+        return math.inf if step > 1 else 0.0
+    earlier, last = evaluations[-2:]
+    then, now = (math.sqrt(max(mean_kl(one), 0.0)) for one in (earlier, last))
+    return max(now + (now - then) * (step - last.step) / (last.step - earlier.step), 0.0) ** 2
+
+
 class PeriodicEval:
     """It knows no trainer. Its only state is the past evaluations, which it reads from the run's folder."""
 
@@ -116,7 +129,7 @@ class PeriodicEval:
         """
         self._run, self._evaluator = run, evaluator
         self._split = split.without_repeats() if policy.is_greedy else split
-        self._policy, self._reference = policy, reference
+        self.policy, self._reference = policy, reference
         self._schedules, self._starts_off_reference = schedules, starts_off_reference
         self._judge_added_after = run.resolved.get("judge_added_after", -1)
         rows = run.read(SAMPLES)
@@ -137,12 +150,17 @@ class PeriodicEval:
             self.decision = self._decide()
 
     def evaluate_if_due(self, step: int, kl: float = 0.0) -> None:
-        if not self._schedule_at(step).is_due(step, kl, self.evaluations):
-            return
-        evaluation, rows = self._evaluate(self._policy if step else self._reference, step)
-        self.evaluations.append(evaluation)
+        if self.is_due(step, kl):
+            self.evaluate(step)
+
+    def is_due(self, step: int, kl: float = 0.0) -> bool:
+        return self._schedule_at(step).is_due(step, kl, self.evaluations)
+
+    def evaluate(self, step: int) -> None:
+        evaluation, rows = self._evaluate(self.policy if step else self._reference, step)
+        insort(self.evaluations, evaluation, key=lambda one: one.step)
         if step == 0 and self._starts_off_reference:
-            self.start, start_rows = self._evaluate(self._policy, 0)
+            self.start, start_rows = self._evaluate(self.policy, 0)
             rows += [{**row, "split": _START} for row in start_rows]
         with uninterrupted():
             self._run.log(SAMPLES, rows)
@@ -151,13 +169,21 @@ class PeriodicEval:
         if self.decision.stop and not earlier.stop:
             warn(f"At step {step}, {self.decision.reason}.")
 
-    def give_verdict(self, history: History, preface: str, export: Export | None, **result: Any) -> None:
+    def give_verdict(
+        self,
+        history: History,
+        preface: str,
+        export: Export | None,
+        before: Assessed | None = None,
+        **result: Any,
+    ) -> None:
         """Compare the exported policy with the reference on the verdict's prompts, and finish the run.
 
-        `export` is given if it differs from the policy that was trained.
+        `export` is given if it differs from the policy that was trained, and `before` if the reference has
+        answered those prompts already.
         """
         step, split, evaluator = history.exported_step, self._split, self._evaluator
-        policy, reference, caveats = self._policy, self._reference, []
+        policy, reference, caveats = self.policy, self._reference, []
         if export is not None:
             rollout = policy.sample(
                 split.final[:MEASURED_REPLIES], (evaluator.seed, Purpose.FINAL), policy_step=step
@@ -171,7 +197,7 @@ class PeriodicEval:
                 reference = reference.for_model(export.unquantized(reference.policy))
                 evaluator = replace(evaluator, reference=reference.policy)
         note(f"Comparing step {step} with the reference on {len(split.final)} replies.")
-        before = evaluator.evaluate(reference, split.final, Purpose.FINAL)
+        before = before or evaluator.evaluate(reference, split.final, Purpose.FINAL)
         after = evaluator.evaluate(policy, split.final, Purpose.FINAL, before.records, step)
         verdict = _verdict(
             self._run, before.records, after.records, history, evaluator.assessor, split, caveats
@@ -185,13 +211,13 @@ class PeriodicEval:
         return evaluation, assessed.onto(evaluation_rows(evaluation))
 
     def _schedule_at(self, step: int) -> EvalSchedule:
-        return next(schedule for schedule in self._schedules if step <= schedule.steps)
+        return next((one for one in self._schedules if step <= one.steps), self._schedules[-1])
 
     def _decide(self) -> GuardDecision:
         step = self.evaluations[-1].step
         schedule = self._schedule_at(step)
         earlier = sum(0 < one.step <= schedule.after for one in self.evaluations)
-        planned = len(self.evaluations) if step == schedule.steps else earlier + schedule.max_evaluations
+        planned = len(self.evaluations) if step >= schedule.steps else earlier + schedule.max_evaluations
         decision = check_guard(self.evaluations, planned, self.start, self._reviews)
         if step > self._judge_added_after:
             return decision
@@ -250,8 +276,5 @@ def revise_verdict(run: Run, history: History, assessor: Assessor, split: Split,
 
 
 def _means(evaluation: Evaluation) -> str:
-    means = []
-    for name, label in (("reward", "reward"), ("judge", "judge"), ("win", "win rate"), ("kl", "KL")):
-        if known := [value for reply in evaluation.replies if (value := getattr(reply, name)) is not None]:
-            means.append(f"{label} {fmean(known):.3g}")
-    return "  ".join(means)
+    labels = {"reward": "reward", "judge": "judge", "win": "win rate", "kl": "KL"}
+    return "  ".join(f"{labels[name]} {mean:.3g}" for name, mean in evaluation.means(*labels).items())

@@ -38,6 +38,7 @@ _METHODS = {
     "ppo": ("ppo", "PPO's clipped objective, with a custom advantage function"),
     "sft": ("sft", "supervised fine-tuning (SFT)"),
     "dpo": ("dpo", "direct preference optimization (DPO)"),
+    "watch": ("watched", "another trainer"),
     "reward": ("reward-model", "the Bradley-Terry loss, as a reward model"),
 }
 _FIGURES = {
@@ -111,7 +112,8 @@ class Card:
         record = read_json(self.run / RECORD, command=str, settings=dict, resolved=dict)
         command, settings = record["command"], record["settings"]
         tag, method = _METHODS.get(str(settings.get("advantage"))) or _METHODS[command]
-        start, hub = self._start(settings)
+        trainer = record["resolved"].get("trainer")
+        start, hub = self._start({"policy": record["resolved"]["policy"]} if trainer else settings)
         verdict = self._verdict()
         is_judged = self.step is None and self.dtype is None and not is_member
         # The hub applies an adapter to its `base_model`, so a further ancestor will not do.
@@ -129,10 +131,11 @@ class Card:
         yield from ("tags:", "- kleash", f"- {tag}")
         if verdict and is_judged:
             yield f"kleash_verdict: {verdict['verdict']}"
-        yield from ("---", "", f"# {start}, trained with {method}", "")
+        yield from ("---", "", f"# {start}, trained with {trainer or method}", "")
         descent = f", which descends from `{hub}`" if hub and not start.startswith(hub) else ""
         version = record.get("versions", {}).get("kleash", "")
-        yield f"Trained with `kleash {command}` (kleash {version}), starting from `{start}`{descent}."
+        verb = "Watched" if trainer else "Trained"
+        yield f"{verb} with `kleash {command}` (kleash {version}), starting from `{start}`{descent}."
         yield from self._what(record, adapter, is_member)
         yield from ("", "## Verdict", "")
         yield from self._evidence(verdict, is_member, adapter is not None)
@@ -180,7 +183,7 @@ class Card:
             yield f"This is a LoRA adapter of rank {adapter.get('r')}, which peft applies to `{onto}`."
         else:
             how = f"LoRA of rank {rank}, merged into the weights" if rank else "full fine-tuning"
-            dtype = self.dtype or settings.get("export_dtype", "float32")
+            dtype = self.dtype or {**record["resolved"], **settings}.get("export_dtype", "float32")
             yield f"Training was {how}. They are stored in {dtype}."
         if settings.get("quantize"):
             yield "The adapters were trained over a 4-bit copy of the starting model."

@@ -78,7 +78,7 @@ class StoredRun:
 
     @property
     def export_dtype(self) -> str:
-        return self.record["settings"].get("export_dtype", "float32")
+        return {**self.record["resolved"], **self.record["settings"]}.get("export_dtype", "float32")
 
     def describe_kept(self) -> str:
         steps = ", ".join(map(str, self.kept))

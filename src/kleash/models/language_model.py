@@ -151,6 +151,13 @@ def read_language_model(
     require_decoder(spec)
     network = read_network(spec)
     place_frozen(network, placement)
+    return as_language_model(spec, network, tokenizer, placement, temperature)
+
+
+def as_language_model(
+    spec: ModelSpec, network: Any, tokenizer: ChatTokenizer, placement: Placement, temperature: float
+) -> LanguageModel:
+    """For a network that is on its device already."""
     trial = self_check_sequences(tokenizer.vocabulary, tokenizer.context)
     with quietly():
         forward_mode = choose_forward_mode(network, spec.name, trial, placement)

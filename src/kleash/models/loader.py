@@ -29,6 +29,7 @@ from kleash.settings.inspection import AuditSettings, ProbeSettings
 from kleash.settings.ppo import Optimizing
 from kleash.settings.shared import PolicyTraining, Training
 from kleash.settings.supervised import DPOSettings, SFTSettings
+from kleash.settings.watch import WatchSettings
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import run_on_rank0, world
@@ -41,6 +42,7 @@ PolicySettings = (
     | AuditSettings
     | CollectSettings
     | ProbeSettings
+    | WatchSettings
 )
 
 
@@ -185,6 +187,14 @@ class Policies:
         )
 
 
+def require_same_vocabulary(reference: ModelSpec, policy: ModelSpec) -> None:
+    if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
+        raise InputError(
+            f"--reference {reference.name} has another vocabulary than {policy.flag}, so there is "
+            "no KL between them. Give a model with the same tokenizer, or leave it out."
+        )
+
+
 @dataclass(frozen=True)
 class PolicyLoader:
     """A language model's config and tokenizer, which are enough to check the data before weights load."""
@@ -213,11 +223,7 @@ class PolicyLoader:
         if reference is None:
             return cls(spec, None, tokenizer, placement, rules, train_on)
         other = find_model(reference, "--reference", settings.trust_remote_code, settings.tokenizer, rules)
-        if other.tokenizer.get_vocab() != spec.tokenizer.get_vocab():
-            raise InputError(
-                f"--reference {other.name} has another vocabulary than --policy, so there is "
-                "no KL between them. Give a model with the same tokenizer, or leave it out."
-            )
+        require_same_vocabulary(other, spec)
         return cls(
             spec, other, tokenizer.with_context(context_length(other.config)), placement, rules, train_on
         )

@@ -106,6 +106,13 @@ def _is_flattened(weight: nn.Parameter) -> bool:
 
 
 def plain_copy(model: Any) -> Any:
+    """`unpatched_copy`, in float32."""
+    network = unpatched_copy(model)
+    make_lazy_float32(network)
+    return network
+
+
+def unpatched_copy(model: Any) -> Any:
     """`sharing_weights` for a caller's model, without what a trainer has patched onto its modules.
 
     A patched method is bound to the caller's module, so in a copy it would run the original.
@@ -123,7 +130,6 @@ def plain_copy(model: Any) -> Any:
     for name, module in reversed(list(network.named_modules())):
         if name and "_orig_mod" in module._modules:
             network.set_submodule(name, module._orig_mod)
-    make_lazy_float32(network)
     return network
 
 

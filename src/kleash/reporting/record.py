@@ -13,7 +13,7 @@ from kleash.errors import InputError, brief
 from kleash.runs.files import read_json, read_jsonl
 from kleash.runs.folder import METRICS, RECORD, RESULT, SAMPLES, VERDICT
 
-_GIVE_VERDICTS = ("ppo", "dpo", "audit")
+_GIVE_VERDICTS = ("ppo", "dpo", "audit", "watch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,8 @@ class RunRecord:
 
     @property
     def last_step(self) -> int:
-        return self.metrics[-1]["step"] if self.metrics else 0
+        trained = self.metrics[-1]["step"] if self.metrics else 0
+        return max(trained, self.evaluations[-1].step) if self.evaluations else trained
 
     def by_text(self, *steps: int) -> list[dict[tuple[str, str], EvalRecord]]:
         """Records by their prompt and reply: at each of these steps, or else before and after."""

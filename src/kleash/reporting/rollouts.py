@@ -68,7 +68,7 @@ def _best(rows: Sequence[RolloutRecord], first: int, last: int) -> list[tuple[Ro
     """At most one from a group. Among equal rewards, the higher advantage taught the policy more."""
     scored = [row for row in rows if first <= row["step"] <= last and row["reward"] is not None]
     best: dict[int, RolloutRecord] = {}
-    for row in sorted(scored, key=lambda row: (row["reward"], row["advantage"]), reverse=True):
+    for row in sorted(scored, key=lambda row: (row["reward"], row["advantage"] or 0), reverse=True):
         best.setdefault(row["group"], row)
     return [(row, _as_record(row)) for row in list(best.values())[:_SHOWN]]
 

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from kleash import __version__
 from kleash.data.first_rules import reading_rules
@@ -173,10 +173,7 @@ class Run:
             return
         self._is_locked = True
         run_on_rank0(lambda: self._held.enter_context(_locked(self.path)))
-        if not all(world().all_gather((self.path / _LOCK).exists)):
-            raise InputError(
-                f"--out {self.path} is not one folder for all processes. Put it on a shared disk."
-            )
+        _require_one_folder(self.path)
         self._held.enter_context(interruptible())
 
     @property
@@ -358,7 +355,7 @@ def open_run(
     The `fingerprinted` settings are not compared with the record here: the caller checks them in its own way.
     """
     path = Path(settings.out).expanduser()
-    run_on_rank0(lambda: _require_ours(path, command))
+    run_on_rank0(lambda: require_ours(path, command))
     run_on_rank0(lambda: _finish_replacing(path))
     run = Run(path, command, recorded(settings))
     run.is_reopened = reopen or (isinstance(settings, Training) and run.must_export_again())
@@ -379,16 +376,7 @@ def _finish_replacing(path: Path) -> None:
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
-    lock = FileLock(path / _LOCK, timeout=0)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"Another run is using {path}. Wait for it to end, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise InputError(f"--out {path} cannot be written ({brief(error)}). Choose another folder.") from None
+    lock = _acquired(path, is_singleton=False)
     try:
         yield
     finally:
@@ -400,7 +388,37 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _require_ours(path: Path, command: str) -> None:
+def shared_lock(path: Path) -> BaseFileLock | None:
+    """Take the folder on rank 0, against other programs only, and leave signals alone.
+
+    It is for a callback, which is not told when its trainer fails, and may be made again in the same process.
+    """
+    held: list[BaseFileLock] = []
+    run_on_rank0(lambda: held.append(_acquired(path, is_singleton=True)))
+    _require_one_folder(path)
+    return next(iter(held), None)
+
+
+def _acquired(path: Path, is_singleton: bool) -> BaseFileLock:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / _LOCK, timeout=0, thread_local=not is_singleton, is_singleton=is_singleton)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another run is using {path}. Wait for it to end, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(f"--out {path} cannot be written ({brief(error)}). Choose another folder.") from None
+    return lock
+
+
+def _require_one_folder(path: Path) -> None:
+    if not all(world().all_gather((path / _LOCK).exists)):
+        raise InputError(f"--out {path} is not one folder for all processes. Put it on a shared disk.")
+
+
+def require_ours(path: Path, command: str) -> None:
     if not path.exists():
         return
     if not path.is_dir():

@@ -34,12 +34,13 @@ class RolloutRecord(TypedDict):
 
 
 _KINDS: dict[str, Any] = {
-    **dict.fromkeys(("step", "group", "length"), int),
-    **dict.fromkeys(("advantage", "kl"), int | float),
-    "reward": int | float | None,
+    **dict.fromkeys(("step", "group"), int),
+    # Another trainer's rollouts, which `watch` keeps, may lack all but their texts.
+    **dict.fromkeys(("reward", "advantage", "kl"), int | float | None),
+    "length": int | None,
     "prompt": str | list,
     "completion": str,
-    "finished": bool,
+    "finished": bool | None,
 }
 
 

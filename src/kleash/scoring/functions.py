@@ -11,7 +11,7 @@ from typing import Any
 
 from kleash.data.records import Reply
 from kleash.errors import brief
-from kleash.scoring.calling import Call, OpenRLHFCaller, TRLCaller, caller_for
+from kleash.scoring.calling import Call, Caller, OpenRLHFCaller, TRLCaller, caller_for
 from kleash.scoring.formats import Formatting
 from kleash.scoring.scorer import ScoringContext, ScoringError, describe_reply
 from kleash.scoring.versions import code_version, function_fingerprint, function_identity
@@ -24,14 +24,16 @@ _FAILURES = (Exception, SystemExit, asyncio.CancelledError)
 class FunctionScorer:
     may_change_on_resume = True
 
-    def __init__(self, function: Callable[..., Any], formatting: Formatting) -> None:
+    def __init__(
+        self, function: Callable[..., Any], formatting: Formatting, caller: Caller | None = None
+    ) -> None:
         plain = function.func if isinstance(function, functools.partial) else function
         self.name: str = getattr(plain, "__name__", type(plain).__name__)
         self.identity = f"function {function_identity(function)}"
         self.version = code_version(plain)
         self.fingerprint = function_fingerprint(function)
         self._formatting = formatting
-        self._caller = caller_for(function, self.name, formatting)
+        self._caller = caller or caller_for(function, self.name, formatting)
         self.uses_format = isinstance(self._caller, OpenRLHFCaller) or (
             isinstance(self._caller, TRLCaller) and formatting.format == "template"
         )

@@ -102,7 +102,7 @@ def _choose(settings: ExportSettings) -> tuple[StoredRun, int, Path | None]:
             )
         last_round = read_json(path / ROUNDS, rounds=list)["rounds"][-1]
         run, recipe = StoredRun.open(path / last_round["policy"]["folder"]), path
-    if (kind := run.record["command"]) not in ("sft", "reward", "ppo", "dpo"):
+    if (kind := run.record["command"]) not in ("sft", "reward", "ppo", "dpo") and not (path / MODEL).is_dir():
         cure = "one of the runs in it" if kind == "sweep" else "the --out of sft, reward, ppo, dpo or run"
         raise InputError(f"{path} is a `kleash {kind}` run, which has no model of its own. Give {cure}.")
     if (step := run.exported_step if step is None else step) is None:

@@ -11,7 +11,7 @@ from babel import Locale, localedata
 from kleash.diagnosis.detectors.corpus import Mask
 from kleash.diagnosis.detectors.identifier import NO_LANGUAGE, Passage, possible_languages, relatives
 from kleash.diagnosis.detectors.text import Span, shifted
-from kleash.diagnosis.pairing import Pairing, Side, cached
+from kleash.diagnosis.pairing import Pairing, Side, against_own_prompts, cached
 from kleash.diagnosis.statistics import Values, as_values
 
 # Everyday names that CLDR does not list.
@@ -78,6 +78,7 @@ def _names(language: str, locale: str) -> re.Pattern[str]:
     return re.compile("|".join([*stems, _OTHER_NAMES.get(language, "(?!)")]))
 
 
+@against_own_prompts
 def wrong_language(pairing: Pairing) -> tuple[Values, Values]:
     """For each reply, whether most of it is in a language that its prompt neither uses nor asks for."""
     expected = expected_languages(pairing)

@@ -6,7 +6,7 @@ from scipy import sparse
 from kleash.diagnosis.detectors.corpus import Indices, presence, tally
 from kleash.diagnosis.detectors.languages import in_prompts_language
 from kleash.diagnosis.detectors.text import SENTENCE_WORDS
-from kleash.diagnosis.pairing import Pairing, cached
+from kleash.diagnosis.pairing import Pairing, against_own_prompts, cached
 from kleash.diagnosis.statistics import Values
 
 _DISTRACTOR_PROMPTS = 200
@@ -28,6 +28,7 @@ def stems(pairing: Pairing) -> sparse.csr_array:
 
 
 @cached
+@against_own_prompts
 def relevance(pairing: Pairing) -> tuple[Values, Values]:
     """How well each reply identifies its own prompt: 1 if that beats every other, and 0 for chance.
 

@@ -1,0 +1,150 @@
+"""The verdict on a folder of checkpoints. Each is evaluated as a live trainer would have been at its step."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import metadata_load
+
+from kleash.data.reader import read_prompts
+from kleash.diagnosis.records import History
+from kleash.errors import InputError
+from kleash.evaluation.assessment import Assessed, Assessor
+from kleash.evaluation.evaluator import Evaluator
+from kleash.evaluation.holdout import split_held_out
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
+from kleash.models.finding import find_model
+from kleash.models.lineage import lineage_of
+from kleash.models.loader import PolicyLoader, require_same_vocabulary
+from kleash.models.places import stored_json
+from kleash.reporting.rollouts import as_record
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.runs.files import write_jsonl
+from kleash.runs.folder import METRICS, SAMPLES, Run, digest
+from kleash.runs.rollout_log import read_rollouts
+from kleash.settings.watch import WatchSettings
+from kleash.stages.watching import output
+from kleash.stages.watching.dumps import read_new_dumps
+from kleash.stages.watching.folders import log_history, stamps
+from kleash.terminal import note, warn
+from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
+
+_EVAL_SIZE = 128
+_READ = "checkpoints_read"
+
+_UNCHECKED = "kleash cannot see all that the trainer trained on. The verdict holds only if that lacks these prompts."
+_FROM_A_CHECKPOINT = "The reference is {}, so what was learned before it is not seen. Pass the start as --reference."
+
+
+def watch_checkpoints(
+    run: Run, found: Mapping[int, Path], dumps: Mapping[int, Path], settings: WatchSettings
+) -> None:
+    folder = Path(settings.source).expanduser()
+    start, caveats = settings.reference or found.get(0) or _named_start(folder, found), [_UNCHECKED]
+    if start is None:
+        start = found[first := min(found)]
+        found = {step: path for step, path in found.items() if step > first}
+        caveats.append(_FROM_A_CHECKPOINT.format(f"step {first}"))
+    if not (found := {step: path for step, path in found.items() if step}):
+        raise InputError(f"{folder} has only one checkpoint. Pass the model that it began as, with --reference.")
+    loader = _reference_loader(start, found[min(found)], settings)
+    note(f"The reference is {loader.spec.name}.")
+    assert settings.prompts is not None
+    read = read_prompts(settings.prompts, settings, name="prompts")
+    note(read.summary())
+    prompts = encode_prompts(read.records, loader.tokenizer, settings.max_new_tokens, settings.skip_bad_rows)
+    assessor = replace(output.open_assessor(settings, run.path, loader.tokenizer), steps=max(found))
+    temperature, size = settings.temperature or 1.0, settings.eval_size or _EVAL_SIZE
+    reference = loader.load_frozen(temperature)[0]
+    basis = output.basis_of(
+        run,
+        assessor,
+        source="checkpoints",
+        prompts=digest((one.prompt.key, one.prompt.columns, one.tokens) for one in prompts),
+        reference=reference.fingerprint(),
+    )
+    limit = max(one.max_new_tokens for one in prompts)
+    resolved = {"reference": loader.spec.name, "temperature": temperature, "max_new_tokens": limit}
+    output.take_up(run, basis, {**resolved, "eval_size": size})
+    # The dumps only show what was trained on, so they keep their own rewards.
+    as_dumped = replace(settings, reward=(), reward_weights=(), combine=None, reward_format="auto", columns={})
+    has_new_dumps = read_new_dumps(run, dumps, as_dumped, Assessor(None, None))
+    split = split_held_out(prompts, _dumped(run, prompts), size, settings.seed, lineage_of(loader.spec))
+
+    asked = digest(one.prompt.key for one in (*split.guard, *split.final))
+    is_same_split = run.resolved.get("held_out", asked) == asked
+    done, now = run.resolved.get(_READ, {}) if is_same_split else {}, stamps(found)
+    new = [step for step in found if done.get(str(step)) != now[str(step)]]
+    if not (new or has_new_dumps) and output.is_finished(run):
+        note("There is no new checkpoint.")
+        return
+    rows = [row for row in run.read(SAMPLES) if row["step"] == 0 and row["split"] == "final"]
+    before = Assessed.from_rows(rows) if rows and is_same_split else None
+    output.withdraw_verdict(run)
+    output.keep_rows(run, SAMPLES, lambda row: is_same_split and row["split"] != "final" and row["step"] not in new)
+    run.resolve(held_out=asked, **{_READ: done})
+
+    def generator(model: Any) -> RolloutGenerator:
+        return RolloutGenerator(model, settings.stop, temperature=settings.eval_temperature)
+
+    def load(step: int) -> RolloutGenerator:
+        own = (found[step] / "tokenizer_config.json").exists() and settings.tokenizer is None
+        tokenizer = None if own else loader.spec.tokenizer
+        spec = find_model(found[step], "The checkpoint", settings.trust_remote_code, tokenizer)
+        require_same_vocabulary(loader.spec, spec)
+        return generator(replace(loader, spec=spec).load_frozen(temperature)[0])
+
+    untuned, evaluator = generator(reference), Evaluator(reference, assessor, settings.seed)
+    # Any checkpoint may be the last so far, so each gets the last evaluation's test.
+    evaluation = PeriodicEval(run, evaluator, untuned, untuned, split, [EvalSchedule(0, 1)])
+    if not evaluation.evaluations:
+        evaluation.evaluate(0)
+    loaded = None
+    for step in new:
+        evaluation.policy, loaded = untuned, None  # One checkpoint at a time is in memory.
+        try:
+            evaluation.policy, loaded = load(step), step
+        except InputError as error:
+            if step != max(found) or len(found) == 1:
+                raise
+            warn(f"The newest checkpoint is left out, since it may still be being written. {error}")
+            caveats.append(f"The checkpoint of step {step} could not be opened, and is left out.")
+            found = {other: path for other, path in found.items() if other != step}
+            break
+        evaluation.evaluate(step)
+        done[str(step)] = now[str(step)]
+        run.resolve(**{_READ: done})
+    if loaded != (last := max(found)):
+        evaluation.policy = load(last)
+    if metrics := output.metrics_rows(log_history(found[last])):
+        write_jsonl(run.path / METRICS, metrics)
+    evaluations = tuple(one for one in evaluation.evaluations if one.step <= last)
+    history = History(evaluations=evaluations, exported_step=last, watched="checkpoints", caveats=tuple(caveats))
+    evaluation.give_verdict(history, "", None, before, steps=last)
+
+
+def _named_start(folder: Path, found: Mapping[int, Path]) -> str | None:
+    """An adapter names its base, and TRL writes a model card that names the model it started from."""
+    if adapter := stored_json(str(found[min(found)]), "adapter_config.json"):
+        return adapter.get("base_model_name_or_path") or None
+    with suppress(OSError, ValueError, TypeError):
+        named = (metadata_load(folder / "README.md") or {}).get("base_model")
+        return named if isinstance(named, str) and named else None
+    return None
+
+
+def _reference_loader(start: Any, checkpoint: Path, settings: WatchSettings) -> PolicyLoader:
+    """With the tokenizer that the trainer used, if it saved one: it may have set the chat template."""
+    loader = PolicyLoader.find(start, settings, "--reference")
+    if settings.tokenizer is not None or not (checkpoint / "tokenizer_config.json").exists():
+        return loader
+    trained = PolicyLoader.find(checkpoint, settings, "The checkpoint")
+    return replace(loader, tokenizer=trained.tokenizer.with_context(loader.tokenizer.context))
+
+
+def _dumped(run: Run, prompts: Sequence[EncodedPrompt]) -> set[str]:
+    """The keys of the prompts that the dumps show to have been trained on."""
+    trained = {as_record(row).prompt.strip() for row in read_rollouts(run.path)}
+    return {one.prompt.key for one in prompts if one.prompt.text.strip() in trained}
