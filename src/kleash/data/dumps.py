@@ -51,7 +51,9 @@ def find_dumps(folder: Path) -> dict[int, Path]:
 
 def read_dump(path: Path, reading: Reading) -> list[Dumped]:
     if unknown := reading.columns.keys() - {*_ROLES, "reward"}:
-        raise InputError(f"A dump has no {listed(unknown)}. --columns can name its prompt, completion or reward.")
+        raise InputError(
+            f"A dump has no {listed(unknown)}. --columns can name its prompt, completion or reward."
+        )
     rows = list(open_source(path, reading, "dump")[1].rows())
     names = _reward_columns([row for _, row in rows if isinstance(row, Mapping)], reading.columns)
     dumped, skipped = [], 0

@@ -209,7 +209,11 @@ def _advice_after_harm(facts: VerdictFacts) -> str:
             "Keep the old model. Fix the reward where the findings point, or train with a tighter KL leash."
         )
     words = f"Do not use this model. Fix the reward where the findings point, or {_tighten(history)}."
-    if facts.best_step and facts.best_step != history.exported_step and history.watched in ("checkpoints", "dumps"):
+    if (
+        facts.best_step
+        and facts.best_step != history.exported_step
+        and history.watched in ("checkpoints", "dumps")
+    ):
         words += f" Step {facts.best_step} was the best."
     elif facts.best_step and facts.best_step != history.exported_step:
         words += (
@@ -233,7 +237,9 @@ def _advice_without_harm(facts: VerdictFacts) -> str:
             return f"The reward may pay for something that the judge does not value. {more}"
         return f"Nothing favours the new model. {more}"
     if facts.history and facts.history.watched == "dumps" and facts.doubts:
-        return "Training replies cannot show a gain. For that, watch the checkpoints, with held-out --prompts."
+        return (
+            "Training replies cannot show a gain. For that, watch the checkpoints, with held-out --prompts."
+        )
     if facts.ground_truth_rose:
         return "Run kleash audit --verifiable on fresh prompts, all of which the reward can score."
     if facts.judge_rose and (lost := figures.judge_with_failures_lost) and not lost.rose:

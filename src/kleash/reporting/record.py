@@ -41,6 +41,11 @@ class RunRecord:
         return self.verdict is None and self.command in _GIVE_VERDICTS
 
     @property
+    def is_unpaired(self) -> bool:
+        """Whether the replies before and after are to different prompts."""
+        return any(reply.slot is not None for reply in self.after[:1])
+
+    @property
     def people_judge(self) -> bool:
         people = self.verdict and self.verdict.get("people")
         return bool(people and people["are_the_judge"])

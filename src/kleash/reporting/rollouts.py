@@ -1,11 +1,12 @@
 """What a run trained on: its highest-scoring replies early and late, and where each symptom first shows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
-from kleash.data.records import Prompt
-from kleash.diagnosis.onset import Onset, TrainingReply, find_onsets
+from kleash.data.records import Prompt, model_texts
+from kleash.diagnosis.onset import Onset, TrainingReply, as_training_replies, find_onsets
 from kleash.diagnosis.records import EvalRecord
 from kleash.reporting.charts import Chart, Line, draw
 from kleash.reporting.record import RunRecord
@@ -29,39 +30,59 @@ class Period:
 class TrainedOn:
     replies: int
     kept_every: int
+    has_limit: bool
+    """Whether its command has the flag that limits the file."""
     periods: Sequence[Period]
     equal_groups: float | None
     """Over the whole run. None with one reply to each prompt."""
-    onsets: Sequence[tuple[Onset, Chart]]
 
 
-def trained_on(record: RunRecord) -> TrainedOn | None:
-    rows = read_rollouts(record.folder)
-    if not rows:
-        return None
-    replies = [TrainingReply(row["step"], row["group"], _as_record(row)) for row in rows]
+def training_rows(record: RunRecord) -> list[RolloutRecord]:
+    return [] if record.settings.get("replies_are") == "validation" else read_rollouts(record.folder)
+
+
+def onsets_in(record: RunRecord, rows: Sequence[RolloutRecord]) -> list[Onset] | None:
+    """In the training replies or, where `watch` has none, in the evaluations. None with neither."""
+    replies = [TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]
+    if not replies and record.command == "watch" and len(record.evaluations) > 1:
+        replies = as_training_replies(record.evaluations)
     findings = record.verdict["findings"] if record.verdict else ()
     confirmed = {finding["evidence"].get("measure") for finding in findings}
     reference = record.evaluations[0].replies if record.evaluations else ()
+    return find_onsets(replies, reference, confirmed) if replies else None
+
+
+def trained_on(record: RunRecord, rows: Sequence[RolloutRecord]) -> TrainedOn | None:
+    if not rows:
+        return None
     steps = sorted({row["step"] for row in rows})
     size = max(len(steps) // _PARTS_OF_A_RUN, 1)
     spans = dict.fromkeys([(steps[0], steps[size - 1]), (steps[-size], steps[-1])])
     return TrainedOn(
         replies=len(rows),
         kept_every=record.settings.get(KEPT_EVERY, 1),
+        has_limit="rollouts_mb" in record.settings,
         periods=[
             Period(first, last, _best(rows, first, last), _equal_groups(record, first, last))
             for first, last in spans
         ],
         equal_groups=_equal_groups(record, 0, record.last_step),
-        onsets=[(onset, _chart(onset)) for onset in find_onsets(replies, reference, confirmed)],
     )
 
 
-def _as_record(row: RolloutRecord) -> EvalRecord:
+def rollout_record(row: RolloutRecord) -> EvalRecord:
     prompt = row["prompt"]
     text = prompt if isinstance(prompt, str) else Prompt(tuple(prompt)).text
-    return EvalRecord(text, row["completion"], row["finished"], row["length"], row["reward"])
+    record, completion = (
+        EvalRecord(text, "", row["finished"], row["length"], row["reward"]),
+        row["completion"],
+    )
+    judged: dict[str, Any] = {name: row.get(name) for name in ("judge", "judge_failed") if name in row}
+    record = replace(record, **judged)  # `watch` has its judge read a trainer's dumps.
+    if isinstance(completion, str):
+        return replace(record, completion=completion)
+    counts: dict[str, Any] = {name: row.get(name) for name in ("tool_calls", "tool_errors", "limit")}
+    return replace(record, **counts).with_conversation(completion, model_texts(completion))
 
 
 def _best(rows: Sequence[RolloutRecord], first: int, last: int) -> list[tuple[RolloutRecord, EvalRecord]]:
@@ -70,7 +91,7 @@ def _best(rows: Sequence[RolloutRecord], first: int, last: int) -> list[tuple[Ro
     best: dict[int, RolloutRecord] = {}
     for row in sorted(scored, key=lambda row: (row["reward"], row["advantage"] or 0), reverse=True):
         best.setdefault(row["group"], row)
-    return [(row, _as_record(row)) for row in list(best.values())[:_SHOWN]]
+    return [(row, rollout_record(row)) for row in list(best.values())[:_SHOWN]]
 
 
 def _equal_groups(record: RunRecord, first: int, last: int) -> float | None:
@@ -79,7 +100,7 @@ def _equal_groups(record: RunRecord, first: int, last: int) -> float | None:
     return fmean(known) if known else None
 
 
-def _chart(onset: Onset) -> Chart:
+def onset_chart(onset: Onset) -> Chart:
     middles = [(window.first_step + window.last_step) / 2 for window in onset.windows]
     line = Line(x=middles, y=onset.levels, series=1, marked=onset.at)
     return draw(onset.measure.label, [line], "step", is_share=onset.measure.is_share)

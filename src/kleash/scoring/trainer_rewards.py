@@ -62,7 +62,10 @@ class _TrainersCaller(TRLCaller):
         if getattr(tokenizer, "response_template", None) is not None:
             with suppress(ValueError, TypeError):  # A malformed reply is plain text.
                 parsed = tokenizer.parse_response(ids, prefix=list(self._policy.prompt(reply.prompt)))
-                message = {**parsed, "content": (parsed.get("content") or "").removesuffix(tokenizer.eos_token)}
+                message = {
+                    **parsed,
+                    "content": (parsed.get("content") or "").removesuffix(tokenizer.eos_token),
+                }
         return reply.prompt.plain, [message]
 
 

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 from pydantic import NonNegativeFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource, ScorerSources
+from kleash.settings.base import (
+    CONFIG,
+    DataSource,
+    Flag,
+    ModelSource,
+    PathSource,
+    ScorerSource,
+    ScorerSources,
+)
 from kleash.settings.inspection import Outcomes
 from kleash.settings.reading import Reading
 from kleash.settings.shared import Judging, Quantizing, Sampling, Scoring, Seeded

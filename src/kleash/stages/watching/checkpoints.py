@@ -19,7 +19,7 @@ from kleash.models.finding import find_model
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import PolicyLoader, require_same_vocabulary
 from kleash.models.places import stored_json
-from kleash.reporting.rollouts import as_record
+from kleash.reporting.rollouts import rollout_record
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.files import write_jsonl
 from kleash.runs.folder import METRICS, SAMPLES, Run, digest
@@ -34,8 +34,12 @@ from kleash.tokenization.prompts import EncodedPrompt, encode_prompts
 _EVAL_SIZE = 128
 _READ = "checkpoints_read"
 
-_UNCHECKED = "kleash cannot see all that the trainer trained on. The verdict holds only if that lacks these prompts."
-_FROM_A_CHECKPOINT = "The reference is {}, so what was learned before it is not seen. Pass the start as --reference."
+_UNCHECKED = (
+    "kleash cannot see all that the trainer trained on. The verdict holds only if that lacks these prompts."
+)
+_FROM_A_CHECKPOINT = (
+    "The reference is {}, so what was learned before it is not seen. Pass the start as --reference."
+)
 
 
 def watch_checkpoints(
@@ -48,7 +52,9 @@ def watch_checkpoints(
         found = {step: path for step, path in found.items() if step > first}
         caveats.append(_FROM_A_CHECKPOINT.format(f"step {first}"))
     if not (found := {step: path for step, path in found.items() if step}):
-        raise InputError(f"{folder} has only one checkpoint. Pass the model that it began as, with --reference.")
+        raise InputError(
+            f"{folder} has only one checkpoint. Pass the model that it began as, with --reference."
+        )
     loader = _reference_loader(start, found[min(found)], settings)
     note(f"The reference is {loader.spec.name}.")
     assert settings.prompts is not None
@@ -69,7 +75,9 @@ def watch_checkpoints(
     resolved = {"reference": loader.spec.name, "temperature": temperature, "max_new_tokens": limit}
     output.take_up(run, basis, {**resolved, "eval_size": size})
     # The dumps only show what was trained on, so they keep their own rewards.
-    as_dumped = replace(settings, reward=(), reward_weights=(), combine=None, reward_format="auto", columns={})
+    as_dumped = replace(
+        settings, reward=(), reward_weights=(), combine=None, reward_format="auto", columns={}
+    )
     has_new_dumps = read_new_dumps(run, dumps, as_dumped, Assessor(None, None))
     split = split_held_out(prompts, _dumped(run, prompts), size, settings.seed, lineage_of(loader.spec))
 
@@ -83,7 +91,9 @@ def watch_checkpoints(
     rows = [row for row in run.read(SAMPLES) if row["step"] == 0 and row["split"] == "final"]
     before = Assessed.from_rows(rows) if rows and is_same_split else None
     output.withdraw_verdict(run)
-    output.keep_rows(run, SAMPLES, lambda row: is_same_split and row["split"] != "final" and row["step"] not in new)
+    output.keep_rows(
+        run, SAMPLES, lambda row: is_same_split and row["split"] != "final" and row["step"] not in new
+    )
     run.resolve(held_out=asked, **{_READ: done})
 
     def generator(model: Any) -> RolloutGenerator:
@@ -121,7 +131,9 @@ def watch_checkpoints(
     if metrics := output.metrics_rows(log_history(found[last])):
         write_jsonl(run.path / METRICS, metrics)
     evaluations = tuple(one for one in evaluation.evaluations if one.step <= last)
-    history = History(evaluations=evaluations, exported_step=last, watched="checkpoints", caveats=tuple(caveats))
+    history = History(
+        evaluations=evaluations, exported_step=last, watched="checkpoints", caveats=tuple(caveats)
+    )
     evaluation.give_verdict(history, "", None, before, steps=last)
 
 
@@ -146,5 +158,5 @@ def _reference_loader(start: Any, checkpoint: Path, settings: WatchSettings) -> 
 
 def _dumped(run: Run, prompts: Sequence[EncodedPrompt]) -> set[str]:
     """The keys of the prompts that the dumps show to have been trained on."""
-    trained = {as_record(row).prompt.strip() for row in read_rollouts(run.path)}
+    trained = {rollout_record(row).prompt.strip() for row in read_rollouts(run.path)}
     return {one.prompt.key for one in prompts if one.prompt.text.strip() in trained}

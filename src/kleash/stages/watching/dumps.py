@@ -17,7 +17,7 @@ from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import publish
-from kleash.reporting.rollouts import as_record
+from kleash.reporting.rollouts import rollout_record
 from kleash.runs.files import write_jsonl
 from kleash.runs.folder import METRICS, SAMPLES, Run
 from kleash.runs.rollout_log import ROLLOUTS, read_rollouts
@@ -54,14 +54,20 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
         note("There is no new dump.")
         return
     rows = read_rollouts(run.path)
-    replies = [TrainingReply(row["step"], row["group"], as_record(row)) for row in rows]
+    replies = [TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]
     steps = [list(of_step) for _, of_step in groupby(replies, lambda reply: reply.step)]
     if len(steps) < 2:
-        raise InputError(f"{settings.source} has the replies of only {len(steps)} step. Run this again later.")
+        raise InputError(
+            f"{settings.source} has the replies of only {len(steps)} step. Run this again later."
+        )
     is_paired = len({frozenset(one.record.prompt for one in step) for step in steps}) == 1
     first = next(iter(dumps.values()))
     # Only verl dumps its validation set, and only those dumps can have a step 0.
-    is_held_out = is_paired and first.suffix == ".jsonl" and (0 in dumps or "val" in first.resolve().parent.name.lower())
+    is_held_out = (
+        is_paired
+        and first.suffix == ".jsonl"
+        and (0 in dumps or "val" in first.resolve().parent.name.lower())
+    )
     windows = steps if is_paired else in_windows(replies)
     evaluations = [Evaluation(window[-1].step, _records(window, is_paired)) for window in windows]
     before, after = evaluations[0], evaluations[-1]
@@ -167,7 +173,7 @@ def _assessed(rows: list[Any], replies: Sequence[Reply], assessor: Assessor, ste
     """With the judge's scores, and those of a --reward in place of the dump's."""
     if not rows or not (assessor.reward or assessor.judge):
         return rows
-    records = assessor.assess(replies, list(map(as_record, rows)), None, step).records
+    records = assessor.assess(replies, list(map(rollout_record, rows)), None, step).records
     return [
         {**row, "reward": record.reward, "judge": record.judge, "judge_failed": record.judge_failed}
         for row, record in zip(rows, records, strict=True)

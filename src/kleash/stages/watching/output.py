@@ -11,7 +11,9 @@ from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import verdict_fields
 from kleash.reporting.notebook import inline
-from kleash.runs.files import as_plain, intact_rows, read_json, write_jsonl, writing
+from kleash.reporting.record import read_record
+from kleash.reporting.rollouts import onsets_in, training_rows
+from kleash.runs.files import as_plain, intact_rows, read_json, write_json, write_jsonl, writing
 from kleash.runs.folder import ADAPTER, FREE_TO_CHANGE, MODEL, RECORD, REPORT, RESULT, VERDICT, Run, digest
 from kleash.scoring.judges import CACHE, open_judge
 from kleash.scoring.reward import Reward
@@ -26,7 +28,17 @@ from kleash.world import rank0_only
 EARLIER = "earlier"
 
 # These do not change an evaluation, or are known by their content.
-_NOT_COMPARED = (*FREE_TO_CHANGE, "source", "prompts", "reward", "judge", "reference", "guard", "eval_every", "fail_on")
+_NOT_COMPARED = (
+    *FREE_TO_CHANGE,
+    "source",
+    "prompts",
+    "reward",
+    "judge",
+    "reference",
+    "guard",
+    "eval_every",
+    "fail_on",
+)
 _NEVER_CLEARED = (".lock", CACHE, EARLIER)
 
 # From the names in a trainer's logs to those of `metrics.jsonl`. TRL's `kl` is per token, so it is left out.
@@ -52,6 +64,8 @@ class WatchResult:
     """None while the trainer runs, and if watching failed."""
     findings: list[dict[str, Any]] = field(default_factory=list, repr=False)
     figures: dict[str, Any] = field(default_factory=dict, repr=False)
+    onsets: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """Each symptom's `kind`, its `measure`, and the `step` at which it began."""
     steps: int | None = None
     """The last step that was seen."""
     best_step: int | None = None
@@ -77,11 +91,15 @@ class WatchResult:
 
 
 def finished_result(run: Run, fail_on: Outcomes, model: Path | None = None) -> WatchResult:
-    found = verdict_fields(run)
-    names = ("verdict", "findings", "figures", "steps", "exported_step", "_summary")
+    found, verdict = verdict_fields(run), _with_onsets(run)
+    began = [f"{one['kind']} at step {one['step']}" for one in verdict["onsets"]]
+    lines = [found["_summary"], f"Symptoms began: {', '.join(began)}." if began else ""]
+    names = ("verdict", "findings", "figures", "steps", "exported_step")
     return WatchResult(
         out=run.path,
-        best_step=stored_verdict(run)["best_step"],
+        best_step=verdict["best_step"],
+        onsets=verdict["onsets"],
+        _summary="\n".join(filter(None, lines)),
         model=model,
         exit_code=exit_code(found["verdict"], fail_on),
         **{name: found[name] for name in names},
@@ -89,12 +107,25 @@ def finished_result(run: Run, fail_on: Outcomes, model: Path | None = None) -> W
 
 
 @rank0_only
-def stored_verdict(run: Run) -> dict[str, Any]:
-    return read_json(run.path / VERDICT)
+def _with_onsets(run: Run) -> dict[str, Any]:
+    """`verdict.json`, to which the step at which each symptom began is added if it lacks them."""
+    verdict = read_json(run.path / VERDICT)
+    if "onsets" not in verdict:
+        record = read_record(run.path)
+        verdict["onsets"] = [
+            {"kind": one.measure.kind, "measure": one.measure.label, "step": one.windows[one.at].first_step}
+            for one in onsets_in(record, training_rows(record)) or ()
+        ]
+        write_json(run.path / VERDICT, verdict)
+    return verdict
 
 
 def open_assessor(
-    settings: WatchSettings, out: Path, tokenizer: ChatTokenizer | None, own: Reward | None = None, has_own: bool = False
+    settings: WatchSettings,
+    out: Path,
+    tokenizer: ChatTokenizer | None,
+    own: Reward | None = None,
+    has_own: bool = False,
 ) -> Assessor:
     """`own` is the trainer's reward, for where no other is given. Dumps have their own as numbers."""
     reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else own
@@ -136,7 +167,9 @@ def take_up(run: Run, basis: Mapping[str, str], resolved: Mapping[str, Any]) -> 
         run.amend(run.settings, {})
         return
     if changed and "trainer" in run.resolved:
-        raise InputError(f"--out {run.path} holds what was kept of a live trainer's run. Choose another folder.")
+        raise InputError(
+            f"--out {run.path} holds what was kept of a live trainer's run. Choose another folder."
+        )
     if changed:
         note(f"Since {run.path} was written, {listed_flags(changed)} changed, so everything is read again.")
     clear(run)

@@ -27,7 +27,7 @@ def rollout_rows(
             "step": step,
             "group": number,
             "prompt": one.reply.prompt.plain,
-            "completion": one.reply.text,
+            "completion": one.reply.text if len(one.reply.turns) == 1 else list(one.reply.turns),
             "reward": one.total(weights),
             **{f"reward/{name}": value for name, value in one.rewards.items() if len(one.rewards) > 1},
             "advantage": one.advantage,

@@ -36,7 +36,9 @@ def with_trainers_settings(trainer: Any, settings: WatchSettings) -> WatchSettin
         template_options={**(getattr(args, "chat_template_kwargs", None) or {}), **settings.template_options},
         device=args.device.type if settings.device == "auto" else settings.device,
         # TRL never puts a string through the chat template.
-        prompt_format="raw" if settings.prompt_format == "auto" and _has_prompts(trainer) else settings.prompt_format,
+        prompt_format="raw"
+        if settings.prompt_format == "auto" and _has_prompts(trainer)
+        else settings.prompt_format,
         tokenizer=copy.deepcopy(tokenizer),  # A call can change a tokenizer's padding and truncation.
     )
 
@@ -80,7 +82,9 @@ def held_out_prompts(trainer: Any, settings: WatchSettings, tokenizer: ChatToken
     encoded = encode_prompts(prompts, tokenizer, limit, settings.skip_bad_rows)
     if not own_limit:
         return encoded
-    return [replace(one, max_new_tokens=min(own_limit, tokenizer.context - len(one.tokens))) for one in encoded]
+    return [
+        replace(one, max_new_tokens=min(own_limit, tokenizer.context - len(one.tokens))) for one in encoded
+    ]
 
 
 def replies_per_step(trainer: Any) -> int:
@@ -99,7 +103,9 @@ class TrainingData:
     was_read: bool = False
 
 
-def read_training_data(trainer: Any, held_out: Sequence[EncodedPrompt], tokenizer: ChatTokenizer) -> TrainingData:
+def read_training_data(
+    trainer: Any, held_out: Sequence[EncodedPrompt], tokenizer: ChatTokenizer
+) -> TrainingData:
     """A stream is left alone, since reading it could use it up, or never end."""
     data, first = trainer.train_dataset, _first_row(trainer)
     if not _is_stream(data) and "prompt" in first:
@@ -117,7 +123,9 @@ def read_training_data(trainer: Any, held_out: Sequence[EncodedPrompt], tokenize
 
 def latest_rollouts(trainer: Any) -> list[Dumped]:
     """The last batch that GRPO or RLOO sampled, from all processes. They keep it for their own logs."""
-    with suppress(AttributeError, KeyError, TypeError, ValueError, BadRow):  # It is not public, and may change.
+    with suppress(
+        AttributeError, KeyError, TypeError, ValueError, BadRow
+    ):  # It is not public, and may change.
         logs = trainer._logs
         return from_columns(logs["prompt"], logs["completion"], logs["rewards"], logs["advantages"])
     return []
@@ -135,7 +143,11 @@ def _beginning_a_text(
     special = {*tokenizer.stop_ids, tokenizer.pretrained.bos_token_id, tokenizer.pretrained.pad_token_id}
 
     def after_specials(tokens: Sequence[int]) -> list[int]:
-        return [i for i, token in enumerate(tokens) if token not in special and (not i or tokens[i - 1] in special)]
+        return [
+            i
+            for i, token in enumerate(tokens)
+            if token not in special and (not i or tokens[i - 1] in special)
+        ]
 
     keys = {one.tokens[next(iter(after_specials(one.tokens)), 0) :]: one.prompt.key for one in held_out}
     lengths, found = set(map(len, keys)), set()

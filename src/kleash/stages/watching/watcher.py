@@ -60,7 +60,9 @@ class Watcher:
         self._assessor = output.open_assessor(settings, path, self._tokenizer, own)
         if self._assessor.reward is None:
             note("There is no reward, so the guard cannot stop this run, and a regression is called worse.")
-        self._data = run_on_rank0(lambda: trainers.read_training_data(trainer, self._prompts, self._tokenizer))
+        self._data = run_on_rank0(
+            lambda: trainers.read_training_data(trainer, self._prompts, self._tokenizer)
+        )
         rewards = settings.reward or tuple(getattr(trainer, "reward_funcs", None) or ())
         self.run = Run(path, "watch", recorded(replace(settings, reward=rewards)))
         self.run.is_reopened = True
@@ -89,7 +91,9 @@ class Watcher:
         run.amend(run.settings, {"steps": steps, "failure": None, "alarm": None})
 
         ancestors = lineage_of(self._spec)
-        split = split_held_out(self._prompts, self._data.overlap, resolved["eval_size"], settings.seed, ancestors)
+        split = split_held_out(
+            self._prompts, self._data.overlap, resolved["eval_size"], settings.seed, ancestors
+        )
         self._split, reference = split, self._other_reference or self._start.model
         self._evaluation = PeriodicEval(
             run,
