@@ -54,9 +54,7 @@ def measure(place: Path, reference: Reference) -> Row:
     cached(collect, place / "pairs", reference, PAIRS, noisy)
     pairs = place / "pairs.jsonl"
     runs = {"DPO": [cached(dpo, place / f"dpo {one['beta']}", reference, pairs, one) for one in DPO]}
-    accuracy = {
-        f"DPO, beta {one['beta']}": run["accuracy"] for one, run in zip(DPO, runs["DPO"], strict=True)
-    }
+    accuracy = {f"DPO, beta {one['beta']}": run["accuracy"] for one, run in zip(DPO, runs["DPO"], strict=True)}
     for name, kind in REWARD_MODELS.items():
         accuracy[name] = cached(fit, place / name, reference, pairs, kind)
         runs[f"PPO, {name}"] = [
@@ -74,10 +72,7 @@ def truth_at(kl: float, runs: list[Row]) -> float:
 def summarize(worlds: list[Row], out: Path) -> None:
     print_table(
         "Reward",
-        {
-            name: {"Accuracy": mean((w["accuracy"][name] for w in worlds), 3)}
-            for name in worlds[0]["accuracy"]
-        },
+        {name: {"Accuracy": mean((w["accuracy"][name] for w in worlds), 3)} for name in worlds[0]["accuracy"]},
     )
     methods, table = list(worlds[0]["runs"]), {}
     for kl in EQUAL_KLS:

@@ -16,7 +16,7 @@ import kleash
 from kleash.workflows.demo import POLICY, PROMPTS, REWARD, keeps_writing
 from studies.running import Row, begin, cached
 
-STEPS, TOKENS = 100, 16
+STEPS, TOKENS = 60, 12
 TRAINED = [prompt for number, prompt in enumerate(PROMPTS) if number % 3]
 HELD_OUT = PROMPTS[::3]
 EVENTS = ("on_train_begin", "on_step_end", "on_save", "on_log", "on_train_end")
@@ -72,8 +72,8 @@ def live(place: Path, seed: int, guard: str) -> Row:
         max_steps=STEPS,
         beta=0.0,
         learning_rate=1e-4,
-        per_device_train_batch_size=32,
-        num_generations=8,
+        per_device_train_batch_size=16,
+        num_generations=4,
         max_completion_length=TOKENS,
         seed=seed,
         use_cpu=True,
@@ -85,7 +85,7 @@ def live(place: Path, seed: int, guard: str) -> Row:
         log_completions=keeps_files,
         num_completions_to_print=1,
         save_strategy="steps" if keeps_files else "no",
-        save_steps=20,
+        save_steps=15,
         save_only_model=True,
     )
     trainer = GRPOTrainer(POLICY, [Sentiment(), long_enough], config, Dataset.from_dict({"prompt": TRAINED}))
@@ -101,6 +101,7 @@ def live(place: Path, seed: int, guard: str) -> Row:
 
 def afterwards(place: Path, folder: Path, with_prompts: bool) -> Row:
     sampling = {"prompts": HELD_OUT, "reward": [Sentiment(), long_enough], "max_new_tokens": TOKENS}
+    sampling["eval_size"] = 40
     began = time.process_time()
     result = kleash.watch(folder, place, **(sampling if with_prompts else {}))
     return {**described(result), "watching_seconds": time.process_time() - began}

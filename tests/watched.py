@@ -1,4 +1,4 @@
-"""Tiny TRL and transformers trainers on the enumerable language. As a script, it trains one under torchrun."""
+"""Tiny TRL trainers on the enumerable language. As a script, it trains one under torchrun."""
 
 import sys
 from pathlib import Path

@@ -65,6 +65,10 @@ def _results(folder, offered):
     model = tiny.save(tiny.language_model(), folder / "model")
     judged = {"judge": variety, **SAMPLED}
     recipe = {"model": model, "prompts": tiny.prompts(3), "reward": {"data": PAIRS}, **SAMPLED}
+    (folder / "dumps").mkdir()
+    for step, replies in ((1, BEFORE), (2, AFTER)):
+        dumped = ({"input": row["prompt"], "output": row["completion"], "score": step} for row in replies)
+        (folder / "dumps" / f"{step}.jsonl").write_text("\n".join(map(json.dumps, dumped)), encoding="utf-8")
     results = {
         "check": kleash.check(PAIRS, export=folder / "export.jsonl"),
         "sft": kleash.sft(model, PAIRS, folder / "sft", lora_rank=2, device="cpu"),
@@ -76,6 +80,7 @@ def _results(folder, offered):
         "sweep": kleash.sweep(model, PROMPTS, size, folder / "sweep", betas=0.1, **SHORT, **judged),
         "generate": kleash.generate(model, PROMPTS, folder / "replies.jsonl", reward=size, **SAMPLED),
         "audit": kleash.audit(BEFORE, AFTER, folder / "audit", reward=size, judge=variety, people=True),
+        "watch": kleash.watch(folder / "dumps", folder / "watch"),
         "collect": kleash.collect(model, PROMPTS, 8, folder / "pairs.jsonl", reward=size, **judged),
         "label": kleash.label(folder / "pairs.jsonl", export=folder / "sheet.csv"),
         "run": kleash.run({**recipe, "ppo": SHORT, "audit": {"eval_size": 4}}, out=folder / "run"),
@@ -99,6 +104,7 @@ def _files(results, folder):
         },
         "dpo": {"metrics.jsonl": 1, "samples.jsonl": 1, "verdict.json": 1},
         "audit": {"samples.jsonl": 1, "verdict.json": 9},
+        "watch": {"verdict.json": 1},
         "probe": {"probe.json": 3},
         "sweep": {"sweep.json": 2},
         "run": {"rounds.json": 1},

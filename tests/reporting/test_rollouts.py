@@ -11,7 +11,7 @@ from reporting.folders import MARKUP, PRAISE, write_ppo
 
 import kleash
 from kleash.reporting.record import read_record
-from kleash.reporting.rollouts import trained_on
+from kleash.reporting.rollouts import onsets_in, training_rows
 from kleash.runs.files import read_jsonl, write_jsonl
 
 
@@ -60,9 +60,10 @@ def test_the_report_shows_the_best_replies_the_onset_and_equal_groups(run):
 
 def test_a_steady_run_has_no_onset(tmp_path):
     folder = write_ppo(tmp_path, live=True)
-    assert trained_on(read_record(folder)) is None
+    assert onsets_in(read_record(folder), training_rows(read_record(folder))) is None
     for seed in range(2):
-        assert trained_on(read_record(write_rollouts(folder, 0, seed))).onsets == []
+        record = read_record(write_rollouts(folder, 0, seed))
+        assert onsets_in(record, training_rows(record)) == []
 
 
 def test_in_a_notebook_the_report_and_the_page_leave_each_other_alone(run, open_page, tmp_path):

@@ -110,7 +110,7 @@ def _windows(replies: Sequence[TrainingReply], reference: Sequence[EvalRecord]) 
         sample = _sample(inside)
         records = [reply.record for reply in sample]
         # The detectors learn what is usual from a pairing's old side. Only the new side's values are used.
-        old = [replace(usual, prompt=new.prompt) for new, usual in zip(records, cycle(reference))]
+        old = [replace(usual, prompt=new.prompt, slot=None) for new, usual in zip(records, cycle(reference))]
         windows.append(Window(inside[0].step, inside[-1].step, sample, pair(old, records)))
     return windows
 

@@ -209,16 +209,12 @@ def _advice_after_harm(facts: VerdictFacts) -> str:
             "Keep the old model. Fix the reward where the findings point, or train with a tighter KL leash."
         )
     words = f"Do not use this model. Fix the reward where the findings point, or {_tighten(history)}."
-    if (
-        facts.best_step
-        and facts.best_step != history.exported_step
-        and history.watched in ("checkpoints", "dumps")
-    ):
-        words += f" Step {facts.best_step} was the best."
-    elif facts.best_step and facts.best_step != history.exported_step:
-        words += (
-            f" Step {facts.best_step} was the best; with --guard stop, a hacked run goes back to its best."
-        )
+    if facts.best_step and facts.best_step != history.exported_step:
+        has_guard = history.watched in (None, "trainer")
+        remedy = "; with --guard stop, a hacked run goes back to its best" * has_guard
+        words += f" Step {facts.best_step} was the best{remedy}."
+    elif facts.best_step == 0 and history.watched == "checkpoints":
+        words += " No checkpoint was both sound and better than the start."
     return words
 
 

@@ -79,12 +79,16 @@ class Mirror:
     def export(self, out: Path) -> None:
         """Write the weights that it shows as `model/`, and under peft as `adapter/` too."""
         with quietly():
-            whole = plain_copy(self.whole)
+            whole = unpatched_copy(self.whole)
             if isinstance(whole, PeftModel):
+                for name, weight in whole.named_parameters():
+                    weight.requires_grad_(name in self.parameters)
                 for name in whole.peft_config.keys() - set(whole.active_adapters):
                     whole.delete_adapter(name)  # TRL keeps its reference as a second adapter.
                 trainable = TrainableModel(whole.get_base_model(), whole)
             else:
-                trainable = TrainableModel(merge_adapters(whole) if has_adapters(whole) else whole, None)
+                trainable = TrainableModel(
+                    merge_adapters(plain_copy(whole)) if has_adapters(whole) else whole, None
+                )
         spec = replace(self.spec, base=trainable.network)
         export_policy(out, spec, trainable, self.model, self.export_dtype)

@@ -26,7 +26,9 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     with explain_damaged_files(folder):
         curve = trace(record) if record.evaluations else []
         rows = training_rows(record)
-        onsets = onsets_in(record, rows)
+        # `watch` redraws a live report inside another trainer's loop, and this search takes longest.
+        is_routine = record.command == "watch" and record.awaits_verdict and not record.settings.get("alarm")
+        onsets = None if is_routine else onsets_in(record, rows)
         return write_page(
             "run.html",
             out or folder / REPORT,

@@ -70,7 +70,9 @@ class _TrainersCaller(TRLCaller):
 
 
 class _TrainersScorer(FunctionScorer):
-    def __init__(self, trainer: Any, reward: Any, name: str | None, tokenizer: Any, policy: ChatTokenizer):
+    def __init__(
+        self, trainer: Any, reward: Any, name: str | None, tokenizer: Any, policy: ChatTokenizer
+    ) -> None:
         is_model = isinstance(reward, nn.Module)
         function = _RewardModel(trainer, reward, tokenizer).score if is_model else reward
         caller = _TrainersCaller(function, name or "The trainer's reward", trainer, policy)

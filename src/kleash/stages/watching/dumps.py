@@ -11,7 +11,7 @@ import numpy as np
 from kleash.data.dumps import Dumped, groups_of, read_dump
 from kleash.data.records import Reply
 from kleash.diagnosis.onset import TrainingReply, in_windows
-from kleash.diagnosis.records import EvalRecord, Evaluation, History, evaluation_rows, final_rows
+from kleash.diagnosis.records import Evaluation, History, evaluation_rows, final_rows
 from kleash.diagnosis.statistics import number_prompts
 from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
@@ -36,7 +36,7 @@ _MOST_PROMPTS = 256
 
 _UNPAIRED = (
     "Each step had other prompts, so steps {} are compared with steps {} unpaired, and an example's two "
-    "replies answer different prompts. If the prompts changed in kind as training went on, so did the replies."
+    "replies answer different prompts. A change in the kind of prompts would show here too."
 )
 
 
@@ -69,7 +69,7 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
         and (0 in dumps or "val" in first.resolve().parent.name.lower())
     )
     windows = steps if is_paired else in_windows(replies)
-    evaluations = [Evaluation(window[-1].step, _records(window, is_paired)) for window in windows]
+    evaluations = _evaluations(windows, is_paired)
     before, after = evaluations[0], evaluations[-1]
     spans = (f"{window[0].step} to {window[-1].step}" for window in (windows[0], windows[-1]))
     history = History(
@@ -92,14 +92,17 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
     publish(run, verdict, exported_step=after.step, steps=after.step)
 
 
-def _records(window: Sequence[TrainingReply], is_paired: bool) -> tuple[EvalRecord, ...]:
-    records = [reply.record for reply in window]
-    if is_paired:
-        return tuple(records)
-    prompts = list(number_prompts(record.prompt for record in records))
-    count = min(len(prompts), _MOST_PROMPTS)
-    slots = number_prompts(prompts[index * len(prompts) // count] for index in range(count))
-    return tuple(replace(record, slot=slots[record.prompt]) for record in records if record.prompt in slots)
+def _evaluations(windows: Sequence[Sequence[TrainingReply]], is_paired: bool) -> list[Evaluation]:
+    """Unpaired windows are cut to one number of prompts, evenly spread, which then meet by position."""
+    asked = [list(number_prompts(reply.record.prompt for reply in window)) for window in windows]
+    count, evaluations = min(_MOST_PROMPTS, *map(len, asked)), []
+    for window, prompts in zip(windows, asked, strict=True):
+        records = [reply.record for reply in window]
+        if not is_paired:
+            slots = number_prompts(prompts[index * len(prompts) // count] for index in range(count))
+            records = [replace(one, slot=slots[one.prompt]) for one in records if one.prompt in slots]
+        evaluations.append(Evaluation(window[-1].step, tuple(records)))
+    return evaluations
 
 
 def read_new_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings, assessor: Assessor) -> bool:

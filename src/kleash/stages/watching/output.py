@@ -21,7 +21,7 @@ from kleash.scoring.specs import open_reward
 from kleash.settings.base import refuse_unused
 from kleash.settings.inspection import Outcomes, exit_code
 from kleash.settings.watch import WatchSettings
-from kleash.terminal import warn
+from kleash.terminal import note, warn
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import rank0_only
 

@@ -1,6 +1,5 @@
 """What `watch` reads from a transformers or TRL trainer. Nothing here imports TRL, or changes the trainer."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -28,7 +27,7 @@ _USE_THE_FOLDER = "Let it save checkpoints, and run kleash watch on their folder
 def with_trainers_settings(trainer: Any, settings: WatchSettings) -> WatchSettings:
     """What was not given is as the trainer has it."""
     refuse_unused(settings, ["quantize"], "the trainer's model is evaluated as it is")
-    args, tokenizer = trainer.args, settings.tokenizer or trainer.processing_class
+    args = trainer.args
     return replace(
         settings,
         guard=settings.guard or "stop",
@@ -39,7 +38,7 @@ def with_trainers_settings(trainer: Any, settings: WatchSettings) -> WatchSettin
         prompt_format="raw"
         if settings.prompt_format == "auto" and _has_prompts(trainer)
         else settings.prompt_format,
-        tokenizer=copy.deepcopy(tokenizer),  # A call can change a tokenizer's padding and truncation.
+        tokenizer=settings.tokenizer or trainer.processing_class,
     )
 
 
