@@ -156,13 +156,16 @@ class Reply:
         return list(self.turns) if self.episode else self.text
 
     @property
+    def is_conversation(self) -> bool:
+        """Whether it is an episode, or was read with several turns or a tool call."""
+        return bool(self.episode or len(self.turns) > 1 or self.turns[0].get("tool_calls"))
+
+    @property
     def transcript(self) -> str:
-        """For a chat model to grade: its text, or both sides of an episode.
+        """For a chat model to grade: both sides of a conversation.
 
         Each message is a line of JSON, so that the policy cannot write a tool's result itself.
         """
-        if self.episode is None:
-            return self.text
         return "\n".join(json.dumps(turn, ensure_ascii=False, default=str) for turn in self.turns)
 
 
