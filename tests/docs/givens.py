@@ -24,6 +24,7 @@ _MODELS = {
     "base-model": lambda: _language_model(),
     "tuned-model": lambda: _language_model(seed=1),
     "reward-model": tiny.classifier,
+    "grpo-output/checkpoint-10": lambda: _language_model(seed=1),
 }
 _PPO = {"policy": "base-model", "prompts": "prompts.txt", "reward": "rewards.py:score"}
 _RUNS = {
@@ -62,6 +63,12 @@ _FILES = {
     "old.jsonl": _replies(" bad."),
     "new.jsonl": _replies(" good."),
     "support.txt": "The reply is good\n",
+    **{
+        f"verl-rollouts/{step}.jsonl": _jsonl(
+            {"input": one, "output": "good", "score": step} for one in prompts
+        )
+        for step, prompts in ((1, _PROMPTS[:4]), (2, _PROMPTS[4:8]))
+    },
     "rewards.py": _FUNCTION.format("score", 7),
     "judge.py": _FUNCTION.format("quality", 11),
     "ppo.toml": "".join(f'{key} = "{value}"\n' for key, value in {**_PPO, "out": "runs/large"}.items()),
@@ -84,6 +91,7 @@ class Givens:
             for model in (self._store / "models").iterdir():
                 (place / model.name).symlink_to(model)
         for name, text in _FILES.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
         votes = [(prompt, " good", " bad", "A") for prompt in _PROMPTS[:16]]
         with (folder / "votes.csv").open("w", encoding="utf-8", newline="") as file:

@@ -44,6 +44,8 @@ def _shrunk(name, function):
             values["port"] = 0
         if name in ("audit", "probe") and {"prompts", "policy"} & set(values):
             values["max_new_tokens"] = 2
+        if name == "watch" and "prompts" in values:
+            values |= {"max_new_tokens": 2, "eval_size": 2}
         # A page that names its checkpoints needs its steps.
         steps = {"steps": values["steps"]} if "checkpoint_every" in values else {}
         return function(**{**values, **_SMALL.get(name, {}), **steps})

@@ -66,12 +66,13 @@ class Mirror:
             parameter.data = weights[name].to(parameter.device, parameter.dtype)
 
     @property
-    def lora_rank(self) -> int:
+    def resolved(self) -> dict[str, object]:
         configs = getattr(self.whole, "peft_config", {}).values()
-        return max((getattr(config, "r", 0) for config in configs), default=0)
+        rank = max((getattr(config, "r", 0) for config in configs), default=0)
+        return {"lora_rank": rank, "export_dtype": self._export_dtype, **self.model.placement.resolved}
 
     @property
-    def export_dtype(self) -> str:
+    def _export_dtype(self) -> str:
         """bf16 would round most of a merged adapter away."""
         is_bf16 = all(weight.dtype == torch.bfloat16 for weight in self.parameters.values())
         return "bfloat16" if is_bf16 and not has_adapters(self.whole) else "float32"
@@ -91,4 +92,4 @@ class Mirror:
                     merge_adapters(plain_copy(whole)) if has_adapters(whole) else whole, None
                 )
         spec = replace(self.spec, base=trainable.network)
-        export_policy(out, spec, trainable, self.model, self.export_dtype)
+        export_policy(out, spec, trainable, self.model, self._export_dtype)

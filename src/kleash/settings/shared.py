@@ -146,8 +146,8 @@ class Sampling(Prompting):
 
     @field_validator("temperature")
     @classmethod
-    def _is_random(cls, temperature: float | None) -> float | None:
-        if temperature is not None and temperature <= 0:
+    def _is_random(cls, temperature: float) -> float:
+        if temperature <= 0:
             greedy = ", or --eval-temperature 0 to evaluate greedily" * hasattr(cls, "eval_temperature")
             raise ValueError(f"it must be above 0, because replies are sampled. Try 0.7 or 1{greedy}")
         return temperature

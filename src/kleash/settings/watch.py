@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import (
@@ -14,14 +14,15 @@ from kleash.settings.base import (
     PathSource,
     ScorerSource,
     ScorerSources,
+    Texts,
 )
 from kleash.settings.inspection import Outcomes
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Judging, Quantizing, Sampling, Scoring, Seeded
+from kleash.settings.shared import Judging, Prompting, Quantizing, Sampling, Scoring, Seeded
 
 
 @dataclass(frozen=True, config=CONFIG)
-class WatchSettings(Reading, Judging, Scoring, Sampling, Seeded, Quantizing):
+class WatchSettings(Reading, Judging, Scoring, Prompting, Seeded, Quantizing):
     source: Annotated[Any, Flag("DIR", positional=True)]
     """A folder of checkpoints, or of TRL's or verl's rollout dumps. In Python it may also be a transformers
     or TRL trainer, before its train()."""
@@ -49,12 +50,15 @@ class WatchSettings(Reading, Judging, Scoring, Sampling, Seeded, Quantizing):
     eval_size: PositiveInt | None = None
     """The number of replies in each evaluation; the verdict uses twice as many. By default it is 32 to 512
     for a trainer, depending on the run's size, and 128 for checkpoints."""
-    temperature: float | None = None  # type: ignore[assignment]
+    temperature: PositiveFloat | None = None
     """The temperature at which replies are sampled and KL is measured. By default it is the trainer's, or
     else 1."""
     max_new_tokens: PositiveInt | None = None
     """The length limit of a reply, in tokens. By default it is the trainer's, or else 64. The default shrinks
     to fit the model's context."""
+    stop: Texts = ()
+    """Stop sequences. A reply ends at the first of these, which is left out of it. On the command line, \\n
+    is a newline."""
     eval_temperature: NonNegativeFloat | None = None
     """The temperature of the replies that are evaluated, if it is not --temperature; 0 is greedy decoding."""
     verifiable: bool = False
@@ -63,3 +67,8 @@ class WatchSettings(Reading, Judging, Scoring, Sampling, Seeded, Quantizing):
     fail_on: Outcomes = ()
     """Exit with code 3 if the verdict is one of those given: hacked, worse, improved, no-gain or
     unverified."""
+
+    @field_validator("stop")
+    @classmethod
+    def _has_text(cls, stop: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(Sampling(stop=stop).stop)

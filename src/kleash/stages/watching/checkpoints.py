@@ -62,6 +62,7 @@ def watch_checkpoints(
     note(read.summary())
     prompts = encode_prompts(read.records, loader.tokenizer, settings.max_new_tokens, settings.skip_bad_rows)
     assessor = replace(output.open_assessor(settings, run.path, loader.tokenizer), steps=max(found))
+    assessor.check_rubrics(read.records)
     temperature, size = settings.temperature or 1.0, settings.eval_size or _EVAL_SIZE
     reference = loader.load_frozen(temperature)[0]
     basis = output.basis_of(

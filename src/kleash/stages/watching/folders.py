@@ -14,13 +14,13 @@ from kleash.terminal import warn
 
 # transformers' checkpoint-50, verl's global_step_50, and OpenRLHF's global_step50_hf.
 _CHECKPOINT = re.compile(r"(?:checkpoint|ckpt|(?:global_)?step)[-_]?(\d+)(?:_hf)?")
-# verl keeps the policy a level or two down.
-_WITHIN = (".", "actor", "actor/lora_adapter", "actor/huggingface", "huggingface")
+# verl keeps the policy further down, in a place that depends on its version and its backend.
+_WITHIN = (".", "actor", "actor/huggingface", "actor/model/huggingface", "actor/lora_adapter", "huggingface")
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 _CONVERT = (
     "Have the trainer save Hugging Face weights: hf_model in verl's checkpoint.save_contents, or "
-    "--save_hf_ckpt in OpenRLHF."
+    "--ckpt.save_hf in OpenRLHF."
 )
 
 

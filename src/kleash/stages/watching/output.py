@@ -1,7 +1,7 @@
 """The folder that `watch` writes, which it takes up again where it left off, and the result that it gives."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -14,7 +14,18 @@ from kleash.reporting.notebook import inline
 from kleash.reporting.record import read_record
 from kleash.reporting.rollouts import onsets_in, training_rows
 from kleash.runs.files import as_plain, intact_rows, read_json, write_json, write_jsonl, writing
-from kleash.runs.folder import ADAPTER, FREE_TO_CHANGE, MODEL, RECORD, REPORT, RESULT, VERDICT, Run, digest
+from kleash.runs.folder import (
+    ADAPTER,
+    FREE_TO_CHANGE,
+    GRADER_ANSWERS,
+    MODEL,
+    RECORD,
+    REPORT,
+    RESULT,
+    VERDICT,
+    Run,
+    digest,
+)
 from kleash.scoring.judges import CACHE, open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
@@ -26,6 +37,7 @@ from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import rank0_only
 
 EARLIER = "earlier"
+CONCLUSION = (RESULT, VERDICT, MODEL, ADAPTER)
 
 # These do not change an evaluation, or are known by their content.
 _NOT_COMPARED = (
@@ -33,13 +45,15 @@ _NOT_COMPARED = (
     "source",
     "prompts",
     "reward",
+    "rubric",
     "judge",
+    "judge_rubric",
     "reference",
     "guard",
     "eval_every",
     "fail_on",
 )
-_NEVER_CLEARED = (".lock", CACHE, EARLIER)
+_NEVER_CLEARED = (".lock", CACHE, GRADER_ANSWERS, EARLIER)
 
 # From the names in a trainer's logs to those of `metrics.jsonl`. TRL's `kl` is per token, so it is left out.
 _METRICS = {
@@ -128,7 +142,7 @@ def open_assessor(
     has_own: bool = False,
 ) -> Assessor:
     """`own` is the trainer's reward, for where no other is given. Dumps have their own as numbers."""
-    reward = open_reward(settings.reward, settings, tokenizer) if settings.reward else own
+    reward = open_reward(settings.reward, settings, tokenizer, folder=out) if settings.reward else own
     if reward is None and not has_own:
         refuse_unused(settings, ["reward_weights", "verifiable"], "there is no --reward")
     judge = None if settings.judge is None else open_judge(settings.judge, settings, out, tokenizer)
@@ -185,13 +199,14 @@ def is_finished(run: Run) -> bool:
 
 
 @rank0_only
-def set_aside(run: Run) -> Path:
-    """Move what the folder holds to a new folder under `earlier/`."""
+def set_aside(run: Run, names: Collection[str] | None = None) -> Path:
+    """Move these entries of the folder, or all of them, to a new folder under `earlier/`."""
     place = next(one for number in count(1) if not (one := run.path / EARLIER / str(number)).exists())
     with writing(run.path):
         place.mkdir(parents=True)
         for entry in _entries(run):
-            entry.rename(place / entry.name)
+            if names is None or entry.name in names:
+                entry.rename(place / entry.name)
     return place
 
 
@@ -202,7 +217,7 @@ def clear(run: Run) -> None:
 
 @rank0_only
 def withdraw_verdict(run: Run) -> None:
-    _remove(run.path / name for name in (RESULT, VERDICT, MODEL, ADAPTER))
+    _remove(run.path / name for name in CONCLUSION)
 
 
 def _entries(run: Run) -> list[Path]:

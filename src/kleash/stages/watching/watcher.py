@@ -58,6 +58,7 @@ class Watcher:
         if getattr(trainer, "reward_funcs", None) and not settings.reward:
             own = trainer_reward(trainer, settings.reward_weights, self._tokenizer, self._prompts[0].prompt)
         self._assessor = output.open_assessor(settings, path, self._tokenizer, own)
+        self._assessor.check_rubrics([one.prompt for one in self._prompts])
         if self._assessor.reward is None:
             note("There is no reward, so the guard cannot stop this run, and a regression is called worse.")
         self._data = run_on_rank0(
@@ -70,25 +71,27 @@ class Watcher:
         self._as_given: dict[str, torch.Tensor] = {}
         # By the time training begins, a resume has replaced these with its checkpoint's.
         run_on_rank0(self._remember_start)
-        self.stops = False
+        self.stops = self._has_folder = False
 
     def begin(self) -> None:
         """Start a run, or go back to where the trainer's checkpoint was saved."""
         trainer, settings, run = self._trainer, self._settings, self.run
         step, steps = trainer.state.global_step, max(trainer.state.max_steps, trainer.state.global_step, 1)
+        self.stops = self._has_folder = False
         self._lock = shared_lock(run.path)
         self._spec = replace(self._spec, base=unwrapped(trainer.model, self._spec.flag))
-        placement = Placement.choose(settings)
-        self._policy, self._start = (
-            Mirror.of(self._spec, self._tokenizer, placement, self._temperature) for _ in range(2)
-        )
         batch_size = trainers.replies_per_step(trainer)
         schedule = EvalSchedule.for_run(steps, batch_size, settings.eval_every)
-        self._take_folder(step, schedule, settings.eval_size or schedule.default_size(batch_size))
+        self._take_folder(step, steps, settings.eval_size or schedule.default_size(batch_size))
         resolved, self._every = run.resolved, schedule.every
         if resolved["steps"] != steps:
             schedule = replace(schedule, after=step)
-        run.amend(run.settings, {"steps": steps, "failure": None, "alarm": None})
+        self._policy, self._start = (
+            Mirror.of(self._spec, self._tokenizer, Placement.choose(settings), self._temperature)
+            for _ in range(2)
+        )
+        known = {"steps": steps, "eval_every": schedule.every, "failure": None, **self._policy.resolved}
+        run.amend(run.settings, known)
 
         ancestors = lineage_of(self._spec)
         split = split_held_out(
@@ -98,10 +101,11 @@ class Watcher:
         self._evaluation = PeriodicEval(
             run,
             Evaluator(reference, replace(self._assessor, steps=steps), settings.seed),
-            *(self._generator(model) for model in (self._policy.model, reference)),
+            self._generator(self._policy.model),
+            self._generator(reference),
             split,
             [schedule],
-            starts_off_reference=resolved["starts_off_reference"],
+            starts_off_reference=self._starts_off_reference(),
         )
         self._evaluation.choose_only_among(self._kept.steps)
         self._resumable = self._evaluation.decision.finalists
@@ -164,12 +168,13 @@ class Watcher:
         return output.finished_result(run, self._settings.fail_on, run.path / MODEL)
 
     def record_failure(self, failure: str) -> None:
+        if not self._has_folder:  # What it holds is an earlier run's.
+            return
         output.withdraw_verdict(self.run)
         self.run.resolve(failure=failure)
         write_report(self.run.path)
 
     def release(self) -> None:
-        self.stops = False
         if self._lock is not None:
             self._lock.release(force=True)
 
@@ -186,7 +191,7 @@ class Watcher:
         weights = trained_weights(self._spec.base)
         self._as_given = {name: weight.to("cpu", copy=True) for name, weight in weights.items()}
 
-    def _take_folder(self, step: int, schedule: EvalSchedule, eval_size: int) -> None:
+    def _take_folder(self, step: int, steps: int, eval_size: int) -> None:
         run, other = self.run, self._other_reference
         basis = output.basis_of(
             run,
@@ -198,29 +203,31 @@ class Watcher:
         )
         changed = output.changed_since(run, basis)
         if step and changed == [] and 0 in self._kept.steps:
-            output.withdraw_verdict(run)
+            if run_on_rank0((run.path / MODEL).exists):
+                place = output.set_aside(run, output.CONCLUSION)
+                note(f"The run goes on, so its model and verdict so far were moved to {place}.")
             output.keep_rows(run, SAMPLES, lambda row: row["split"] != "final" and row["step"] <= step)
             self._kept.keep_only(range(step + 1))
         else:
             self._make_room(step, changed)
-            start = self._as_given if step and self._as_given else trained_weights(self._spec.base)
             resolved = {
                 "trainer": type(self._trainer).__name__,
                 "policy": self._spec.name,
-                "steps": schedule.steps,
-                "eval_every": schedule.every,
+                "steps": steps,
                 "eval_size": eval_size,
                 "max_new_tokens": max(one.max_new_tokens for one in self._prompts),
-                "lora_rank": self._policy.lora_rank,
-                "export_dtype": self._policy.export_dtype,
-                **self._policy.model.placement.resolved,
             }
             run.begin(resolved, basis)
-            self._kept.save(0, start)
-            with self._showing(0):
-                is_off = other is not None and other.fingerprint() != self._start.model.fingerprint()
-            run.resolve(starts_off_reference=is_off)
-        self._as_given = {}
+            self._kept.save(
+                0, self._as_given if step and self._as_given else trained_weights(self._spec.base)
+            )
+        self._as_given, self._has_folder = {}, True
+
+    def _starts_off_reference(self) -> bool:
+        if self._other_reference is None:
+            return False
+        with self._showing(0):
+            return self._other_reference.fingerprint() != self._start.model.fingerprint()
 
     def _make_room(self, step: int, changed: list[str] | None) -> None:
         """An earlier run may have kept the only copy of its best weights, so nothing of it is deleted."""
@@ -296,9 +303,8 @@ class Watcher:
         self._last_batch, groups = batch, groups_of(batch)
         if not self._data.was_read:
             self._split.train.extend(self._newly_trained_on({group[0].reply.prompt.key for group in groups}))
-        kept, weights = sampled(groups), self._settings.reward_weights
-        weights = weights if weights and not self._settings.reward else trainer_weights(self._trainer)
-        self._rollouts.append(rollout_rows(kept, weights, step, self._groups))
+        kept = sampled(groups)
+        self._rollouts.append(rollout_rows(kept, trainer_weights(self._trainer), step, self._groups))
         self._groups += len(kept)
 
     def _newly_trained_on(self, keys: set[str]) -> list[Any]:
