@@ -228,7 +228,9 @@ def test_chats_reach_the_trainers_reward_as_messages(tmp_path):
 
 def dpo(folder):
     model, tokenizer = start()
-    pairs = Dataset.from_list([{"prompt": text, "chosen": " a a a", "rejected": " b c d"} for text in TRAINED])
+    pairs = Dataset.from_list(
+        [{"prompt": text, "chosen": " a a a", "rejected": " b c d"} for text in TRAINED]
+    )
     config = trl.DPOConfig(**watched.arguments(folder, learning_rate=1e-2))
     return trl.DPOTrainer(model, start()[0], config, train_dataset=pairs, processing_class=tokenizer)
 
