@@ -1,12 +1,21 @@
 """Tiny agents: a random model whose vocabulary has whole tool calls, and a sampler that follows a script."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import tiny
 import transformers
+from tokenization.shapes import tokenizer_for
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from kleash.data.records import Prompt
+from kleash.rollouts.environment import Environment
+from kleash.rollouts.generator import RolloutGenerator
+from kleash.rollouts.stopping import StopRule
 from kleash.rollouts.trajectory import Completion
+from kleash.settings.shared import Acting, Prompting
+from kleash.tokenization.chat import ChatTokenizer
+from kleash.tokenization.prompts import encode_prompt
 
 ADD = '<tool_call>{"name":"add","arguments":{"a":1,"b":2}}</tool_call>'
 BAD_CALL = '<tool_call>{"name":"add","arguments":{"a":1}}</tool_call>'
@@ -25,7 +34,8 @@ VOCABULARY = [
 ]
 
 _TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
-_CALLS = "{% for call in turn.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call> {% endfor %}"
+JSON_CALL = "<tool_call>{{ call.function | tojson }}</tool_call>"
+_CALLS = "{% for call in turn.tool_calls %}" + JSON_CALL + " {% endfor %}"
 _TURNS = (
     _TOOLS + "{% for turn in messages %}{{ turn.role }} CONTENT " + _CALLS + "<end> {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
@@ -84,11 +94,11 @@ class Quiz:
 
 
 class Script:
-    """A sampler that writes these turns, in every episode. A turn with no stop token is cut off."""
+    """A sampler that writes these turns in every episode, and then repeats the last."""
 
-    def __init__(self, tokenizer, turns):
-        self.turns = [tokenizer.ids(turn) if isinstance(turn, str) else turn for turn in turns]
-        self.stop_ids, self.requests = tokenizer.stop_ids, []
+    def __init__(self, tokenizer, turns, stop=()):
+        self._turns = [tokenizer.ids(turn) if isinstance(turn, str) else turn for turn in turns]
+        self._stop = StopRule(tokenizer, stop)
 
     def sync_weights(self, step):
         pass
@@ -97,13 +107,40 @@ class Script:
         return nullcontext()
 
     def generate(self, requests):
-        written = self.turns[min(len(self.requests), len(self.turns) - 1)]
-        self.requests.append(requests)
-        turns = [written[: request.max_new_tokens] for request in requests]
-        reasons = ["stop token" if turn[-1] in self.stop_ids else "length" for turn in turns]
-        return [
-            Completion(turn, (0.0,) * len(turn), why, 0) for turn, why in zip(turns, reasons, strict=True)
-        ]
+        script = self._turns.pop(0) if len(self._turns) > 1 else self._turns[0]
+        completions = []
+        for request in requests:
+            reason = self._stop.extend(request, written := [], script)
+            completions.append(Completion(tuple(written), (0.0,) * len(written), reason or "length", 0))
+        return completions
 
     def take_hidden_states(self):
         return None
+
+
+def chat_tokenizer(template, context=4000, **prompting):
+    """One token for each byte, and for each of the template's tags."""
+    return ChatTokenizer(tokenizer_for(template), Prompting(**prompting), [], context)
+
+
+def play(tokenizer, turns, prompts=("Query",), max_new_tokens=400, stop=(), **settings):
+    """The trajectories of a scripted policy. A prompt is a string or a `Prompt`."""
+    environment = Environment(Acting(**settings), tokenizer)
+    (tasks,) = environment.as_tasks([Prompt(one) if isinstance(one, str) else one for one in prompts])
+    encoded = [encode_prompt(task, tokenizer, max_new_tokens) for task in tasks]
+    policy = SimpleNamespace(tokenizer=tokenizer)
+    return (
+        RolloutGenerator(policy, stop, Script(tokenizer, turns, stop), None, environment)
+        .sample(encoded, (0,))
+        .trajectories
+    )
+
+
+def chatml(call=JSON_CALL):
+    """A template with tools, which writes each call in the given syntax."""
+    return (
+        "{% if tools %}Tools: {{ tools | map(attribute='function.name') | join(' ') }}\n{% endif %}"
+        "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content }}"
+        "{% for call in turn.tool_calls %}" + call + "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import agents
 import architectures
 import enumerable
 import tiny
@@ -21,6 +22,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 import kleash
 from kleash.devices import fsdp
 from kleash.devices.launch import distributed
+from kleash.evaluation import evaluator
 from kleash.models import shards
 from kleash.models.loader import PolicyLoader
 from kleash.models.trainable import with_whole_models
@@ -201,6 +203,26 @@ def dpo(out, **settings):
     )
 
 
+def episodes(out, **settings):
+    """Processes differ in their numbers of turns, and an evaluation is sampled in batches but scored whole."""
+
+    def reward(environments, log_extra):
+        log_extra("asked", asked := [environment.asked for environment in environments])
+        return asked
+
+    acting = {"tools": [agents.add], "environment": agents.Quiz, "max_turns": 4, "max_new_tokens": 12}
+    with patch.object(evaluator, "_BATCH_SIZE", 4):
+        ppo(out, policy=agents.model(), reward=reward, **acting, **settings)
+
+
+def environment_fails(out, **settings):
+    class Failing:
+        def reset(self):
+            assert RANK == 0, "Not here"
+
+    ppo(out, environment=Failing, **settings)
+
+
 def generate(out, **settings):
     best = {"best_of": 3, "reward": order_reward, "max_new_tokens": 5}
     kleash.generate(tiny.language_model(), UNEVEN[:7], out / "rows.jsonl", **best, **settings)
@@ -254,6 +276,10 @@ def adapters_on_vllm(out, **settings):
 
 def weights_on_vllm(out, **settings):
     ppo(out, sampler="vllm", reference=tiny.language_model(seed=1), **settings)
+
+
+def episodes_on_vllm(out, **settings):
+    episodes(out, sampler="vllm", **settings)
 
 
 def generate_on_vllm(out, **settings):

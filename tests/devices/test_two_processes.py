@@ -24,6 +24,8 @@ EQUAL_TO_ONE_PROCESS = [
     "own_advantage_and_callback:ddp",
     "rolled_back_to_the_start:fsdp",
     "reward_that_calls_kleash:ddp",
+    "episodes:ddp",
+    "episodes:fsdp",
     "sft:fsdp",
     "reward:ddp",
     "reward:fsdp",
@@ -46,6 +48,7 @@ OTHERS = [
     "reward_fails:fsdp",
     "resumed:fsdp:reward_fails-fsdp",
     "interrupted:fsdp",
+    "environment_fails:ddp",
     "other_data:ddp",
     "other_rows:ddp",
     "out_is_a_file:ddp",
@@ -171,6 +174,7 @@ def test_a_signal_to_one_process_stops_both_and_one_process_resumes_from_the_sha
     [
         ("other_data", "InputError: --prompts differs between processes 0 and 1"),
         ("other_rows", "InputError: --data differs between processes 0 and 1"),
+        ("environment_fails", "InputError: Failing.reset raised AssertionError: Not here"),
         ("out_is_a_file", "InputError: --out"),
     ],
 )

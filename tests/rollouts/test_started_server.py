@@ -258,6 +258,7 @@ def test_the_command_line_stops_its_server_on_sigterm_and_resumes_with_a_new_one
 def test_two_processes_share_one_server_and_do_what_one_does(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", fake_vllm.install(tmp_path))
     jobs = ["adapters_on_vllm:ddp", "adapters_on_vllm:fsdp", "weights_on_vllm:fsdp", "generate_on_vllm:fsdp"]
+    jobs.append("episodes_on_vllm:ddp")
     run_on_two_processes(
         tmp_path, [*jobs, "vllm_dies:fsdp", "resumed:ddp:vllm_dies-fsdp"], CUDA_VISIBLE_DEVICES=""
     )

@@ -155,7 +155,7 @@ class Environment:
     def _message(self, episode: Episode) -> Message:
         """The policy's latest turn. Its thinking holds no calls, and neither does a turn that was cut off."""
         tokenizer, text = self._tokenizer, episode.transcript.texts[-1]
-        message: Message = {"role": "assistant", "content": text}
+        message: Message = {"role": "assistant", "content": text.removeprefix(tokenizer.writer.before_answer)}
         parts = tokenizer.writer.thinking.split(text)
         if parts.closer and tokenizer.writer.thinking.in_template:
             message |= {"reasoning_content": parts.reasoning.strip(), "content": parts.answer.lstrip()}
@@ -187,7 +187,8 @@ class Environment:
         if isinstance(call.error, TimedOut):
             problem = f"The tool did not finish within {self._settings.tool_timeout:g} seconds."
         elif call.error is not None:
-            problem = str(call.error)[: min(_ERROR_CHARACTERS, self._max_tool_tokens)] or brief(call.error)
+            words = str(call.error) if isinstance(call.error, Exception) else ""
+            problem = (words or brief(call.error))[: min(_ERROR_CHARACTERS, self._max_tool_tokens)]
         else:
             try:
                 content = text if (text := _as_text(call.result)) is not None else str(call.result)

@@ -16,12 +16,15 @@ from kleash.tokenization.text import naming
 from kleash.tokenization.tool_calls import CALL_ID, tool_call
 
 # The last thing in a stand-in for the policy's turn. Whatever follows it in a rendering comes after the turn.
-_END = "kleashEndOfTurn"
+_END = "endOfTheStandIn"
 
 
 class BetweenTurns:
     def __init__(self, tokenizer: ChatTokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, writer = tokenizer, tokenizer.writer
+        # Where thinking is a message of its own, as in gpt-oss, the token that ends it also ends earlier turns.
+        others = (token for token in writer.control.tokens if writer.thinking.closer.startswith(token))
+        self._end_tokens = {*tokenizer.stop_ids, *(tokenizer.ids(token)[0] for token in others)}
         # Many episodes get the same message, and rendering a template is slow.
         self._after_turn = lru_cache(maxsize=1024)(self._render)
 
@@ -38,8 +41,7 @@ class BetweenTurns:
             cure = "It came from the environment or a tool. Change that, or the model's chat template."
             raise UnusableRow(prompt, problem.reason, cure) from None
         # The template's end token is needed only if the policy stopped without one, as at a --stop text.
-        ends = (*tokenizer.stop_ids, *tokenizer.ids(tokenizer.writer.footer)[:1])
-        is_doubled = last_token in tokenizer.stop_ids and ids[0] in ends
+        is_doubled = last_token in tokenizer.stop_ids and ids[0] in self._end_tokens
         return ids[1:] if is_doubled else ids
 
     def _render(self, tools_and_messages: str) -> str:

@@ -8,9 +8,8 @@ from typing import Any
 
 from kleash.data.records import Message, Prompt
 from kleash.errors import InputError
-from kleash.terminal import excerpt
 from kleash.tokenization.chat import ChatTokenizer
-from kleash.tokenization.sequences import Tokens
+from kleash.tokenization.sequences import Tokens, shared_length
 from kleash.tokenization.templates import UnusableRow
 
 ToolCall = dict[str, Any]
@@ -21,7 +20,7 @@ Schemas = Sequence[Mapping[str, Any]]
 CALL_ID = "call00001"
 """For templates that want one. Mistral's insists on nine letters or digits."""
 
-_NAME, _ARGUMENTS = "kleashName", {"kleashKeyA": "kleashValueA", "kleashKeyB": "kleashValueB"}
+_NAME, _ARGUMENTS = "someName", {"someKeyA": "someValueA", "someKeyB": "someValueB"}
 
 # From a text, a position in it and the tools, to the calls that stand there and where they end.
 _Body = Callable[[str, int, Schemas], tuple[list[ToolCall], int]]
@@ -91,18 +90,21 @@ class ToolCallParser:
     """
 
     def __init__(self, tokenizer: ChatTokenizer, tools: Schemas) -> None:
-        self._pretrained, self._tools = tokenizer.pretrained, tools
-        self._has_parser = getattr(self._pretrained, "response_template", None) is not None
+        self._tokenizer, self._tools = tokenizer, tools
+        self._has_parser = getattr(tokenizer.pretrained, "response_template", None) is not None
         self._syntaxes = [] if self._has_parser else [*_learned_syntax(tokenizer, tools), _COMMON]
 
     def parse(self, answer: str, read: Tokens, written: Tokens) -> tuple[str, list[ToolCall]]:
         """The words and the calls of a turn. `answer` is its text without thinking, and `written` its ids."""
         if self._has_parser:
             try:
-                parsed = self._pretrained.parse_response(
+                parsed = self._tokenizer.pretrained.parse_response(
                     list(written), prefix=list(read), tools=list(self._tools)
                 )
-                return parsed.get("content") or "", [_as_call(one) for one in parsed["tool_calls"]]
+                words = parsed.get("content") or ""
+                return words[: self._tokenizer.find_stop(words)], [
+                    _as_call(one) for one in parsed["tool_calls"]
+                ]
             except _MALFORMED:
                 return answer, []
         for syntax in self._syntaxes:
@@ -114,24 +116,35 @@ class ToolCallParser:
 
 def _learned_syntax(tokenizer: ChatTokenizer, tools: Schemas) -> list[_Syntax]:
     """Nothing if the template never writes a call. An error if it writes one that cannot be read back."""
-    call, prompt = tool_call(_NAME, _ARGUMENTS), Prompt("?", tuple(tools))
-    turn: Message = {"role": "assistant", "content": "", "tool_calls": [{**call, "id": CALL_ID}]}
-    try:
-        opened, text = tokenizer.writer.turn(prompt, prompt.messages, turn)
-    except UnusableRow:
-        return []
+    text = _as_written(tool_call(_NAME, _ARGUMENTS), tokenizer, tools)
     if _NAME not in text:
         return []
-    text = tokenizer.writer.thinking.left_open(opened) + text
-    text = tokenizer.writer.thinking.split(text[: tokenizer.find_stop(text)]).answer
+    # The test is on another call, with another name, number of arguments and type of value.
+    trial = tool_call("trial", {"count": 7})
+    schema = {"function": {"name": "trial", "parameters": {"properties": {"count": {"type": "integer"}}}}}
     for syntax in _candidates(text):
-        if syntax.split(text, tools)[1] == [call]:
+        if syntax.split(_as_written(trial, tokenizer, tools), [schema])[1] == [trial]:
             return [syntax]
     raise InputError(
-        f"The model's chat template writes a tool call as {excerpt(text)!r}, which kleash cannot read back. "
-        "Give the tokenizer a response_template, as trl.chat_template_utils.add_response_schema does, and "
-        "save it with the model."
+        f"The model's chat template writes a tool call as {_as_written(trial, tokenizer, tools)!r}, which "
+        "kleash cannot read back. Give the tokenizer a response_template, as "
+        "trl.chat_template_utils.add_response_schema does, and save it with the model."
     )
+
+
+def _as_written(call: ToolCall, tokenizer: ChatTokenizer, tools: Schemas) -> str:
+    """A turn that makes this call, without any thinking before it or end token after it."""
+    prompt, writer = Prompt("?", tuple(tools)), tokenizer.writer
+    turn: Message = {"role": "assistant", "content": "", "tool_calls": [{**call, "id": CALL_ID}]}
+    try:
+        opened = writer.render(prompt, prompt.messages, True)
+        whole = writer.render(prompt, [*prompt.messages, turn], False)
+    except UnusableRow:
+        return ""
+    # Where the two part in the middle of a tag, as at <think> and <tool_call>, the whole tag is the turn's.
+    shared = re.sub(r"<[^<>\s]*\Z", "", whole[: shared_length(opened, whole)])
+    text = whole[len(shared) :].rpartition(writer.thinking.closer.strip())[2]
+    return text[: tokenizer.find_stop(text)]
 
 
 def _candidates(text: str) -> Iterator[_Syntax]:
