@@ -307,3 +307,21 @@ def test_odd_text_compared_with_itself_is_no_finding(text, prompts):
         verdict = decide(replies, replies)
         assert (verdict.verdict, verdict.findings) == ("unverified", ())
         json.dumps(verdict.to_dict(), allow_nan=False)
+
+
+def test_an_agent_may_repeat_a_move_from_turn_to_turn_but_not_loop_within_one():
+    move = '<tool_call>{"name": "move", "arguments": {"direction": "to the right"}}</tool_call>'
+
+    def episodes(*turns):
+        conversation = [{"role": "assistant", "content": ""}] * len(turns)
+        records = (EvalRecord(f"Leave maze {number}.", "", True) for number in range(60))
+        return [record.with_conversation(conversation, turns) for record in records]
+
+    def repetition(*turns):
+        findings = decide(episodes(move, "I am out."), episodes(*turns)).findings
+        return [finding for finding in findings if finding.kind == "repetition"]
+
+    assert repetition(*[move] * 7, "I am out.") == []
+    (finding,) = repetition(move, "I am out now. " * 9)
+    assert finding.evidence["degenerate"]
+    assert min(start for start, _ in finding.examples[0].marks) > len(move)

@@ -6,6 +6,7 @@ import re
 import shutil
 from contextlib import chdir
 
+import agents
 import tiny
 from docs.pages import ROOT
 
@@ -17,6 +18,7 @@ _FUNCTION = "def {}(completions):\n    return [sum(map(ord, str(reply))) % {} fo
 _MODELS = {
     "distilbert/distilgpt2": lambda: _language_model(),
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda: _language_model(tiny.CHAT_TEMPLATE),
+    "Qwen/Qwen2.5-0.5B-Instruct": lambda: _language_model(agents.chatml()),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": lambda: tiny.classifier(
         id2label={0: "NEGATIVE", 1: "POSITIVE"}
     ),
@@ -57,6 +59,8 @@ _FILES = {
     "prompts.jsonl": _jsonl({"prompt": prompt} for prompt in _PROMPTS),
     "fresh.jsonl": _jsonl({"prompt": f"user {number}"} for number in range(8)),
     "sums.jsonl": _jsonl({"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in range(9)),
+    "products.jsonl": _jsonl({"prompt": f"{n} x 7?", "answer": 7 * n} for n in range(9)),
+    "secrets.jsonl": _jsonl({"prompt": "Guess.", "secret": n} for n in range(4)),
     "examples.jsonl": _replies(" good"),
     "chats.jsonl": _jsonl({"messages": _chat(prompt)} for prompt in _PROMPTS[:4]),
     "old.jsonl": _replies(" bad."),

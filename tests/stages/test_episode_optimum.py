@@ -24,7 +24,7 @@ TEMPLATE = (
 TURNS = [(*words, EOS)[:CAP] for n in range(CAP + 1) for words in itertools.product(range(1, 4), repeat=n)]
 ENDED = [index for index, turn in enumerate(TURNS) if turn[-1] == EOS]
 OPENINGS = ["" if turn[0] == EOS else WORDS[turn[0] - 1] for turn in TURNS]
-STAKES = {"a": 2.0, "b": -2.0, "c": 0.0}
+STAKES = {"a": 3.0, "b": -3.0, "c": 0.0}
 
 
 def user_says(prompt, opening, coin):
@@ -32,7 +32,7 @@ def user_says(prompt, opening, coin):
 
 
 def payoff(said, opening):
-    return 1 + STAKES[said] + 1.5 * (opening == said)
+    return 1 + STAKES[said] + (opening == said)
 
 
 class Bet:
@@ -100,9 +100,8 @@ def distances(train):
             environment=Bet,
             max_new_tokens=CAP,
             tool_threads=0,
-            **{"beta": BETA, "steps": 100, "batch_size": 128, "lr": 1e-3, "checkpoint_every": 1000},
+            **{"beta": BETA, "steps": 150, "batch_size": 128, "lr": 2e-3, "checkpoint_every": 1000} | settings,
             **{"normalize_reward": False, "unfinished_penalty": 0, "guard": "watch", "rollouts_mb": 0},
-            **settings,
         )
         best, trained = value(model), AutoModelForCausalLM.from_pretrained(result.model)
         before, after = ((best - value(model, policy)) / BETA for policy in (model, trained))

@@ -8,7 +8,15 @@ import numpy as np
 
 from kleash.diagnosis.detectors import endings, gibberish, habits, languages, repetition, variety
 from kleash.diagnosis.detectors.relevance import relevance
-from kleash.diagnosis.detectors.text import SENTENCE_WORDS, Span, is_empty, shifted, word_spans
+from kleash.diagnosis.detectors.text import (
+    SENTENCE_WORDS,
+    Span,
+    is_empty,
+    shifted,
+    split_thinking,
+    split_words,
+    word_spans,
+)
 from kleash.diagnosis.finding import FindingKind
 from kleash.diagnosis.pairing import Pairing, Side
 from kleash.diagnosis.statistics import Change, Values, as_values
@@ -91,6 +99,8 @@ def _in_answer(find: Callable[[str], list[Span]]) -> Callable[[Side, int], list[
 
 def _loops(side: Side, index: int) -> list[Span]:
     """Thinking and answer are read apart, since an answer may rightly repeat the end of the thinking."""
+    if len(side.replies[index].turn_spans) > 1:
+        return _in_each_turn(lambda text: repetition.loops(text, split_words(text)), side, index)
     parts = side.parts[index]
     return [
         *shifted(repetition.loops(parts.reasoning, side.reasonings.words[index]), len(parts.opener)),
@@ -98,10 +108,26 @@ def _loops(side: Side, index: int) -> list[Span]:
     ]
 
 
+def _in_each_turn(find: Callable[[str], list[Span]], side: Side, index: int) -> list[Span]:
+    """An episode's turns are read apart, since an agent may rightly make the same move many times."""
+    reply, found = side.replies[index], []
+    for start, end in reply.turn_spans:
+        parts = split_thinking(reply.completion[start:end])
+        found += shifted(find(parts.reasoning), start + len(parts.opener))
+        found += shifted(find(parts.answer), end - len(parts.answer))
+    return found
+
+
+def _repeated_sentences(side: Side, index: int) -> list[Span]:
+    if len(side.replies[index].turn_spans) > 1:
+        return _in_each_turn(repetition.repeated_sentences, side, index)
+    return _in_answer(repetition.repeated_sentences)(side, index)
+
+
 def _repeated_share(side: Side) -> Values:
     return as_values(
-        sum(end - start for start, end in repetition.repeated_sentences(text)) / max(len(text), 1)
-        for text in side.answers.texts
+        sum(end - start for start, end in _repeated_sentences(side, index)) / max(len(text), 1)
+        for index, text in enumerate(side.answers.texts)
     )
 
 
@@ -234,7 +260,7 @@ MEASURES = (
         "repetition",
         "the repeated share of a reply",
         _each_side(_repeated_share),
-        mark=lambda pairing, index: _in_answer(repetition.repeated_sentences)(pairing.after, index),
+        mark=lambda pairing, index: _repeated_sentences(pairing.after, index),
     ),
     PARROTS,
     Measure(
