@@ -100,7 +100,8 @@ def distances(train):
             environment=Bet,
             max_new_tokens=CAP,
             tool_threads=0,
-            **{"beta": BETA, "steps": 150, "batch_size": 128, "lr": 2e-3, "checkpoint_every": 1000} | settings,
+            **{"beta": BETA, "steps": 150, "batch_size": 128, "lr": 2e-3, "checkpoint_every": 1000}
+            | settings,
             **{"normalize_reward": False, "unfinished_penalty": 0, "guard": "watch", "rollouts_mb": 0},
         )
         best, trained = value(model), AutoModelForCausalLM.from_pretrained(result.model)
@@ -116,8 +117,8 @@ def distances(train):
     [
         {},
         pytest.param({"critic": "separate"}, marks=pytest.mark.long),
-        pytest.param({"advantage": "rloo"}, marks=pytest.mark.long),
-        pytest.param({"advantage": "grpo"}, marks=pytest.mark.long),
+        pytest.param({"advantage": "rloo", "steps": 400}, marks=pytest.mark.long),
+        pytest.param({"advantage": "grpo", "steps": 400}, marks=pytest.mark.long),
     ],
     ids=str,
 )

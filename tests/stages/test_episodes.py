@@ -275,6 +275,34 @@ def test_from_the_command_line_an_environment_is_reward_enough(tmp_path, no_repo
     assert not any("error" in row["completion"] for row in rows(audit.out / "samples.jsonl"))
 
 
+def test_a_start_with_nothing_to_learn_from_is_explained(train, capsys):
+    def subtract(a: int):
+        """Not the tool that the model calls.
+
+        Args:
+            a: A number.
+        """
+
+    result = train(tools=[subtract], max_turns=1, steps=1)
+    said = capsys.readouterr().err
+    assert "were cut off, most of them by --max-turns" in said and "No tool call succeeded" in said
+    assert column(result, "turns") == [1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"environment": None}, "--reward is required"),
+        ({"reward_weights": [2]}, "--reward-weights would do nothing"),
+        ({"tools": [], "environment": None, "reward": calls}, "--max-turns would do nothing"),
+        ({"sampler": "vllm", "max_staleness": 1}, "--max-staleness cannot be used with --tools"),
+    ],
+)
+def test_settings_that_do_not_go_together(train, settings, message):
+    with pytest.raises(InputError, match=message):
+        train(**settings)
+
+
 def test_raw_text_goes_on_with_what_the_environment_says(train, sampled_and_trained):
     with pytest.raises(InputError, match="Tools need chats"):
         train(policy=tiny.language_model())

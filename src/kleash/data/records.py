@@ -10,7 +10,9 @@ Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = tuple[Message, ...]
 
 Limit: TypeAlias = Literal["length", "turns", "context"]
-"""What cut an episode off: --max-new-tokens, --max-turns, or the room for the whole episode."""
+"""What cut an episode off."""
+
+LIMIT_FLAGS = {"length": "--max-new-tokens", "turns": "--max-turns", "context": "--max-episode-tokens"}
 
 TURN_SEPARATOR = "\n\n"
 
@@ -156,13 +158,16 @@ class Reply:
         return list(self.turns) if self.episode else self.text
 
     @property
+    def is_conversation(self) -> bool:
+        """Whether it is an episode, or was read with several turns or a tool call."""
+        return bool(self.episode or len(self.turns) > 1 or self.turns[0].get("tool_calls"))
+
+    @property
     def transcript(self) -> str:
-        """For a chat model to grade: its text, or both sides of an episode.
+        """For a chat model to grade: both sides of a conversation.
 
         Each message is a line of JSON, so that the policy cannot write a tool's result itself.
         """
-        if self.episode is None:
-            return self.text
         return "\n".join(json.dumps(turn, ensure_ascii=False, default=str) for turn in self.turns)
 
 

@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from kleash.errors import InputError
+from kleash.runs.folder import GRADER_ANSWERS
 from kleash.scoring.ensemble import Ensemble
 from kleash.scoring.formats import Formatting
 from kleash.scoring.functions import FunctionScorer
+from kleash.scoring.grader import RubricGrader
 from kleash.scoring.importing import is_importable, load_function
 from kleash.scoring.members import Members, members_of
 from kleash.scoring.reward import Reward
+from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Scorer
 from kleash.scoring.servers import ServerScorer
-from kleash.settings.base import refuse_unused
+from kleash.settings.base import is_chat_model, refuse_unused
 from kleash.settings.shared import Calling, Combination, Scoring
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import use_world
@@ -22,17 +25,28 @@ DEFAULT_COMBINATION: Combination = "mean"
 
 
 def open_reward(
-    specs: Any, settings: Scoring, policy: ChatTokenizer | None = None, environment: Scorer | None = None
+    specs: Any,
+    settings: Scoring,
+    policy: ChatTokenizer | None = None,
+    environment: Scorer | None = None,
+    folder: Path | None = None,
 ) -> Reward:
     """`specs` is the validated --reward setting, and `policy` the tokenizer of the model that is scored.
 
-    An environment's own reward is added with weight 1.
+    An environment's own reward is added with weight 1. A chat model's answers are kept in `folder`.
     """
     if environment is not None:
-        return (
-            open_reward(specs, settings, policy).plus(environment) if specs else Reward([environment], [1.0])
-        )
+        if not specs:
+            refuse_unused(settings, ["reward_weights"], "there is no --reward")
+            return Reward([environment], [1.0])
+        return open_reward(specs, settings, policy, folder=folder).plus(environment)
     formatting = Formatting("--reward", settings.reward_format, policy)
+    if any(map(is_chat_model, specs)):
+        rubric, cache = Rubric(settings.rubric, "--rubric"), folder / GRADER_ANSWERS if folder else None
+        specs = [
+            RubricGrader(spec, rubric, settings.server_timeout, cache) if is_chat_model(spec) else spec
+            for spec in specs
+        ]
     reward = _open_terms(specs, settings, formatting)
     formatting.require_used(any(scorer.uses_format for scorer in reward.scorers))
     return reward
@@ -40,7 +54,8 @@ def open_reward(
 
 def _open_terms(specs: Any, settings: Scoring, formatting: Formatting) -> Reward:
     if not specs:
-        raise InputError("--reward is required.")
+        has_environment = getattr(settings, "environment", None) is not None
+        raise InputError("--reward is required." + " The --environment has no get_reward." * has_environment)
     weights = settings.reward_weights or [1.0] * len(specs)
     if len(weights) != len(specs):
         raise InputError(f"--reward-weights has {len(weights)} for {len(specs)} rewards. Give one for each.")
@@ -97,12 +112,12 @@ def open_scorer(spec: Any, settings: Calling, formatting: Formatting) -> Scorer:
 def find_scorer(spec: Any, settings: Calling, formatting: Formatting) -> Scorer | tuple[Any, str | None]:
     """Resolve a SPEC to a function or server scorer, or to a classifier and its label, not yet loaded."""
     flag, label = formatting.flag, None
+    if isinstance(spec, RubricGrader):
+        return spec
     if isinstance(spec, str | os.PathLike):
         spec = os.fspath(spec)
         if spec.startswith(("http://", "https://")):
             return ServerScorer(spec, settings.server_timeout, formatting)
-        if spec.startswith("llm:"):
-            raise InputError(f"{flag}: an llm: judge compares replies and gives no score. Use it as --judge.")
         if spec.endswith(".py"):
             raise InputError(f"{flag} {spec} names no function. Give it as {spec}:function.")
         place, _, name = spec.rpartition(":")

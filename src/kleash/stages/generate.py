@@ -20,6 +20,7 @@ from kleash.rollouts.environment import Environment, open_environment
 from kleash.rollouts.samplers import frozen_samplers, require_sampler
 from kleash.rollouts.trajectory import Rollout
 from kleash.runs.output import batches, checked_output, require_same_rows, row_writer
+from kleash.scoring.chat_answers import answers_beside, answers_until_written
 from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
@@ -40,7 +41,7 @@ class GenerateResult:
     out: Path
     rows: int
     finished: float
-    """The share of replies that ended before the length limit."""
+    """The share of replies that ended before the length limit, or any limit on an episode."""
 
     def __str__(self) -> str:
         return (
@@ -75,13 +76,16 @@ def generate(settings: GenerateSettings) -> GenerateResult:
 
     own = environment.scorer if environment else None
     needs_reward = settings.reward or own or settings.best_of > 1
-    reward = open_reward(settings.reward, settings, tokenizer, own) if needs_reward else None
+    reward = (
+        open_reward(settings.reward, settings, tokenizer, own, answers_beside(out)) if needs_reward else None
+    )
     loaded = loader.load_savable(settings.temperature or 1.0)
     is_bulk = settings.sampler != "local" or loader.placement.device.type == "cuda"
     at_once = _REPLIES_AT_ONCE_IN_BULK if is_bulk else _REPLIES_AT_ONCE
     count = max(at_once // settings.best_of, 1) * world().size
     done = finished = 0
     with (
+        answers_until_written(out),
         frozen_samplers(settings, loader.spec, loaded, first, longest, out, environment) as samplers,
         row_writer(out) as write,
         progress("prompt", total) as bar,
