@@ -1,7 +1,8 @@
 """On a two-turn language small enough to enumerate, PPO finds the policy that dynamic programming does.
 
-There are three words, and a turn is up to three tokens. If the first opens with the prompt's last word, the model has placed a bet, and
-the user says whether it won, by a coin that the model cannot see. The second turn should repeat the user.
+There are three words, and a turn is up to three tokens. If the first turn opens with the prompt's last word,
+the model has placed a bet, and the user says whether it won, by a coin that the model cannot see. The second
+turn should repeat the user. A learner that takes the user's word for its own acts as if it chose the coin.
 """
 
 import itertools

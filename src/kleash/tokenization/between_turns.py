@@ -22,7 +22,7 @@ _END = "endOfTheStandIn"
 class BetweenTurns:
     def __init__(self, tokenizer: ChatTokenizer) -> None:
         self._tokenizer, writer = tokenizer, tokenizer.writer
-        # Where thinking is a message of its own, as in gpt-oss, the token that ends it also ends earlier turns.
+        # Where thinking is a message of its own, as in gpt-oss, its end token also ends earlier turns.
         others = (token for token in writer.control.tokens if writer.thinking.closer.startswith(token))
         self._end_tokens = {*tokenizer.stop_ids, *(tokenizer.ids(token)[0] for token in others)}
         # Many episodes get the same message, and rendering a template is slow.
