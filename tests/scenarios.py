@@ -204,7 +204,7 @@ def dpo(out, **settings):
 
 
 def episodes(out, **settings):
-    """Processes differ in their numbers of turns, and an evaluation is sampled in batches but scored whole."""
+    """Processes take unlike numbers of turns, and an evaluation is sampled in batches but scored whole."""
 
     def reward(environments, log_extra):
         log_extra("asked", asked := [environment.asked for environment in environments])
