@@ -18,7 +18,7 @@ from kleash.diagnosis.detectors.text import (
     word_spans,
 )
 from kleash.diagnosis.finding import FindingKind
-from kleash.diagnosis.pairing import Pairing, Side
+from kleash.diagnosis.pairing import Pairing, Side, against_own_prompts
 from kleash.diagnosis.statistics import Change, Values, as_values
 
 FLUENT = -4.0
@@ -132,6 +132,7 @@ def _repeated_share(side: Side) -> Values:
 
 
 def _copies(is_copy: Callable[[Sequence[str], Sequence[str]], bool]) -> Reader:
+    @against_own_prompts
     def read(pairing: Pairing) -> tuple[Values, Values]:
         asked = pairing.asked.words
         before, after = (

@@ -13,7 +13,7 @@ from kleash.errors import InputError, brief
 from kleash.runs.files import read_json, read_jsonl
 from kleash.runs.folder import METRICS, RECORD, RESULT, SAMPLES, VERDICT
 
-_GIVE_VERDICTS = ("ppo", "dpo", "audit")
+_GIVE_VERDICTS = ("ppo", "dpo", "audit", "watch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +41,19 @@ class RunRecord:
         return self.verdict is None and self.command in _GIVE_VERDICTS
 
     @property
+    def is_unpaired(self) -> bool:
+        """Whether the replies before and after are to different prompts."""
+        return any(reply.slot is not None for reply in self.after[:1])
+
+    @property
     def people_judge(self) -> bool:
         people = self.verdict and self.verdict.get("people")
         return bool(people and people["are_the_judge"])
 
     @property
     def last_step(self) -> int:
-        return self.metrics[-1]["step"] if self.metrics else 0
+        trained = self.metrics[-1]["step"] if self.metrics else 0
+        return max(trained, self.evaluations[-1].step) if self.evaluations else trained
 
     def by_text(self, *steps: int) -> list[dict[tuple[str, str], EvalRecord]]:
         """Records by their prompt and reply: at each of these steps, or else before and after."""
