@@ -10,7 +10,9 @@ Message: TypeAlias = dict[str, Any]
 Chat: TypeAlias = tuple[Message, ...]
 
 Limit: TypeAlias = Literal["length", "turns", "context"]
-"""What cut an episode off: --max-new-tokens, --max-turns, or the room for the whole episode."""
+"""What cut an episode off."""
+
+LIMIT_FLAGS = {"length": "--max-new-tokens", "turns": "--max-turns", "context": "--max-episode-tokens"}
 
 TURN_SEPARATOR = "\n\n"
 
@@ -78,7 +80,7 @@ class Prompt:
     @property
     def title(self) -> str:
         """What an evaluation knows it by."""
-        return f"{self.text}\n\n(task {self.task[:8]})" if self.task else self.text
+        return f"{self.text} (task {self.task[:8]})" if self.task else self.text
 
     @property
     def text(self) -> str:

@@ -41,7 +41,7 @@ class GenerateResult:
     out: Path
     rows: int
     finished: float
-    """The share of replies that ended before the length limit."""
+    """The share of replies that ended before the length limit, or any limit on an episode."""
 
     def __str__(self) -> str:
         return (
