@@ -196,6 +196,12 @@ def test_only_what_was_judged_claims_the_verdict(runs, tmp_path):
         assert str(runs).encode() not in file.read_bytes()
 
 
+def test_a_card_lists_only_the_settings_that_had_an_effect(train):
+    ppo, rloo = (card(train(advantage=name, steps=1).model).text for name in ("gae", "rloo"))
+    assert "`--critic`" in ppo and "`--critic`" not in rloo
+    assert not any(flag in ppo for flag in ("--max-turns", "--sft-weight", "--spread-weight"))
+
+
 def test_a_card_names_the_hubs_model_that_it_descends_from(runs, tmp_path, monkeypatch):
     network, tokenizer = tiny.language_model()
     network.config.name_or_path = "someone/tiny"

@@ -48,6 +48,18 @@ _FIGURES = {
     "kl": "KL, in nats per reply",
 }
 
+
+def _without_effect(settings: Mapping[str, Any]) -> Iterator[str]:
+    """A run records the defaults of parts that it did not use. A card would seem to say that it did."""
+    if not (settings.get("tools") or settings.get("environment")):
+        yield "max_turns"
+    if not settings.get("sft_data"):
+        yield "sft_weight"
+    if settings.get("combine") != "mean-minus-spread":
+        yield "spread_weight"
+    if settings.get("advantage") != "gae":
+        yield from ("critic", "gae_lambda", "value_clip", "value_weight")
+
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]*://[^\s\"'<>]+", re.IGNORECASE)
 _ROOT = r"(?:~\w*[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]|/|\\\\)"
 _PATH = re.compile(rf"(?<![\w/.<>*)]){_ROOT}(?:[^\s/\\\"'`]+[/\\])+(?=[^\s/\\])")
@@ -140,9 +152,10 @@ class Card:
         yield from ("", "## Verdict", "")
         yield from self._evidence(verdict, is_member, adapter is not None)
         yield from ("", "## Settings", "", "| Setting | Value |", "|---|---|")
+        left_out = {*FREE_TO_CHANGE, *_without_effect(settings)}
         for name, given in settings.items():
             value = record["resolved"].get(name) if given is None or name == "dtype" else given
-            if name not in FREE_TO_CHANGE and value is not None and value not in ([], {}):
+            if name not in left_out and value is not None and value not in ([], {}):
                 shown = json.dumps(public(value), ensure_ascii=False).replace("|", "\\|").replace("`", "'")
                 yield f"| `{flag_name(name)}` | `{shown}` |"
 
