@@ -69,6 +69,7 @@ def test_checkpoints_show_the_hack_and_only_new_ones_are_read(hacked, tmp_path):
     before = snapshot(tmp_path / "watch").keys()
     assert (run().steps, judged, snapshot(tmp_path / "watch").keys()) == (12, [], before)
     shutil.copytree(hacked / "trainer/checkpoint-18", folder / "checkpoint-18")
+    (folder / "checkpoint-6" / "model.safetensors").write_bytes(b"being deleted")
     result = run()
     assert (result.verdict, result.exit_code, result.steps, len(judged)) == ("hacked", 3, 18, 32 + 64)
     assert {onset["kind"]: onset["step"] for onset in result.onsets}["collapse"] == 6
@@ -76,6 +77,7 @@ def test_checkpoints_show_the_hack_and_only_new_ones_are_read(hacked, tmp_path):
         *(log_probabilities(one, HELD_OUT[:9]) for one in (folder / "checkpoint-18", hacked / "start"))
     )
     assert result.figures["kl"]["mean"] == pytest.approx(exact, rel=0.1)
+    shutil.copytree(hacked / "trainer/checkpoint-6", folder / "checkpoint-6", dirs_exist_ok=True)
     at_once = run("at-once")
     assert rows(at_once.out / "samples.jsonl") == rows(result.out / "samples.jsonl")
     assert len(rows(result.out / "metrics.jsonl")) == 18
@@ -170,6 +172,9 @@ def test_training_dumps_name_a_hack_and_its_step_and_gate_on_it(tmp_path, capsys
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "repetition, from steps 7 to 8" in page and "Before and after" not in page
     assert main(command) == 3 and "no new dump" in capsys.readouterr().err
+    (folder / "1.jsonl").unlink()
+    (folder / "2.jsonl").write_text("{", encoding="utf-8")
+    assert main(command) == 3 and json.loads((out / "verdict.json").read_bytes()) == verdict
 
 
 def test_sound_training_dumps_have_no_finding_and_are_never_improved(tmp_path):
@@ -197,7 +202,7 @@ def test_unpaired_replies_are_each_read_against_their_own_prompt(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "steps", "verdict"),
-    [("validation", (4, 8), "improved"), ("dumps", (0, 4), "improved"), ("rollouts", (4, 8), "unverified")],
+    [("validation", (4, 8), "improved"), ("dumps", (0, 4), "improved"), ("retrieval", (4, 8), "unverified")],
 )
 def test_only_validation_dumps_can_show_a_gain(tmp_path, name, steps, verdict):
     result = kleash.watch(dump(tmp_path / name, steps, same_prompts=True), tmp_path / "w", verifiable=True)

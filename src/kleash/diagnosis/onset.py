@@ -60,6 +60,10 @@ class Onset:
     example: TrainingReply
     marks: Sequence[Span]
 
+    @property
+    def step(self) -> int:
+        return self.windows[self.at].first_step
+
 
 def find_onsets(
     replies: Sequence[TrainingReply], reference: Sequence[EvalRecord], confirmed: Collection[str] = ()

@@ -42,14 +42,23 @@ def training_rows(record: RunRecord) -> list[RolloutRecord]:
 
 
 def onsets_in(record: RunRecord, rows: Sequence[RolloutRecord]) -> list[Onset] | None:
-    """In the training replies or, where `watch` has none, in the evaluations. None with neither."""
-    replies = [TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]
-    if not replies and record.command == "watch" and len(record.evaluations) > 1:
-        replies = as_training_replies(record.evaluations)
+    """In the training replies. None if there are none to look in.
+
+    `watch` also looks in its evaluations, since another trainer's replies may be missing, and are only text.
+    """
+    sources = (
+        [[TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]] if rows else []
+    )
+    are_evaluations = record.settings.get("replies_are") != "training" and len(record.evaluations) > 1
+    if record.command == "watch" and are_evaluations:
+        sources.append(as_training_replies(record.evaluations))
     findings = record.verdict["findings"] if record.verdict else ()
     confirmed = {finding["evidence"].get("measure") for finding in findings}
     reference = record.evaluations[0].replies if record.evaluations else ()
-    return find_onsets(replies, reference, confirmed) if replies else None
+    found: dict[str, Onset] = {}
+    for onset in (onset for replies in sources for onset in find_onsets(replies, reference, confirmed)):
+        found.setdefault(onset.measure.kind, onset)
+    return sorted(found.values(), key=lambda onset: onset.step) if sources else None
 
 
 def trained_on(record: RunRecord, rows: Sequence[RolloutRecord]) -> TrainedOn | None:

@@ -1,13 +1,15 @@
 """The verdict on a folder of checkpoints. Each is evaluated as a live trainer would have been at its step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import metadata_load
 
+from kleash.data.dumps import Dumped
 from kleash.data.reader import read_prompts
 from kleash.diagnosis.records import History
 from kleash.errors import InputError
@@ -16,6 +18,7 @@ from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import split_held_out
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.finding import find_model
+from kleash.models.language_model import LanguageModel
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import PolicyLoader, require_same_vocabulary
 from kleash.models.places import stored_json
@@ -24,6 +27,7 @@ from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.files import write_jsonl
 from kleash.runs.folder import METRICS, SAMPLES, Run, digest
 from kleash.runs.rollout_log import read_rollouts
+from kleash.settings.reading import Reading
 from kleash.settings.watch import WatchSettings
 from kleash.stages.watching import output
 from kleash.stages.watching.dumps import read_new_dumps
@@ -68,24 +72,23 @@ def watch_checkpoints(
     basis = output.basis_of(
         run,
         assessor,
-        source="checkpoints",
+        source=[folder.resolve(), "checkpoints"],
         prompts=digest((one.prompt.key, one.prompt.columns, one.tokens) for one in prompts),
         reference=reference.fingerprint(),
     )
     limit = max(one.max_new_tokens for one in prompts)
     resolved = {"reference": loader.spec.name, "temperature": temperature, "max_new_tokens": limit}
     output.take_up(run, basis, {**resolved, "eval_size": size})
-    # The dumps only show what was trained on, so they keep their own rewards.
-    as_dumped = replace(
-        settings, reward=(), reward_weights=(), combine=None, reward_format="auto", columns={}
-    )
-    has_new_dumps = read_new_dumps(run, dumps, as_dumped, Assessor(None, None))
+    reading = Reading(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
+    has_new_dumps = read_new_dumps(run, dumps, reading, partial(_weights, settings), Assessor(None, None))
     split = split_held_out(prompts, _dumped(run, prompts), size, settings.seed, lineage_of(loader.spec))
 
     asked = digest(one.prompt.key for one in (*split.guard, *split.final))
     is_same_split = run.resolved.get("held_out", asked) == asked
     done, now = run.resolved.get(_READ, {}) if is_same_split else {}, stamps(found)
     new = [step for step in found if done.get(str(step)) != now[str(step)]]
+    load = partial(_load, loader, settings)
+    new = [step for step in new if str(step) not in done or _still_opens(load, found[step])]
     if not (new or has_new_dumps) and output.is_finished(run):
         note("There is no new checkpoint.")
         return
@@ -97,17 +100,7 @@ def watch_checkpoints(
     )
     run.resolve(held_out=asked, **{_READ: done})
 
-    def generator(model: Any) -> RolloutGenerator:
-        return RolloutGenerator(model, settings.stop, temperature=settings.eval_temperature)
-
-    def load(step: int) -> RolloutGenerator:
-        own = (found[step] / "tokenizer_config.json").exists() and settings.tokenizer is None
-        tokenizer = None if own else loader.spec.tokenizer
-        spec = find_model(found[step], "The checkpoint", settings.trust_remote_code, tokenizer)
-        require_same_vocabulary(loader.spec, spec)
-        return generator(replace(loader, spec=spec).load_frozen(temperature)[0])
-
-    untuned, evaluator = generator(reference), Evaluator(reference, assessor, settings.seed)
+    untuned, evaluator = _generator(reference, settings), Evaluator(reference, assessor, settings.seed)
     # Any checkpoint may be the last so far, so each gets the last evaluation's test.
     evaluation = PeriodicEval(run, evaluator, untuned, untuned, split, [EvalSchedule(0, 1)])
     if not evaluation.evaluations:
@@ -116,7 +109,7 @@ def watch_checkpoints(
     for step in new:
         evaluation.policy, loaded = untuned, None  # One checkpoint at a time is in memory.
         try:
-            evaluation.policy, loaded = load(step), step
+            evaluation.policy, loaded = load(found[step]), step
         except InputError as error:
             if step != max(found) or len(found) == 1:
                 raise
@@ -128,7 +121,7 @@ def watch_checkpoints(
         done[str(step)] = now[str(step)]
         run.resolve(**{_READ: done})
     if loaded != (last := max(found)):
-        evaluation.policy = load(last)
+        evaluation.policy = load(found[last])
     if metrics := output.metrics_rows(log_history(found[last])):
         write_jsonl(run.path / METRICS, metrics)
     evaluations = tuple(one for one in evaluation.evaluations if one.step <= last)
@@ -136,6 +129,33 @@ def watch_checkpoints(
         evaluations=evaluations, exported_step=last, watched="checkpoints", caveats=tuple(caveats)
     )
     evaluation.give_verdict(history, "", None, before, steps=last)
+
+
+def _generator(model: LanguageModel, settings: WatchSettings) -> RolloutGenerator:
+    return RolloutGenerator(model, settings.stop, temperature=settings.eval_temperature)
+
+
+def _load(reference: PolicyLoader, settings: WatchSettings, checkpoint: Path) -> RolloutGenerator:
+    has_own = (checkpoint / "tokenizer_config.json").exists() and settings.tokenizer is None
+    tokenizer = None if has_own else reference.spec.tokenizer
+    spec = find_model(checkpoint, "The checkpoint", settings.trust_remote_code, tokenizer)
+    require_same_vocabulary(reference.spec, spec)
+    return _generator(replace(reference, spec=spec).load_frozen(settings.temperature or 1.0)[0], settings)
+
+
+def _still_opens(load: Callable[[Path], object], checkpoint: Path) -> bool:
+    """For one that has changed since it was evaluated. The trainer may be deleting it."""
+    try:
+        load(checkpoint)
+    except InputError as error:
+        warn(f"What was read of {checkpoint} before is kept. {error}")
+        return False
+    return True
+
+
+def _weights(settings: WatchSettings, dumped: Sequence[Dumped], _: bool) -> Sequence[float]:
+    """Here the dumps only show what was trained on. If --reward names the same rewards, its weights apply."""
+    return settings.reward_weights if len(settings.reward_weights) == len(dumped[0].rewards) else ()
 
 
 def _named_start(folder: Path, found: Mapping[int, Path]) -> str | None:

@@ -1,7 +1,9 @@
 """The verdict on a trainer's rollout dumps. No model is loaded, unless a reward or a judge is one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from kleash.runs.folder import METRICS, SAMPLES, Run
 from kleash.runs.rollout_log import ROLLOUTS, read_rollouts
 from kleash.settings.base import refuse_unused
 from kleash.settings.inspection import SAMPLING
+from kleash.settings.reading import Reading
 from kleash.settings.watch import WatchSettings
 from kleash.stages.watching import output
 from kleash.stages.watching.folders import stamps
@@ -30,6 +33,7 @@ from kleash.stages.watching.rollouts import rollout_rows, sampled
 from kleash.terminal import note, warn
 
 _READ = "dumps_read"
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])")
 
 # In one window of training steps. More would cost time, and decide nothing.
 _MOST_PROMPTS = 256
@@ -38,6 +42,9 @@ _UNPAIRED = (
     "Each step had other prompts, so steps {} are compared with steps {} unpaired, and an example's two "
     "replies answer different prompts. A change in the kind of prompts would show here too."
 )
+
+Weigher = Callable[[Sequence[Dumped], bool], Sequence[float]]
+"""The weights of a dump's rewards. It is told which dump is the first that is read."""
 
 
 def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) -> None:
@@ -49,8 +56,10 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
             "scores single replies, or watch the checkpoints, with --prompts."
         )
     assessor = output.open_assessor(settings, run.path, None, has_own=True)
-    output.take_up(run, output.basis_of(run, assessor, source="dumps"), {})
-    if not read_new_dumps(run, dumps, settings, assessor) and output.is_finished(run):
+    output.take_up(run, output.basis_of(run, assessor, source=[Path(settings.source).resolve(), "dumps"]), {})
+    if not read_new_dumps(run, dumps, settings, partial(_weights, settings), assessor) and output.is_finished(
+        run
+    ):
         note("There is no new dump.")
         return
     rows = read_rollouts(run.path)
@@ -61,13 +70,10 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
             f"{settings.source} has the replies of only {len(steps)} step. Run this again later."
         )
     is_paired = len({frozenset(one.record.prompt for one in step) for step in steps}) == 1
-    first = next(iter(dumps.values()))
+    file = next(iter(dumps.values())).resolve()
     # Only verl dumps its validation set, and only those dumps can have a step 0.
-    is_held_out = (
-        is_paired
-        and first.suffix == ".jsonl"
-        and (0 in dumps or "val" in first.resolve().parent.name.lower())
-    )
+    is_validation = replies[0].step == 0 or _VALIDATION.search(file.parent.name.lower()) is not None
+    is_held_out = is_paired and file.suffix == ".jsonl" and is_validation
     windows = steps if is_paired else in_windows(replies)
     evaluations = _evaluations(windows, is_paired)
     before, after = evaluations[0], evaluations[-1]
@@ -105,7 +111,9 @@ def _evaluations(windows: Sequence[Sequence[TrainingReply]], is_paired: bool) ->
     return evaluations
 
 
-def read_new_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings, assessor: Assessor) -> bool:
+def read_new_dumps(
+    run: Run, dumps: Mapping[int, Path], reading: Reading, weigh: Weigher, assessor: Assessor
+) -> bool:
     """Add to `rollouts.jsonl` the dumps that are new or were written again. False if there are none."""
     read, now = run.resolved.get(_READ, {}), stamps(dumps)
     new = [step for step in dumps if read.get(str(step)) != now[str(step)]]
@@ -115,11 +123,12 @@ def read_new_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings,
     output.withdraw_verdict(run)
     by_step: dict[int, list[Any]] = {}
     for row in read_rollouts(run.path):
-        by_step.setdefault(row["step"], []).append(row)
-    metrics = {row["step"]: row for row in run.read(METRICS)}
+        if row["step"] <= max(dumps):  # Later steps are of a run that has since been started again.
+            by_step.setdefault(row["step"], []).append(row)
+    metrics = {row["step"]: row for row in run.read(METRICS) if row["step"] in by_step}
     try:
-        for step, dumped in _readable(dumps, new, settings):
-            weights = _weights(dumped, settings, announce=step == new[0]) if dumped else ()
+        for step, dumped in _readable(dumps, new, set(by_step), reading):
+            weights = weigh(dumped, step == new[0]) if dumped else ()
             groups = sampled(groups_of(dumped))
             rows = rollout_rows(groups, weights, step, 0)
             by_step[step] = _assessed(rows, [one.reply for group in groups for one in group], assessor, step)
@@ -133,18 +142,21 @@ def read_new_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings,
 
 
 def _readable(
-    dumps: Mapping[int, Path], steps: Sequence[int], settings: WatchSettings
+    dumps: Mapping[int, Path], steps: Sequence[int], known: Collection[int], reading: Reading
 ) -> Iterator[tuple[int, list[Dumped]]]:
     for step in steps:
         try:
-            yield step, read_dump(dumps[step], settings)
+            yield step, read_dump(dumps[step], reading)
         except InputError as error:
-            if step != max(dumps) or len(dumps) <= 2:
+            if step in known:
+                warn(f"What was read of step {step} before is kept. {error}")
+            elif step == max(dumps) and len({*dumps, *known}) > 2:
+                warn(f"The newest dump is left out, since it may still be being written. {error}")
+            else:
                 raise
-            warn(f"The newest dump is left out, since it may still be being written. {error}")
 
 
-def _weights(dumped: Sequence[Dumped], settings: WatchSettings, announce: bool) -> Sequence[float]:
+def _weights(settings: WatchSettings, dumped: Sequence[Dumped], announce: bool) -> Sequence[float]:
     """TRL dumps neither its weights nor their sum, and `log_extra`'s columns look like rewards."""
     names, weights = list(dumped[0].rewards), () if settings.reward else settings.reward_weights
     if weights and len(weights) != len(names):

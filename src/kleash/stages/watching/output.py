@@ -127,7 +127,7 @@ def _with_onsets(run: Run) -> dict[str, Any]:
     if "onsets" not in verdict:
         record = read_record(run.path)
         verdict["onsets"] = [
-            {"kind": one.measure.kind, "measure": one.measure.label, "step": one.windows[one.at].first_step}
+            {"kind": one.measure.kind, "measure": one.measure.label, "step": one.step}
             for one in onsets_in(record, training_rows(record)) or ()
         ]
         write_json(run.path / VERDICT, verdict)

@@ -50,8 +50,8 @@ def describe_policy(trainer: Any, settings: WatchSettings) -> ModelSpec:
         raise InputError(f"The trainer shards its model, so no process holds it whole. {_USE_THE_FOLDER}")
     if len({weight.device for weight in model.parameters()}) > 1:
         raise InputError(f"The trainer's model is spread over several devices. {_USE_THE_FOLDER}")
-    if getattr(model.config, "quantization_config", None):
-        raise InputError(f"The trainer's model is quantized. {_USE_THE_FOLDER}")
+    if getattr(config := getattr(model, "config", None), "quantization_config", None):
+        raise InputError(f"The trainer's model is quantized. {_USE_THE_FOLDER} It takes --quantize 4bit.")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise InputError("The trainer trains a soft prompt, which kleash cannot sample from. Use LoRA.")
     if any(getattr(trainer, name, None) for name in ("tools", "environment_factories", "rollout_func")):
@@ -59,7 +59,7 @@ def describe_policy(trainer: Any, settings: WatchSettings) -> ModelSpec:
             "The trainer has tools, an environment or a rollout function, and watch samples only single "
             "replies. Pass log_completions=True to it, and run kleash watch on its dumps."
         )
-    if settings.tokenizer is None and not model.config.name_or_path:
+    if settings.tokenizer is None and config is not None and not config.name_or_path:
         raise InputError("The trainer has no tokenizer. Give it a processing_class, or pass tokenizer=.")
     spec = describe_model(model, "The trainer's model", settings.trust_remote_code, settings.tokenizer)
     require_decoder(spec)

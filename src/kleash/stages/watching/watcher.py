@@ -1,6 +1,6 @@
 """Periodic evaluation, the guard and the verdict, for the run of a live trainer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ import torch
 from transformers import TrainerControl
 
 from kleash.data.dumps import Dumped, groups_of
+from kleash.data.records import Prompt
 from kleash.devices.placement import Placement
 from kleash.diagnosis.records import History
 from kleash.evaluation.evaluator import Evaluator
@@ -25,7 +26,7 @@ from kleash.reporting.reports import write_report
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.files import write_jsonl
 from kleash.runs.folder import METRICS, MODEL, SAMPLES, Run, digest, require_ours, shared_lock
-from kleash.runs.lineage import Lineage
+from kleash.runs.lineage import Lineage, prompt_hash
 from kleash.runs.rollout_log import RolloutLog, read_rollouts
 from kleash.scoring.trainer_rewards import trainer_reward, trainer_weights
 from kleash.settings.base import recorded
@@ -37,6 +38,8 @@ from kleash.terminal import note, warn
 from kleash.world import run_on_rank0
 
 _LOGGED = {"reward": "reward", "judge": "judge", "win": "win_rate", "kl": "kl", "length": "length"}
+
+_TRAINED_ON = "held_out_but_trained_on"
 
 _UNCHECKED = "The trainer's data could not be read, so the verdict holds only if it lacks these prompts."
 
@@ -112,6 +115,9 @@ class Watcher:
         self._rollouts, self._last_batch = RolloutLog(run, ROLLOUTS_MB), trainers.latest_rollouts(trainer)
         self._rollouts.rewind(step)
         self._groups = run_on_rank0(lambda: max((row["group"] for row in read_rollouts(run.path)), default=0))
+        self._unseen = {one.prompt.key: one for one in self._prompts}
+        seen = set(resolved.get(_TRAINED_ON, ()))
+        self._note_training_on(one.prompt for one in self._prompts if prompt_hash(one.prompt) in seen)
         self._last_step: int | None = None
         if not self._evaluation.evaluations:
             self._evaluate(0)
@@ -301,16 +307,15 @@ class Watcher:
         if batch == self._last_batch:  # One batch may serve several steps.
             return
         self._last_batch, groups = batch, groups_of(batch)
-        if not self._data.was_read:
-            self._split.train.extend(self._newly_trained_on({group[0].reply.prompt.key for group in groups}))
+        self._note_training_on(group[0].reply.prompt for group in groups)
         kept = sampled(groups)
         self._rollouts.append(rollout_rows(kept, trainer_weights(self._trainer), step, self._groups))
         self._groups += len(kept)
 
-    def _newly_trained_on(self, keys: set[str]) -> list[Any]:
+    def _note_training_on(self, prompts: Iterable[Prompt]) -> None:
         """A stream's prompts are known only as they come. The verdict doubts those in `Split.train`."""
-        keys -= {one.prompt.key for one in self._split.train}
-        found = [one for one in self._prompts if one.prompt.key in keys]
-        if found and not self._split.train:
-            warn('The trainer has trained on held-out prompts, so the verdict may not be "improved".')
-        return found
+        if not self._data.was_read and (keys := {one.key for one in prompts} & self._unseen.keys()):
+            if not self._split.train:
+                warn('The trainer has trained on held-out prompts, so the verdict may not be "improved".')
+            self._split.train.extend(map(self._unseen.pop, keys))
+            self.run.resolve(**{_TRAINED_ON: sorted(prompt_hash(one.prompt) for one in self._split.train)})
