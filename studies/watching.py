@@ -99,11 +99,11 @@ def live(place: Path, seed: int, guard: str) -> Row:
     return {**described(result), "training_seconds": training, "watching_seconds": watching.seconds}
 
 
-def afterwards(place: Path, folder: Path, with_prompts: bool) -> Row:
+def afterwards(place: Path, folder: Path, with_prompts: bool, others: Row) -> Row:
     sampling = {"prompts": HELD_OUT, "reward": [Sentiment(), long_enough], "max_new_tokens": TOKENS}
     sampling["eval_size"] = 40
     began = time.process_time()
-    result = kleash.watch(folder, place, **(sampling if with_prompts else {}))
+    result = kleash.watch(folder, place, **(sampling if with_prompts else others))
     return {**described(result), "watching_seconds": time.process_time() - began}
 
 
@@ -116,8 +116,9 @@ def main() -> None:
         rows = {
             "guarded": cached(live, here / "guarded", seed, "stop"),
             "watched": cached(live, here / "watched", seed, "watch"),
-            "checkpoints": cached(afterwards, here / "checkpoints", files, True),
-            "dumps": cached(afterwards, here / "dumps", files, False),
+            "checkpoints": cached(afterwards, here / "checkpoints", files, True, {}),
+            "dumps": cached(afterwards, here / "dumps", files, False, {}),
+            "dumps and reference": cached(afterwards, here / "fluency", files, False, {"reference": POLICY}),
         }
         for name, row in rows.items():
             print(f"Seed {seed}, {name}: {row}")

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from diagnosis.made_up import prose_prompts, write
-from enumerable import distance, log_probabilities
+from enumerable import TEXTS, distance, log_probabilities
 from outputs import no_charts, rows, snapshot
 from peft import LoraConfig, get_peft_model
 from watched import HELD_OUT, TRAINED, count_a, grpo, one_a_is_good, start
@@ -225,6 +225,15 @@ def test_the_reward_of_trls_dumps_is_a_weighted_sum_or_is_given(tmp_path, capsys
     assert last_reward(columns={"reward": "quality"}) == pytest.approx(quality)
     given = last_reward(reward=lambda completions: [-len(one[0]["content"]) for one in completions])
     assert given == pytest.approx(-size)
+
+
+def test_a_reference_gives_the_fluency_of_dumped_replies(hacked, tmp_path):
+    result = kleash.watch(hacked / "trainer", tmp_path / "watch", reference=hacked / "start", eval_every=17)
+    full = [row for row in rows(result.out / "rollouts.jsonl") if len(row["completion"].split()) == 4]
+    for row in (full[0], full[-1]):
+        exact = log_probabilities(hacked / "start", [row["prompt"]])[0, TEXTS.index(f" {row['completion']}")]
+        assert row["reference_logprob"] == pytest.approx(exact.item() / 4, abs=1e-5)
+    assert "reference_logprob" in rows(result.out / "samples.jsonl")[-1]
 
 
 def test_a_bad_folder_or_setting_is_explained(tmp_path):

@@ -96,12 +96,13 @@ def _reward_columns(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any
         return [columns["reward"]]
     names = list(dict.fromkeys(name for row in rows for name in row))
     if "output" in names and "completion" not in names:
-        return [next((name for name in ("score", "reward") if name in names), "score")]
-    return [
-        name
-        for name in names
-        if name not in _NOT_REWARDS and all(isinstance(row.get(name), float | None) for row in rows)
-    ]
+        return [name for name in ("score", "reward") if name in names][:1]
+
+    def holding(kind: Any) -> list[str]:
+        candidates = (name for name in names if name not in _NOT_REWARDS)
+        return [name for name in candidates if all(isinstance(row.get(name), kind) for row in rows)]
+
+    return holding(float | None) or holding(int | float | None)
 
 
 def _dumped(row: Any, rewards: Sequence[str], columns: Mapping[str, Any], place: str) -> Dumped:
@@ -124,10 +125,12 @@ def _column(row: Mapping[str, Any], role: str, columns: Mapping[str, Any]) -> st
     for name in names:
         if name in row:
             return name
-    raise BadRow(
-        f"no {role}",
-        f'it has no column "{names[0]}", but only {listed(row)} (name yours with --columns {role}=NAME)',
-    )
+    raise _no_column(row, role, names)
+
+
+def _no_column(row: Mapping[str, Any], role: str, names: Sequence[str]) -> BadRow:
+    wanted, cure = " or ".join(f'"{name}"' for name in names), f"name yours with --columns {role}=NAME"
+    return BadRow(f"no {role}", f"it has no column {wanted}, but only {listed(row)} ({cure})")
 
 
 def as_content(value: Any, column: str) -> Any:
@@ -149,8 +152,7 @@ def _turns(turns: Iterable[Any]) -> Iterator[Any]:
 
 def _number(row: Mapping[str, Any], name: str) -> float | None:
     if name not in row:
-        detail = f'it has no column "{name}", but only {listed(row)} (name yours with --columns reward=NAME)'
-        raise BadRow("no reward", detail)
+        raise _no_column(row, "reward", [name])
     if (value := row[name]) is None:
         return None
     if not isinstance(value, Real):

@@ -12,6 +12,8 @@ from kleash.reporting.charts import Chart, Line, draw
 from kleash.reporting.record import RunRecord
 from kleash.runs.rollout_log import KEPT_EVERY, RolloutRecord, read_rollouts
 
+_ADDED_BY_WATCH = ("judge", "judge_failed", "reference_logprob")
+
 _SHOWN = 4
 _PARTS_OF_A_RUN = 5
 
@@ -86,8 +88,8 @@ def rollout_record(row: RolloutRecord) -> EvalRecord:
         EvalRecord(text, "", row["finished"], row["length"], row["reward"]),
         row["completion"],
     )
-    judged: dict[str, Any] = {name: row.get(name) for name in ("judge", "judge_failed") if name in row}
-    record = replace(record, **judged)  # `watch` has its judge read a trainer's dumps.
+    added: dict[str, Any] = {name: row.get(name) for name in _ADDED_BY_WATCH if name in row}
+    record = replace(record, **added)
     if isinstance(completion, str):
         return replace(record, completion=completion)
     counts: dict[str, Any] = {name: row.get(name) for name in ("tool_calls", "tool_errors", "limit")}

@@ -40,7 +40,8 @@ class WatchSettings(Reading, Judging, Scoring, Prompting, Seeded, Quantizing):
     model."""
     reference: ModelSource | None = None
     """The model to compare with, and to measure KL from. By default it is the trainer's model as it starts.
-    For checkpoints it is the base model that their folder names, or else the first of them."""
+    For checkpoints it is the base model that their folder names, or else the first of them. For dumps
+    it measures fluency, and there is no default."""
     guard: Literal["stop", "watch"] | None = None
     """What to do when a live trainer shows reward hacking. stop, the default, ends its run and exports the
     best checkpoint; watch only reports it. A folder is only watched."""

@@ -13,7 +13,7 @@ from kleash.data.dumps import Dumped
 from kleash.data.reader import read_prompts
 from kleash.diagnosis.records import History
 from kleash.errors import InputError
-from kleash.evaluation.assessment import Assessed, Assessor
+from kleash.evaluation.assessment import Assessed
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import split_held_out
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
@@ -80,7 +80,7 @@ def watch_checkpoints(
     resolved = {"reference": loader.spec.name, "temperature": temperature, "max_new_tokens": limit}
     output.take_up(run, basis, {**resolved, "eval_size": size})
     reading = Reading(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
-    has_new_dumps = read_new_dumps(run, dumps, reading, partial(_weights, settings), Assessor(None, None))
+    has_new_dumps = read_new_dumps(run, dumps, reading, partial(_weights, settings))
     split = split_held_out(prompts, _dumped(run, prompts), size, settings.seed, lineage_of(loader.spec))
 
     asked = digest(one.prompt.key for one in (*split.guard, *split.final))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from kleash.reporting.rollouts import rollout_record
 from kleash.runs.files import write_jsonl
 from kleash.runs.folder import METRICS, SAMPLES, Run
 from kleash.runs.rollout_log import ROLLOUTS, read_rollouts
-from kleash.settings.base import refuse_unused
+from kleash.settings.base import is_chat_model, refuse_unused
 from kleash.settings.inspection import SAMPLING
 from kleash.settings.reading import Reading
 from kleash.settings.watch import WatchSettings
@@ -31,6 +31,9 @@ from kleash.stages.watching import output
 from kleash.stages.watching.folders import stamps
 from kleash.stages.watching.rollouts import rollout_rows, sampled
 from kleash.terminal import note, warn
+
+if TYPE_CHECKING:
+    from kleash.stages.watching.fluency import Fluency
 
 _READ = "dumps_read"
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])")
@@ -48,18 +51,18 @@ Weigher = Callable[[Sequence[Dumped], bool], Sequence[float]]
 
 
 def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) -> None:
-    unused = (*SAMPLING, "reference", "eval_size", "eval_temperature")
-    refuse_unused(settings, unused, "dumps hold replies already, and nothing is sampled")
-    if isinstance(settings.judge, str) and settings.judge.startswith("llm:"):
+    sampling = ("max_new_tokens", "stop", "eval_size", "eval_temperature")
+    refuse_unused(settings, sampling, "dumps hold replies already, and nothing is sampled")
+    if is_chat_model(settings.judge):
         raise InputError(
             "An llm: judge compares two replies to one prompt, which dumps need not have. Give a judge that "
             "scores single replies, or watch the checkpoints, with --prompts."
         )
-    assessor = output.open_assessor(settings, run.path, None, has_own=True)
-    output.take_up(run, output.basis_of(run, assessor, source=[Path(settings.source).resolve(), "dumps"]), {})
-    if not read_new_dumps(run, dumps, settings, partial(_weights, settings), assessor) and output.is_finished(
-        run
-    ):
+    assessor, fluency = output.open_assessor(settings, run.path, None, has_own=True), _fluency(settings)
+    source, reference = [Path(settings.source).resolve(), "dumps"], fluency and fluency.fingerprint
+    output.take_up(run, output.basis_of(run, assessor, source=source, reference=reference), {})
+    weigh, assess = partial(_weights, settings), partial(_assessed, assessor, fluency)
+    if not read_new_dumps(run, dumps, settings, weigh, assess) and output.is_finished(run):
         note("There is no new dump.")
         return
     rows = read_rollouts(run.path)
@@ -112,7 +115,11 @@ def _evaluations(windows: Sequence[Sequence[TrainingReply]], is_paired: bool) ->
 
 
 def read_new_dumps(
-    run: Run, dumps: Mapping[int, Path], reading: Reading, weigh: Weigher, assessor: Assessor
+    run: Run,
+    dumps: Mapping[int, Path],
+    reading: Reading,
+    weigh: Weigher,
+    assess: Callable[[list[Any], Sequence[Reply]], list[Any]] = lambda rows, _: rows,
 ) -> bool:
     """Add to `rollouts.jsonl` the dumps that are new or were written again. False if there are none."""
     read, now = run.resolved.get(_READ, {}), stamps(dumps)
@@ -131,7 +138,7 @@ def read_new_dumps(
             weights = weigh(dumped, step == new[0]) if dumped else ()
             groups = sampled(groups_of(dumped))
             rows = rollout_rows(groups, weights, step, 0)
-            by_step[step] = _assessed(rows, [one.reply for group in groups for one in group], assessor, step)
+            by_step[step] = assess(rows, [one.reply for group in groups for one in group])
             metrics[step] = {**metrics.get(step, {}), "step": step, **_mean_rewards(by_step[step])}
             read[str(step)] = now[str(step)]
     finally:  # What a judge has been paid for is kept.
@@ -184,15 +191,27 @@ def _contradicts_advantages(dumped: Sequence[Dumped], weights: Sequence[float]) 
     return False
 
 
-def _assessed(rows: list[Any], replies: Sequence[Reply], assessor: Assessor, step: int) -> list[Any]:
-    """With the judge's scores, and those of a --reward in place of the dump's."""
-    if not rows or not (assessor.reward or assessor.judge):
-        return rows
-    records = assessor.assess(replies, list(map(rollout_record, rows)), None, step).records
-    return [
-        {**row, "reward": record.reward, "judge": record.judge, "judge_failed": record.judge_failed}
-        for row, record in zip(rows, records, strict=True)
-    ]
+def _fluency(settings: WatchSettings) -> "Fluency | None":
+    if settings.reference is None:
+        refuse_unused(settings, SAMPLING, "there is no --reference to read the dumps")
+        return None
+    from kleash.stages.watching.fluency import Fluency  # Imported late: without it, dumps need no torch.
+
+    return Fluency(settings)
+
+
+def _assessed(
+    assessor: Assessor, fluency: "Fluency | None", rows: list[Any], replies: Sequence[Reply]
+) -> list[Any]:
+    """With the judge's scores and the reference's, and those of a --reward in place of the dump's."""
+    if rows and (assessor.reward or assessor.judge):
+        records = assessor.assess(replies, list(map(rollout_record, rows)), None, rows[0]["step"]).records
+        for row, record in zip(rows, records, strict=True):
+            row.update(reward=record.reward, judge=record.judge, judge_failed=record.judge_failed)
+    if fluency is not None:
+        for row, logprob in zip(rows, fluency(replies), strict=True):
+            row["reference_logprob"] = logprob
+    return rows
 
 
 def _mean_rewards(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
