@@ -155,6 +155,22 @@ def test_on_a_shared_gpu_the_server_is_awake_only_to_sample(train, servers, monk
     assert asleep and all(asleep)
 
 
+def test_it_stays_awake_between_turns_since_sleep_would_empty_its_prefix_cache(train, servers, monkeypatch):
+    monkeypatch.setattr(opening, "share_gpus", lambda *_: GPUShare((0,), 0.5, sleeps=True))
+    answering, scoring = [], []
+
+    class User:
+        def respond(self, messages):
+            answering.append(servers[0].is_asleep)
+
+    def reward(completions):
+        scoring.append(servers[0].is_asleep)
+        return [len(messages[0]["content"]) for messages in completions]
+
+    train(reward=reward, environment=User, steps=1)
+    assert (set(answering), set(scoring)) == ({False}, {True})
+
+
 @pytest.mark.parametrize(("overlaps", "fraction"), [(False, "0.55"), (True, "0.28")])
 def test_the_server_gets_the_memory_that_training_leaves(monkeypatch, overlaps, fraction):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GB, 80 * GB))

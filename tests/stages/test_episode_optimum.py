@@ -118,7 +118,7 @@ def distances(train):
     [
         {},
         pytest.param({"critic": "separate"}, marks=pytest.mark.long),
-        pytest.param({"advantage": "rloo", "steps": 400}, marks=pytest.mark.long),
+        pytest.param({"advantage": "rloo", "steps": 400, "batch_size": 256}, marks=pytest.mark.long),
         pytest.param({"advantage": "grpo", "steps": 400}, marks=pytest.mark.long),
     ],
     ids=str,

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import agents
 import pytest
+import tiny
 from tokenization.shapes import SHAPES
 from transformers.utils import get_json_schema
 
 from kleash import InputError
-from kleash.data.records import Prompt
+from kleash.data.records import Prompt, Reply
+from kleash.settings.shared import Prompting
+from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.tool_calls import CALL_ID, tool_call
 
 _ARGUMENTS = "{% for key, value in call.function.arguments.items() %}EACH{% endfor %}"
@@ -116,6 +119,21 @@ def test_a_malformed_call_and_one_in_thought_are_plain_text(text):
     (episode,) = agents.play(tokenizer, [text + "<|im_end|>"], max_new_tokens=4000, tools=[agents.add])
     assert episode.reply.turns == ({"role": "assistant", "content": text},)
     assert episode.finished
+
+
+def test_a_model_with_no_template_calls_tools_as_sft_would_teach_it():
+    tokenizer = ChatTokenizer(tiny.text_tokenizer(), Prompting(prompt_format="chat"), [], 4000)
+    turns = (
+        {"role": "assistant", "content": "", "tool_calls": [tool_call("add", {"a": 1, "b": 2})]},
+        {"role": "tool", "name": "add", "content": "3"},
+        {"role": "assistant", "content": "Three."},
+    )
+    reply = Reply(Prompt("Query", (get_json_schema(agents.add),)), turns)
+    script = [text for _, text in tokenizer.writer.assistant_turns(reply)]
+    (episode,) = agents.play(tokenizer, script, tools=[agents.add])
+    (taught,) = tokenizer.examples(reply)
+    assert episode.reply.turns == turns
+    assert (episode.example.tokens, episode.example.trained) == (taught.tokens, list(taught.trained))
 
 
 def test_a_call_may_quote_its_own_closing_tag():
