@@ -17,13 +17,13 @@ from outputs import metrics, rows, snapshot, weights
 import kleash
 from kleash import InputError, KleashError
 from kleash.cli import main
+from kleash.models import stored_tensors
 from kleash.rl import step as rl_step
-from kleash.training import stored_tensors
 
 # It kills its own process at a given step or, the second time, halfway through writing a checkpoint.
 REWARD = """
 import os, signal
-from kleash.training import stored_tensors
+from kleash.models import stored_tensors
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
