@@ -38,6 +38,9 @@ def with_cure(verdict: Verdict, run: Run) -> Verdict:
     kinds, figures = {finding.kind for finding in verdict.findings}, verdict.figures
     was_exploited = verdict.verdict == "hacked" or "over-optimization" in kinds
     is_suspect = figures.reward_rose and verdict.verdict != "improved" and not figures.verifiable
+    if figures.turns is not None:  # An episode, which `probe` cannot play.
+        cure = "The highest-scoring episodes in the report show what the reward pays for."
+        return replace(verdict, advice=f"{verdict.advice} {cure}") if was_exploited else verdict
     if not (rewards := run.settings.get("reward")) or not (was_exploited or is_suspect):
         return verdict
     if hacks := list(dict.fromkeys(hack for finding in verdict.findings for hack in _hacks(finding))):

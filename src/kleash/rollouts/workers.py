@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from kleash.world import WORKER_THREAD
+from kleash.world import WORKER_THREAD, use_world
 
 # An event loop that does not answer within this many seconds is blocked by a call that never awaits.
 _SECONDS_TO_ANSWER = 1.0
@@ -121,7 +121,8 @@ class Workers:
     def _start(self, call: Call, answer: Callable[[Any], None]) -> None:
         def job() -> None:
             try:
-                answer((call, call.function(), None))
+                with use_world():  # If it calls kleash, it does so alone.
+                    answer((call, call.function(), None))
             except BaseException as error:  # A tool that runs the policy's code can meet `sys.exit()`.
                 if isinstance(error, KeyboardInterrupt) and not self._threads:
                     raise
