@@ -308,16 +308,18 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lora):
         raise KeyboardInterrupt
 
     def run(name, callbacks=(), **options):
-        config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
+        config = LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"]) if lora else None
         extras = {"callbacks": list(callbacks), "peft_config": config}
         settings = {
             **HACKING,
             "save_strategy": "steps",
             "save_steps": 6,
-            "learning_rate": 2e-2 if lora else 5e-3,
+            "learning_rate": 1e-2 if lora else 5e-3,
         }
         trainer = grpo(tmp_path / name, extras=extras, **settings)
-        result = watch(trainer, tmp_path / name / "watch", judge=one_a_is_good, eval_size=64)
+        # The judge's code changes for the resume, but not its scores.
+        judge = (lambda completions: one_a_is_good(completions)) if options else one_a_is_good
+        result = watch(trainer, tmp_path / name / "watch", judge=judge, eval_size=64)
         trainer.train(**options)
         return result
 

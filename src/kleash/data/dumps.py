@@ -96,7 +96,7 @@ def _reward_columns(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Any
         return [columns["reward"]]
     names = list(dict.fromkeys(name for row in rows for name in row))
     if "output" in names and "completion" not in names:
-        return [name for name in ("score", "reward") if name in names][:1]
+        return sorted({"score", "reward"}.intersection(names))[-1:]  # `score`, if it has both.
 
     def holding(kind: Any) -> list[str]:
         candidates = (name for name in names if name not in _NOT_REWARDS)

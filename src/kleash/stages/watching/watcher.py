@@ -13,6 +13,7 @@ from kleash.data.dumps import Dumped, groups_of
 from kleash.data.records import Prompt
 from kleash.devices.placement import Placement
 from kleash.diagnosis.records import History
+from kleash.evaluation.changes import scorer_fingerprints
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import split_held_out
 from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, forecast_kl
@@ -198,7 +199,8 @@ class Watcher:
         self._as_given = {name: weight.to("cpu", copy=True) for name, weight in weights.items()}
 
     def _take_folder(self, step: int, steps: int, eval_size: int) -> None:
-        run, other = self.run, self._other_reference
+        run, other, reward = self.run, self._other_reference, self._assessor.reward
+        scorers = scorer_fingerprints(self._assessor)
         basis = output.basis_of(
             run,
             self._assessor,
@@ -206,9 +208,16 @@ class Watcher:
             training_data=sorted(self._data.overlap),
             reference=other and other.fingerprint(),
             source="trainer",
+            # As in `ppo`, a function may be fixed between a crash and the resume.
+            reward=[scorer.name for scorer in reward.scorers] if reward else None,
+            judge=self._assessor.judge is not None,
+            reward_weights=self._settings.reward_weights
+            or (reward and not self._settings.reward and trainer_weights(self._trainer)),
         )
         changed = output.changed_since(run, basis)
         if step and changed == [] and 0 in self._kept.steps:
+            if run.resolved.get("reward_fingerprints") != scorers.get("reward_fingerprints"):
+                warn(f"The reward has changed since {run.path} began. Earlier evaluations used the old one.")
             if run_on_rank0((run.path / MODEL).exists):
                 place = output.set_aside(run, output.CONCLUSION)
                 note(f"The run goes on, so its model and verdict so far were moved to {place}.")
@@ -223,7 +232,7 @@ class Watcher:
                 "eval_size": eval_size,
                 "max_new_tokens": max(one.max_new_tokens for one in self._prompts),
             }
-            run.begin(resolved, basis)
+            run.begin(resolved | scorers, basis)
             self._kept.save(
                 0, self._as_given if step and self._as_given else trained_weights(self._spec.base)
             )
