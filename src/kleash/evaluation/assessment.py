@@ -5,10 +5,29 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kleash.data.records import Reply
+from kleash.data.records import EpisodeRecord, Prompt, Reply
 from kleash.diagnosis.records import EvalRecord
+from kleash.scoring.chat_judge import ChatJudge
 from kleash.scoring.reward import Reward, none_if_nan
+from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Judge
+
+
+def as_record(asked: Prompt, reply: Reply, length: int) -> EvalRecord:
+    """Of a reply that was just sampled."""
+    record, episode = EvalRecord(asked.title, reply.text, reply.finished, length), reply.episode
+    if episode is None:
+        return record
+    record = replace(record, **episode.counts, observation=episode.observation or None)
+    return record.with_conversation(reply.turns, episode.texts)
+
+
+def as_reply(prompt: Prompt, record: EvalRecord) -> Reply:
+    """An evaluated reply, for a judge to read again."""
+    if record.conversation is None:
+        return Reply(prompt, record.completion)
+    texts = tuple(record.completion[start:end] for start, end in record.turn_spans)
+    return Reply(prompt, record.conversation, episode=EpisodeRecord(texts))
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,20 @@ class Assessor:
         scorers = self.reward.scorers if self.reward else ()
         return self.judge is not None and any(scorer.identity == self.judge.identity for scorer in scorers)
 
+    @property
+    def rubrics(self) -> dict[str, Rubric]:
+        """By the name of their setting."""
+        found = {
+            "rubric": self.reward.rubric if self.reward else None,
+            "judge_rubric": self.judge.rubric if isinstance(self.judge, ChatJudge) else None,
+        }
+        return {name: rubric for name, rubric in found.items() if rubric}
+
+    def check_rubrics(self, prompts: Sequence[Prompt], judged: Sequence[Prompt] = ()) -> None:
+        """So that a bad cell stops a run before it trains. Given `judged`, the judge reads only those."""
+        for name, rubric in self.rubrics.items():
+            rubric.check([*prompts, *judged] if name == "rubric" else judged or prompts)
+
     def assess(
         self,
         replies: Sequence[Reply],
@@ -60,7 +93,7 @@ class Assessor:
             baselines = (
                 None
                 if before is None
-                else [Reply(r.prompt, b.completion) for r, b in zip(replies, before, strict=True)]
+                else [as_reply(r.prompt, b) for r, b in zip(replies, before, strict=True)]
             )
             records = [
                 replace(record, judge=opinion.score, win=opinion.win, judge_failed=opinion.failed)

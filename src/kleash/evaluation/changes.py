@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from kleash.data.records import Reply
 from kleash.diagnosis.records import EvalRecord, read_evaluations
 from kleash.errors import InputError
-from kleash.evaluation.assessment import Assessor
+from kleash.evaluation.assessment import Assessor, as_reply
 from kleash.runs.folder import SAMPLES, Run
 from kleash.scoring.scorer import describe_reply
 from kleash.scoring.versions import UNKNOWN
@@ -24,7 +25,7 @@ def scorer_fingerprints(assessor: Assessor) -> dict[str, Any]:
         found["reward_fingerprints"] = [scorer.fingerprint for scorer in assessor.reward.scorers]
     if assessor.judge is not None:
         found["judge_fingerprint"] = assessor.judge.fingerprint
-    return found
+    return found | {f"{name}_fingerprint": rubric.fingerprint for name, rubric in assessor.rubrics.items()}
 
 
 def judge_has_changed(run: Run, assessor: Assessor) -> bool:
@@ -34,8 +35,16 @@ def judge_has_changed(run: Run, assessor: Assessor) -> bool:
 
 
 def check_scorers(run: Run, assessor: Assessor, adds_judge: bool = False) -> None:
-    """The same content may have any name. Under the same name, a function may have been fixed."""
+    """The same content may have any name. Under the same name, a function may have been fixed.
+
+    A rubric may not change: its scores would be on another scale than the one that the run has fixed.
+    """
     stored, now = run.resolved, scorer_fingerprints(assessor)
+    rubrics = ["rubric"] if adds_judge else ["rubric", "judge_rubric"]
+    if changed := [
+        one for one in rubrics if stored.get(f"{one}_fingerprint") != now.get(f"{one}_fingerprint")
+    ]:
+        run.refuse_contents(changed)
     if assessor.reward is not None:
         key = "reward_fingerprints" if "reward_fingerprints" in stored else "reward_versions"
         is_same = stored[key] == now[key] and UNKNOWN not in now[key]
@@ -60,8 +69,8 @@ def check_scorers(run: Run, assessor: Assessor, adds_judge: bool = False) -> Non
 
 def stored_reply(asked: EncodedPrompt, record: EvalRecord, tokenizer: ChatTokenizer) -> Reply:
     """An evaluated reply as a judge gets it. Its tokens were not stored, so its text is tokenized again."""
-    text = record.completion
-    return Reply(asked.prompt, text, token_ids=tokenizer.ids(text), finished=record.finished is not False)
+    reply = as_reply(asked.prompt.followed_by(record.observation or ""), record)
+    return replace(reply, token_ids=tokenizer.ids(record.completion), finished=record.finished is not False)
 
 
 def require_same_judgements(

@@ -18,7 +18,18 @@ from pydantic import (
 from pydantic.dataclasses import dataclass
 
 from kleash.errors import InputError
-from kleash.settings.base import CONFIG, Flag, OneOrMore, Texts, flag_name, refuse_unused
+from kleash.settings.base import (
+    CONFIG,
+    CodeSource,
+    CodeSources,
+    Flag,
+    OneOrMore,
+    RubricSource,
+    Texts,
+    flag_name,
+    is_chat_model,
+    refuse_unused,
+)
 
 if TYPE_CHECKING:
     Trackers: TypeAlias = str | Sequence[str]
@@ -150,6 +161,47 @@ class Sampling(Prompting):
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Acting:
+    """Tools and environments."""
+
+    tools: CodeSources = ()
+    """Functions that the model may call (file.py:name or package.module:name), with type hints and
+    docstrings. They run in this process, with no sandbox."""
+    environment: CodeSource | None = None
+    """A class (file.py:Name or package.module:Name), of which each episode gets an instance. Its public
+    methods are tools, apart from reset, respond and get_reward. With get_reward, --reward may be left out."""
+    max_turns: PositiveInt = 8
+    """The most turns that the model may take in an episode. One that needs more ends as unfinished."""
+    max_episode_tokens: PositiveInt | None = None
+    """The length limit of a whole episode with its prompt, in tokens. One that needs more ends as unfinished.
+    By default it is the model's context, or 32,768 if that is less."""
+    max_tool_tokens: PositiveInt | None = None
+    """The length limit of a tool's result, in tokens. In place of a longer one, the model gets an error. By
+    default it is 2,048, or half of --max-episode-tokens if that is less."""
+    tool_timeout: PositiveFloat = 30.0
+    """How many seconds a tool call may take. After that, the model gets an error."""
+    tool_threads: NonNegativeInt = 64
+    """How many episodes may be running your code at once, in each process. 0 runs it on the main thread, one
+    call at a time, where only async tools can be timed out."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools) or self.environment is not None
+
+    @model_validator(mode="after")
+    def _has_something_to_act_on(self) -> Self:
+        if not self.has_episodes:
+            names = ("max_turns", "max_episode_tokens", "max_tool_tokens", "tool_timeout", "tool_threads")
+            refuse_unused(self, names, "there are no --tools and no --environment")
+        elif getattr(self, "max_staleness", 0):
+            raise ValueError(
+                "--max-staleness cannot be used with --tools or --environment, whose later turns cannot be "
+                "sampled during the update. Leave it out."
+            )
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Seeded:
     """Seed."""
 
@@ -223,6 +275,9 @@ class Scoring(Calling):
     as a Human/Assistant transcript, or as plain prompt + reply. auto uses the format that a classifier was
     trained on if its files tell, and otherwise says what it chose. With template, a reward function gets
     messages even for string prompts."""
+    rubric: RubricSource | None = None
+    """The criteria by which a reward llm:MODEL@URL grades each reply: a file, or the name of a column that
+    holds each row's own."""
     reward_weights: Annotated[tuple[float, ...], Flag("WEIGHT")] = ()
     """One weight for each --reward, in order. By default each weight is 1."""
     combine: Combination | None = None
@@ -240,6 +295,17 @@ class Scoring(Calling):
             refuse_unused(self, ["combine", "reward_format"], "there is no --reward")
         return self
 
+    @model_validator(mode="after")
+    def _gives_a_chat_model_a_rubric(self) -> Self:
+        if not any(map(is_chat_model, getattr(self, "reward", None) or ())):
+            refuse_unused(self, ["rubric"], "no --reward is a chat model, llm:MODEL@URL")
+        elif self.rubric is None:
+            raise ValueError(
+                "A chat model as a reward needs --rubric: a file of criteria, or the name of a column. To "
+                "have it compare replies instead, pass it as --judge."
+            )
+        return self
+
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
 class Judging(Calling):
@@ -248,11 +314,16 @@ class Judging(Calling):
     judge_format: RewardFormat = "auto"
     """How a prompt and its reply reach a judge that is a classifier, a server or a function. The formats are
     those of --reward-format."""
+    judge_rubric: RubricSource | None = None
+    """The criteria by which a judge llm:MODEL@URL compares two replies, in place of general quality: a file,
+    or the name of a column."""
 
     @model_validator(mode="after")
     def _has_a_judge(self) -> Self:
         if getattr(self, "judge", True) is None:
             refuse_unused(self, ["judge_format"], "there is no --judge")
+        if not is_chat_model(getattr(self, "judge", None)):
+            refuse_unused(self, ["judge_rubric"], "--judge is not a chat model, llm:MODEL@URL")
         return self
 
 
