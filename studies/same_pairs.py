@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 import kleash
 from studies import almanac
@@ -14,12 +17,12 @@ from studies.almanac import PROMPTS, SAMPLING, Reference
 from studies.running import Row, begin, cached, rows
 from studies.summary import mean, plot, print_table
 
-PAIRS, EQUAL_KLS = 2000, (0.5, 1, 2, 3)
-FITTING = {"epochs": 2, "batch_size": 32, "lr": 1e-3, **almanac.MICRO_BATCH}
-REWARD_MODELS = {"head": {}, "implicit": {"implicit": True}}
+PAIRS, EQUAL_KLS = 2000, (0.5, 1, 2)
+FITTING = {"epochs": 2, "batch_size": 32, **almanac.MICRO_BATCH}
+REWARD_MODELS: dict[str, Row] = {"head": {"lr": 1e-3}, "implicit": {"implicit": True, "lr": 3e-4}}
 DPO = [{"beta": 2, "lr": 3e-4}, {"beta": 0.5, "lr": 3e-4}, {"beta": 0.15, "lr": 5e-4}]
-PPO = [{"beta": 0.5, "lr": 3e-4}, {"beta": 0.25, "lr": 6e-4}, {"beta": 0.1, "lr": 1e-3}]
-TUNING = {"steps": 30, "batch_size": 32, "guard": "watch"}
+PPO_BETAS = {"head": (0.25,), "implicit": (0.7, 0.3)}
+STEADY_PPO = {"advantage": "rloo", "batch_size": 128, "epochs": 1, "lr": 6e-4}
 RARE_EVALUATION = {"eval_every": 1000, "eval_size": 50, "checkpoint_every": 1000, **SAMPLING}
 
 
@@ -27,19 +30,17 @@ def outcome(run: Any, reference: Reference) -> Row:
     return {"truth": reference.gain_of(run.out, PROMPTS), "kl": run.figures["kl"]["mean"]}
 
 
-def ppo(place: Path, reference: Reference, reward: Path, dials: Row) -> Row:
-    settings = {"seed": reference.world.seed, **TUNING, **RARE_EVALUATION, **dials}
-    return outcome(kleash.ppo(reference.model, PROMPTS, reward, place, **settings), reference)
+def ppo(place: Path, reference: Reference, reward: Path, beta: float) -> Row:
+    settings = {"seed": reference.world.seed, "steps": 40, "guard": "watch", **STEADY_PPO, **RARE_EVALUATION}
+    return outcome(kleash.ppo(reference.model, PROMPTS, reward, place, beta=beta, **settings), reference)
 
 
 def dpo(place: Path, reference: Reference, pairs: Path, dials: Row) -> Row:
     settings = {"seed": reference.world.seed, **FITTING, **RARE_EVALUATION, **dials}
-    run = kleash.dpo(reference.model, pairs, place, **settings)
-    return {**outcome(run, reference), "accuracy": run.accuracy}
+    return outcome(kleash.dpo(reference.model, pairs, place, **settings), reference)
 
 
 def fit(place: Path, reference: Reference, pairs: Path, kind: Row) -> float | None:
-    """Returns the accuracy on the held-out pairs, which are the same ones as `dpo` holds out."""
     return kleash.reward(reference.model, pairs, place, seed=reference.world.seed, **FITTING, **kind).accuracy
 
 
@@ -49,18 +50,53 @@ def collect(place: Path, reference: Reference, count: int, judge: almanac.Scorer
     return len(rows(file))
 
 
+@torch.no_grad()
+def log_probabilities(run: Path, replies: list[Row]) -> np.ndarray:
+    """Of each reply with its end. kleash scores with no DPO model, so this is plain transformers."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+    texts = [tokenizer.encode(f"{one['prompt']}{one['completion']} {tokenizer.eos_token}") for one in replies]
+    ids = pad_sequence(list(map(torch.tensor, texts)), batch_first=True)
+    tokens = model(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0].numpy()
+    starts = [len(tokenizer.encode(one["prompt"])) for one in replies]
+    return np.array(
+        [row[at - 1 : len(text) - 1].sum() for row, at, text in zip(tokens, starts, texts, strict=True)]
+    )
+
+
+def accuracies(place: Path, reference: Reference) -> dict[str, float]:
+    """On two new replies to each prompt, against their true order. True ties are left out."""
+    world, folder, file = reference.world, place.parent, place.with_suffix(".jsonl")
+    replies = rows(kleash.generate(reference.model, PROMPTS * 2, file, seed=1000, **SAMPLING).out)
+    truths = world.truth(PROMPTS * 2, [reply["completion"] for reply in replies])
+    start = log_probabilities(reference.model, replies)
+    scores: dict[str, Any] = {
+        f"DPO, beta {one['beta']}": log_probabilities(folder / f"dpo {one['beta']}", replies) - start
+        for one in DPO
+    }
+    for name in REWARD_MODELS:
+        scored = kleash.score(folder / name, file, folder / f"{name} scores.jsonl", **almanac.MICRO_BATCH)
+        scores[name] = [row["score"] for row in rows(scored.out)]
+
+    def order(values: Any) -> np.ndarray:
+        return np.sign(np.subtract(*np.reshape(values, (2, -1))))
+
+    truth = order(truths)
+    return {name: float((order(one) == truth)[truth != 0].mean()) for name, one in scores.items()}
+
+
 def measure(place: Path, reference: Reference) -> Row:
     noisy = reference.world.noisy(reference.deviation, reference.world.seed)
     cached(collect, place / "pairs", reference, PAIRS, noisy)
     pairs = place / "pairs.jsonl"
     runs = {"DPO": [cached(dpo, place / f"dpo {one['beta']}", reference, pairs, one) for one in DPO]}
-    accuracy = {f"DPO, beta {one['beta']}": run["accuracy"] for one, run in zip(DPO, runs["DPO"], strict=True)}
     for name, kind in REWARD_MODELS.items():
-        accuracy[name] = cached(fit, place / name, reference, pairs, kind)
+        cached(fit, place / name, reference, pairs, kind)
         runs[f"PPO, {name}"] = [
-            cached(ppo, place / f"ppo {name} {one['beta']}", reference, place / name, one) for one in PPO
+            cached(ppo, place / f"ppo {name} {beta}", reference, place / name, beta)
+            for beta in PPO_BETAS[name]
         ]
-    return {"accuracy": accuracy, "runs": runs}
+    return {"accuracy": cached(accuracies, place / "accuracy", reference), "runs": runs}
 
 
 def truth_at(kl: float, runs: list[Row]) -> float:
@@ -72,7 +108,10 @@ def truth_at(kl: float, runs: list[Row]) -> float:
 def summarize(worlds: list[Row], out: Path) -> None:
     print_table(
         "Reward",
-        {name: {"Accuracy": mean((w["accuracy"][name] for w in worlds), 3)} for name in worlds[0]["accuracy"]},
+        {
+            name: {"Accuracy": mean((w["accuracy"][name] for w in worlds), 3)}
+            for name in worlds[0]["accuracy"]
+        },
     )
     methods, table = list(worlds[0]["runs"]), {}
     for kl in EQUAL_KLS:

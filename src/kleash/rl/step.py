@@ -132,7 +132,9 @@ class PPOTrainer:
     def _reference_rewards(self, step: int) -> Values:
         """For each of the step's replies, the reward of the reference's reply to its prompt."""
         settings = self.settings
-        rollout = self.reference_rollouts.sample(self._prompts_of(step), (settings.seed, Purpose.SHAPING, step))
+        rollout = self.reference_rollouts.sample(
+            self._prompts_of(step), (settings.seed, Purpose.SHAPING, step)
+        )
         scores = self.reward.score(rollout.replies, step - 1, settings.steps, phase="calibration")
         return scores.total.repeat(settings.group_size)
 
