@@ -80,6 +80,25 @@ def test_a_lone_high_evaluation_wins_only_if_noise_cannot_explain_it(noise, best
     assert (decision.finalists, decision.best_step) == ({30, 70}, best)
 
 
+def test_the_curve_chooses_a_better_step_than_the_highest_evaluation_does():
+    roots, rng = np.linspace(0, 3, 15), np.random.default_rng(0)
+    truth = roots * (0.8 - 0.3 * roots)
+    losses = []
+    for judged in truth[:, None] + rng.normal(size=(150, 15, 32)):
+        evaluations = [
+            Evaluation(
+                step, tuple(EvalRecord(f"p{n}", f"r{n}", judge=v, kl=root**2) for n, v in enumerate(row))
+            )
+            for step, (root, row) in enumerate(zip(roots, judged, strict=True))
+        ]
+        losses.append(truth.max() - truth[[guard.best_step(evaluations), judged.mean(1).argmax()]])
+    by_curve, by_highest = np.transpose(losses)
+    saved = by_highest - by_curve
+    margin = 1.98 * saved.std(ddof=1) / len(saved) ** 0.5
+    print(f"Lost {by_curve.mean():.3f}, not {by_highest.mean():.3f}: saved {saved.mean():.3f} ± {margin:.3f}")
+    assert saved.mean() > margin
+
+
 def test_smoothing_brings_noisy_means_closer_to_their_curve():
     distances, rng = np.linspace(0, 4, 12), np.random.default_rng(0)
     curve = distances * (0.8 - 0.3 * distances)
