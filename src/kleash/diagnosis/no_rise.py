@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, pstdev
+from statistics import fmean, mode, pstdev
 
 from scipy import stats
 
+from kleash.data.records import LIMIT_FLAGS
 from kleash.diagnosis.judging import VerdictFigures
 from kleash.diagnosis.records import EvalRecord, History, TrainingRecord
 from kleash.diagnosis.statistics import FEWEST_PROMPTS, ONE_SIDED, number
@@ -71,6 +72,8 @@ class NoRise:
             return ""
         cap = max(reply.length or 0 for reply in (*self.before, *self.after))
         cost = "they all got the lowest reward" if earn_nothing else "they scored below those that finished"
+        if limits := [reply.limit for reply in (*self.before, *self.after) if reply.limit]:
+            return f"{share:.0%} of the episodes were cut off, and {cost}. Raise {LIMIT_FLAGS[mode(limits)]}."
         return (
             f"{share:.0%} of the replies were cut at the cap of {cap} tokens, and {cost}. "
             f"Raise --max-new-tokens to about {_LONGER * cap}."
