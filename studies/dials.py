@@ -10,6 +10,7 @@ import kleash
 from studies import almanac
 from studies.almanac import PROMPTS, SAMPLING, Reference
 from studies.running import Row, begin, cached, rows
+from studies.same_pairs import truth_at
 from studies.summary import band, mean, plot, print_table
 
 TUNING = {"steps": 30, "batch_size": 32, "lr": 1e-3, "guard": "watch"}
@@ -61,12 +62,6 @@ def measure(place: Path, reference: Reference, seed: int) -> Row:
         "PPO": [tuned(f"ppo {beta}", reward_model, {"beta": beta}) for beta in BETAS],
         "DPO": [cached(dpo, place / f"dpo {beta}", reference, seed, pairs, beta) for beta in BETAS],
     }
-
-
-def truth_at(kl: float, runs: list[Row]) -> float:
-    """Between the runs on either side, by the root of KL. NaN beyond the furthest."""
-    points = sorted((run["kl"] ** 0.5, run["truth"]) for run in runs)
-    return float(np.interp(kl**0.5, *zip((0, 0), *points, strict=True), right=np.nan))
 
 
 def summarize(seeds: list[Row], out: Path) -> None:

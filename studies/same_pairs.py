@@ -21,7 +21,7 @@ PAIRS, EQUAL_KLS = 2000, (0.5, 1, 2)
 FITTING = {"epochs": 2, "batch_size": 32, **almanac.MICRO_BATCH}
 REWARD_MODELS: dict[str, Row] = {"head": {"lr": 1e-3}, "implicit": {"implicit": True, "lr": 3e-4}}
 DPO = [{"beta": 2, "lr": 3e-4}, {"beta": 0.5, "lr": 3e-4}, {"beta": 0.15, "lr": 5e-4}]
-PPO_BETAS = {"head": (0.25,), "implicit": (0.7, 0.3)}
+PPO_BETAS = (0.7, 0.3)
 STEADY_PPO = {"advantage": "rloo", "batch_size": 128, "epochs": 1, "lr": 6e-4}
 RARE_EVALUATION = {"eval_every": 1000, "eval_size": 50, "checkpoint_every": 1000, **SAMPLING}
 
@@ -92,10 +92,9 @@ def measure(place: Path, reference: Reference) -> Row:
     runs = {"DPO": [cached(dpo, place / f"dpo {one['beta']}", reference, pairs, one) for one in DPO]}
     for name, kind in REWARD_MODELS.items():
         cached(fit, place / name, reference, pairs, kind)
-        runs[f"PPO, {name}"] = [
-            cached(ppo, place / f"ppo {name} {beta}", reference, place / name, beta)
-            for beta in PPO_BETAS[name]
-        ]
+    runs["PPO, implicit"] = [
+        cached(ppo, place / f"ppo implicit {beta}", reference, place / "implicit", beta) for beta in PPO_BETAS
+    ]
     return {"accuracy": cached(accuracies, place / "accuracy", reference), "runs": runs}
 
 
