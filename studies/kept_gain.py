@@ -25,9 +25,7 @@ STEADY = {**same_pairs.STEADY_PPO, "beta": 0.3, "steps": 24}
 ARMS: dict[str, dict[str, tuple[str, Row]]] = {
     "sound": {
         "plain": ("head", {}),
-        "plain, bounded": ("head", {"reward_shaping": "bounded"}),
         "implicit": ("implicit", {}),
-        "implicit, bounded": ("implicit", {"reward_shaping": "bounded"}),
         "implicit, steady": ("implicit", STEADY),
     },
     "biased": {

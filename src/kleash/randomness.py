@@ -27,7 +27,6 @@ class Purpose(IntEnum):
     GENERATION = 8
     RESAMPLING = 20
     COLLECTING = 21
-    SHAPING = 22
 
 
 def generator(seed: int, purpose: Purpose, step: int = 0) -> np.random.Generator:

@@ -37,27 +37,18 @@ class RewardNormalizer:
     floor: float | None = None
     """For a reward with low outliers: a reward below this counts as this."""
 
-    def __call__(
-        self,
-        rewards: NDArray[np.float64],
-        trajectories: Sequence[Trajectory],
-        reference_rewards: NDArray[np.float64] | None = None,
-    ) -> Tensor:
+    def __call__(self, rewards: NDArray[np.float64], trajectories: Sequence[Trajectory]) -> Tensor:
         """score = (reward - mean) / std, less the penalty if the reply hit `max_new_tokens`. [replies].
 
         A NaN means that the reward abstained. That reply gets the mean score of the others.
         """
-        scaled = self._scaled(rewards)
-        if reference_rewards is not None:
-            scaled = bounded(scaled - np.nan_to_num(self._scaled(reference_rewards)))
+        if self.floor is not None:
+            rewards = np.maximum(rewards, self.floor)
+        scaled = (rewards - self.mean) / self.std
         known = scaled[~np.isnan(scaled)]
         scaled = np.nan_to_num(scaled, nan=known.mean() if len(known) else 0.0)
         penalties = self.unfinished_penalty * np.array([not one.finished for one in trajectories])
         return torch.from_numpy((scaled - penalties).astype(np.float32))
-
-    def _scaled(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-        floored = rewards if self.floor is None else np.maximum(rewards, self.floor)
-        return (floored - self.mean) / self.std
 
     def to_dict(self) -> dict[str, float]:
         stored = dict(zip(_STORED_KEYS, (self.mean, self.std, self.unfinished_penalty), strict=True))
@@ -67,11 +58,6 @@ class RewardNormalizer:
     def from_dict(cls, stored: Mapping[str, float]) -> Self:
         mean, std, penalty = (float(stored[key]) for key in _STORED_KEYS)
         return cls(mean, std, penalty, stored.get(_FLOOR_KEY))
-
-
-def bounded(leads: NDArray[np.float64]) -> NDArray[np.float64]:
-    """4 * (sigmoid(lead) - 1/2), after Fu et al. (2025). Its slope at 0 is 1, so beta keeps its meaning."""
-    return 2 * np.tanh(leads / 2)
 
 
 def fit_reward_normalizer(

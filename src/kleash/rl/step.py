@@ -7,7 +7,6 @@ belong to the caller, `stages/ppo_loop.py`. docs/guides/code-tour.md tells the t
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kleash.diagnosis.statistics import Values
 from kleash.models.language_model import LanguageModel
 from kleash.randomness import Purpose, cycle_shuffled
 from kleash.rl.critic import Critic
@@ -39,7 +38,6 @@ class PPOTrainer:
     settings: PPOSettings
     prompts: Sequence[EncodedPrompt]
     rollouts: RolloutGenerator
-    reference_rollouts: RolloutGenerator
     policy: LanguageModel
     reference: LanguageModel
     critic: Critic | None
@@ -79,8 +77,7 @@ class PPOTrainer:
             steps=settings.steps,
             group=settings.group_size,
         )
-        to_beat = self._reference_rewards(step) if settings.reward_shaping == "bounded" else None
-        scores = state.reward_normalizer(raw_scores.total, rollout.trajectories, to_beat)
+        scores = state.reward_normalizer(raw_scores.total, rollout.trajectories)
         timer.lap("reward")
 
         # 4. Subtract the KL penalty from each token's reward, and estimate the advantages.
@@ -120,23 +117,12 @@ class PPOTrainer:
     def _begin_rollout(self, step: int, policy_step: int) -> Callable[[], Rollout]:
         """`group_size` replies to each of the next prompts. A prompt's replies are adjacent."""
         seed, group_size = self.settings.seed, self.settings.group_size
-        repeated = [prompt for prompt in self._prompts_of(step) for _ in range(group_size)]
+        count = self.settings.batch_size // group_size
+        prompts = cycle_shuffled(self.prompts, seed, (step - 1) * count, count)
+        repeated = [prompt for prompt in prompts for _ in range(group_size)]
         return self.rollouts.begin(
             repeated, (seed, Purpose.ROLLOUT, step), group_size=group_size, policy_step=policy_step
         )
-
-    def _prompts_of(self, step: int) -> list[EncodedPrompt]:
-        count = self.settings.batch_size // self.settings.group_size
-        return cycle_shuffled(self.prompts, self.settings.seed, (step - 1) * count, count)
-
-    def _reference_rewards(self, step: int) -> Values:
-        """For each of the step's replies, the reward of the reference's reply to its prompt."""
-        settings = self.settings
-        rollout = self.reference_rollouts.sample(
-            self._prompts_of(step), (settings.seed, Purpose.SHAPING, step)
-        )
-        scores = self.reward.score(rollout.replies, step - 1, settings.steps, phase="calibration")
-        return scores.total.repeat(settings.group_size)
 
     def check_max_kl(self, stats: TokenStats) -> None:
         if self.settings.max_kl is not None and stats.mean_kl > self.settings.max_kl:

@@ -120,9 +120,6 @@ class Optimizing(Reading, Serving, Judging, Scoring, Acting, Sampling, PolicyTra
     normalize_reward: bool = True
     """Normalize the reward to mean 0 and standard deviation 1 on the reference's replies. The scale is set
     once, before training."""
-    reward_shaping: Literal["none", "bounded"] = "none"
-    """bounded trains on a sigmoid of how far a reply outscores the reference's reply to the same prompt, so
-    that a very high reward earns little more than a high one. Each step also samples from the reference."""
     unfinished_penalty: NonNegativeFloat | None = None
     """The penalty subtracted from the normalized reward of a reply that hits --max-new-tokens. By default it
     is 1, or 0 if most of the reference's replies hit that limit."""

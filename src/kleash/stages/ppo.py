@@ -233,16 +233,6 @@ def _resumed_loop(
     evaluation = PeriodicEval(run, evaluator, tuned, untuned, split, schedules, policies.starts_off_reference)
     evaluation.choose_only_among(run.saved_steps)
     trainer = PPOTrainer(
-        settings,
-        split.train,
-        rollouts,
-        reference_rollouts,
-        policy,
-        reference,
-        critic,
-        reward,
-        optimizer,
-        plan,
-        sft_data,
+        settings, split.train, rollouts, policy, reference, critic, reward, optimizer, plan, sft_data
     )
     return PPOLoop(run, trainer, state, checkpoints, previous, evaluation)
