@@ -43,6 +43,7 @@ class RubricGrader:
         pass
 
     def score(self, replies: Sequence[Reply], context: ScoringContext) -> list[float | None]:
+        self.rubric.check(reply.prompt for reply in replies)
         graded = self._grade(replies)
         self._log(graded, context)
         # Scoring the other criteria alone would let a reply escape a penalty by confusing the grader.
@@ -55,7 +56,6 @@ class RubricGrader:
 
     @rank0_only
     def _grade(self, replies: Sequence[Reply]) -> list[Grades]:
-        self.rubric.check([reply.prompt for reply in replies])
         self._answers.check_server()
         questions = [
             {one: grading_question(reply, one.text) for one in self.rubric.criteria(reply.prompt)}
@@ -89,6 +89,5 @@ class RubricGrader:
         for grades in filter(None, graded):
             context.metrics.setdefault(f"failed_grades{suffix}", []).append(None in grades.values())
             for criterion, met in grades.items():
-                # A column may hold thousands of criteria that each apply to one prompt.
-                if met is not None and (criterion.name or self.rubric.column is None):
+                if met is not None and criterion.label in self.rubric.common:
                     context.metrics.setdefault(f"{CRITERIA_MET}{suffix}/{criterion.label}", []).append(met)

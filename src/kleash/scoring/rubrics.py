@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -37,6 +38,7 @@ _OWN_POINTS = re.compile(
 )
 _NOT_A_LINE = re.compile(r"\s*(```.*|[-=_*]{3,})?\s*")
 _SHOWN = 12
+_COMMON_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Rubric:
     def __init__(self, source: Any, flag: str) -> None:
         self._flag, self._is_checked = flag, False
         self.column: str | None = None
+        self.common: set[str] = set()
+        """After `check`, the labels that many rows have. A column may hold thousands that one row has."""
         self._shared: tuple[Criterion, ...] = ()
         if isinstance(source, os.PathLike) or (isinstance(source, str) and is_rubric_file(source)):
             self._shared = _distinct(_in_file(Path(source).expanduser(), flag))
@@ -94,10 +98,12 @@ class Rubric:
             return
         first: tuple[Criterion, ...] = ()
         columns: dict[str, None] = {}
+        labels: Counter[str] = Counter()
         rows = missing = 0
         for prompt in prompts:
             criteria = self.criteria(prompt)
             first, rows, missing = first or criteria, rows + 1, missing + (not criteria)
+            labels.update(one.label for one in criteria)
             columns |= dict.fromkeys(map(str, prompt.columns))
         if not rows:
             return
@@ -108,6 +114,7 @@ class Rubric:
         lines = [f"  {one.points:+g}  {excerpt(one.text, 100)}" for one in first[:_SHOWN]]
         lines += [f"  and {len(first) - _SHOWN} more"] * (len(first) > _SHOWN)
         note("\n".join([f"{self._flag}{' for the first row' * bool(self.column)}:", *lines]))
+        self.common = {label for label, count in labels.items() if count >= _COMMON_SHARE * rows}
         self._is_checked = True
 
     def _no_such_column(self, names: Sequence[str]) -> InputError:
