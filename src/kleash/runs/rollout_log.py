@@ -35,11 +35,12 @@ class RolloutRecord(TypedDict):
 
 
 _KINDS: dict[str, Any] = {
-    **dict.fromkeys(("step", "group", "length"), int),
-    **dict.fromkeys(("advantage", "kl"), int | float),
-    "reward": int | float | None,
+    **dict.fromkeys(("step", "group"), int),
+    # Another trainer's rollouts, which `watch` keeps, may lack all but their texts.
+    **dict.fromkeys(("reward", "advantage", "kl"), int | float | None),
+    "length": int | None,
     **dict.fromkeys(("prompt", "completion"), str | list),
-    "finished": bool,
+    "finished": bool | None,
 }
 
 
