@@ -16,7 +16,7 @@ _FUNCTION = "def {}(completions):\n    return [sum(map(ord, str(reply))) % {} fo
 # A folder takes the place of the hub's model of the same name.
 _MODELS = {
     "distilbert/distilgpt2": lambda: _language_model(),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": lambda: _language_model(tiny.CHAT_TEMPLATE),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": lambda: _language_model(tiny.CHAT_TEMPLATE, n_positions=384),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": lambda: tiny.classifier(
         id2label={0: "NEGATIVE", 1: "POSITIVE"}
     ),
@@ -37,8 +37,8 @@ _RUNS = {
 }
 
 
-def _language_model(template=None, seed=0):
-    return tiny.language_model("gpt2", tiny.text_tokenizer(template), seed, n_layer=1)
+def _language_model(template=None, seed=0, **sizes):
+    return tiny.language_model("gpt2", tiny.text_tokenizer(template), seed, n_layer=1, **sizes)
 
 
 def _jsonl(rows):

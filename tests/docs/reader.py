@@ -2,7 +2,9 @@
 
 import json
 import re
+import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import fake_vllm
@@ -11,7 +13,7 @@ from docs.pages import ROOT, blocks
 
 from kleash.cli import main
 
-# Every other command must be kleash's own, and is run.
+# Every other command must be kleash's own or an example's script, and is run.
 NOT_RUN = {
     r"make\b": "it runs this suite, or works for minutes on real models",
     r"pip install ": "it needs the network",
@@ -70,6 +72,10 @@ class Reader:
         for command in commands(block):
             if any(re.match(pattern, command) for pattern in NOT_RUN):
                 _check_what_it_names(command)
+                continue
+            if script := re.fullmatch(r"python (examples/\S+\.py)", command):
+                sys.path.insert(0, str(Path(script[1]).parent.resolve()))
+                runpy.run_path(script[1], run_name="__main__")
                 continue
             # Launchers have tests of their own. Here their command runs as one process.
             if launcher := _LAUNCHER.match(command):
