@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import mode
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kleash.data.records import LIMIT_FLAGS, EpisodeRecord
 from kleash.diagnosis.outliers import dominant, outliers
 from kleash.errors import InputError
 from kleash.randomness import Purpose, cycle_shuffled
@@ -72,7 +74,9 @@ def fit_reward_normalizer(
             "differ there is nothing to learn: check the reward, or give partial credit."
         )
     finished = np.mean([one.finished for one in trajectories])
-    if finished < 0.1:
+    if episodes := [one.reply.episode for one in trajectories if one.reply.episode]:
+        _check_episodes(episodes, has_tools=bool(trajectories[0].reply.prompt.tools))
+    elif finished < 0.1:
         warn(
             f"{1 - finished:.0%} of the first replies hit the length limit. If they should end by "
             "themselves, raise --max-new-tokens or pass --stop."
@@ -82,6 +86,19 @@ def fit_reward_normalizer(
     if not settings.normalize_reward:
         return RewardNormalizer(0.0, 1.0, penalty)
     return RewardNormalizer(float(known.mean()), 1.0, penalty) if is_flat else standardizing(known, penalty)
+
+
+def _check_episodes(episodes: Sequence[EpisodeRecord], has_tools: bool) -> None:
+    limits = [episode.limit for episode in episodes if episode.limit]
+    if len(limits) > len(episodes) / 2:
+        flag = LIMIT_FLAGS[mode(limits)]
+        warn(f"{len(limits)} of the first {len(episodes)} episodes were cut off, most of them by {flag}.")
+    if has_tools and all(episode.tool_calls == episode.tool_errors for episode in episodes):
+        warn(
+            f"No tool call succeeded in the first {len(episodes)} episodes, so there may be nothing to learn "
+            "from. Read some with kleash generate. If the model cannot make calls, run kleash sft on a few "
+            "demonstrations first."
+        )
 
 
 def calibration_sample(
