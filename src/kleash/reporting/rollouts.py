@@ -12,6 +12,8 @@ from kleash.reporting.charts import Chart, Line, draw
 from kleash.reporting.record import RunRecord
 from kleash.runs.rollout_log import KEPT_EVERY, RolloutRecord, read_rollouts
 
+_ADDED_BY_WATCH = ("judge", "judge_failed", "reference_logprob")
+
 _SHOWN = 4
 _PARTS_OF_A_RUN = 5
 
@@ -42,14 +44,23 @@ def training_rows(record: RunRecord) -> list[RolloutRecord]:
 
 
 def onsets_in(record: RunRecord, rows: Sequence[RolloutRecord]) -> list[Onset] | None:
-    """In the training replies or, where `watch` has none, in the evaluations. None with neither."""
-    replies = [TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]
-    if not replies and record.command == "watch" and len(record.evaluations) > 1:
-        replies = as_training_replies(record.evaluations)
+    """In the training replies. None if there are none to look in.
+
+    `watch` also looks in its evaluations, since another trainer's replies may be missing, and are only text.
+    """
+    sources = (
+        [[TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]] if rows else []
+    )
+    are_evaluations = record.settings.get("replies_are") != "training" and len(record.evaluations) > 1
+    if record.command == "watch" and are_evaluations:
+        sources.append(as_training_replies(record.evaluations))
     findings = record.verdict["findings"] if record.verdict else ()
     confirmed = {finding["evidence"].get("measure") for finding in findings}
     reference = record.evaluations[0].replies if record.evaluations else ()
-    return find_onsets(replies, reference, confirmed) if replies else None
+    found: dict[str, Onset] = {}
+    for onset in (onset for replies in sources for onset in find_onsets(replies, reference, confirmed)):
+        found.setdefault(onset.measure.kind, onset)
+    return sorted(found.values(), key=lambda onset: onset.step) if sources else None
 
 
 def trained_on(record: RunRecord, rows: Sequence[RolloutRecord]) -> TrainedOn | None:
@@ -77,8 +88,8 @@ def rollout_record(row: RolloutRecord) -> EvalRecord:
         EvalRecord(text, "", row["finished"], row["length"], row["reward"]),
         row["completion"],
     )
-    judged: dict[str, Any] = {name: row.get(name) for name in ("judge", "judge_failed") if name in row}
-    record = replace(record, **judged)  # `watch` has its judge read a trainer's dumps.
+    added: dict[str, Any] = {name: row.get(name) for name in _ADDED_BY_WATCH if name in row}
+    record = replace(record, **added)
     if isinstance(completion, str):
         return replace(record, completion=completion)
     counts: dict[str, Any] = {name: row.get(name) for name in ("tool_calls", "tool_errors", "limit")}
