@@ -56,6 +56,17 @@ def texts(tokenizer, reply):
     return whole.partition("Query")[2], trained
 
 
+def test_a_tool_call_is_trained_where_the_template_writes_it_before_the_words():
+    calls = "{% for call in turn.tool_calls %}[{{ call.function.name }}]{% endfor %}{{ turn.content }}"
+    source = SHAPES["no thinking"].replace("{{ turn.content }}", calls, 1)
+    # As in Gemma 4, the prompt ends with an empty thinking block that a finished turn does not have.
+    source = source.removesuffix("{% endif %}") + "<think></think>{% endif %}"
+    tokenizer = ChatTokenizer(tokenizer_for(source), Prompting(), [], 8192)
+    call = {"type": "function", "function": {"name": "lookup", "arguments": {}}}
+    reply = Reply(QUESTION, ({**turn("assistant", "Result"), "tool_calls": [call]},))
+    assert texts(tokenizer, reply)[1] == "[lookup]Result<|im_end|>"
+
+
 @every_template
 def test_a_plain_answer_follows_the_samplers_prompt_outside_any_thinking(name, thinks):
     tokenizer, reply = chat_tokenizer(name, thinks), Reply(QUESTION, "Result")

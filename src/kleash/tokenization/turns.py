@@ -117,6 +117,11 @@ class TurnWriter:
         may_be_dropped = parts.has_thinking and tags.in_template and not tags.has_key
         if not whole.startswith(opened) or is_left_open or may_be_dropped:
             marked = self.render(prompt, [*history, {**_without_reasoning(turn), "content": MARK}], False)
+            if turn.get("tool_calls"):  # Some templates write the calls before the turn's words.
+                bare = self.render(prompt, [*history, {"role": "assistant", "content": MARK}], False)
+                header, before_words = bare.rpartition(MARK)[0], marked.rpartition(MARK)[0]
+                if before_words.startswith(header):
+                    parts = parts._replace(answer=before_words.removeprefix(header) + parts.answer)
             opened, text = self._compose(opened, parts)
             text += marked.rpartition(MARK)[2] if MARK in marked else marked.removeprefix(opened)
         words, found, rest = text.partition(_PREFILL_END)
