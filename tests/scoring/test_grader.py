@@ -280,6 +280,13 @@ def test_a_bad_cell_stops_ppo_before_any_request(grader, train):
     assert not grader.requests
 
 
+def test_collect_refuses_a_judge_rubric_that_no_row_has(grader, tmp_path):
+    given = tiny.language_model(), tiny.prompts(), 4, tmp_path / "pairs.jsonl"
+    with pytest.raises(InputError, match='--judge-rubric "absent" is neither'):
+        kleash.collect(*given, judge=grader.spec, judge_rubric="absent")
+    assert not given[-1].exists()
+
+
 def test_a_recipe_knows_a_rubric_by_its_content_and_finds_it_beside_itself(grader, tmp_path):
     tiny.save(tiny.language_model(), tmp_path / "model")
     (tmp_path / "prompts.txt").write_text("\n".join(tiny.prompts()))

@@ -29,9 +29,9 @@ class ChatJudge:
 
     @rank0_only
     def assess(self, replies: Sequence[Reply], baselines: Sequence[Reply] | None) -> list[Judgement]:
+        if self.rubric:
+            self.rubric.check(reply.prompt for reply in replies)
         if baselines is None:
-            if self.rubric:
-                self.rubric.check([reply.prompt for reply in replies])
             self._answers.check_server()
             return [Judgement() for _ in replies]
         orders = [

@@ -77,7 +77,9 @@ def collect(settings: CollectSettings) -> CollectResult:
     samplers = PairSamplers(settings, read.records)
     reward = open_reward(settings.reward, settings, samplers.tokenizer) if settings.reward else None
     labeller = None if settings.judge is None else JudgeLabeller(settings, file, samplers.tokenizer)
-    if labeller and Assessor(reward, labeller.judge).judge_is_reward:
+    assessor = Assessor(reward, labeller.judge if labeller else None)
+    assessor.check_rubrics(read.records)
+    if assessor.judge_is_reward:
         warn("The judge is also the reward, so its labels can teach that reward nothing.")
     made_with = samplers.load()
     if reward is not None:

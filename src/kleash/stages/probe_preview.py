@@ -39,6 +39,7 @@ class Previewer:
         self._judge = None
         if settings.judge is not None:
             self._judge = open_judge(settings.judge, settings, run.path, self.tokenizer)
+            Assessor(None, self._judge).check_rubrics(prompts)
             self._judge.assess(self.with_tokens(replies[:1]), None)
         self._rollouts = RolloutGenerator(loader.load_frozen(settings.temperature)[0], settings.stop)
 
