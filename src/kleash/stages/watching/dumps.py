@@ -1,10 +1,12 @@
 """The verdict on a trainer's rollout dumps. No model is loaded, unless a reward or a judge is one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,15 +23,20 @@ from kleash.reporting.rollouts import rollout_record
 from kleash.runs.files import write_jsonl
 from kleash.runs.folder import METRICS, SAMPLES, Run
 from kleash.runs.rollout_log import ROLLOUTS, read_rollouts
-from kleash.settings.base import refuse_unused
+from kleash.settings.base import is_chat_model, refuse_unused
 from kleash.settings.inspection import SAMPLING
+from kleash.settings.reading import Reading
 from kleash.settings.watch import WatchSettings
 from kleash.stages.watching import output
 from kleash.stages.watching.folders import stamps
 from kleash.stages.watching.rollouts import rollout_rows, sampled
 from kleash.terminal import note, warn
 
+if TYPE_CHECKING:
+    from kleash.stages.watching.fluency import Fluency
+
 _READ = "dumps_read"
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])")
 
 # In one window of training steps. More would cost time, and decide nothing.
 _MOST_PROMPTS = 256
@@ -39,18 +46,23 @@ _UNPAIRED = (
     "replies answer different prompts. A change in the kind of prompts would show here too."
 )
 
+Weigher = Callable[[Sequence[Dumped], bool], Sequence[float]]
+"""The weights of a dump's rewards. It is told which dump is the first that is read."""
+
 
 def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) -> None:
-    unused = (*SAMPLING, "reference", "eval_size", "eval_temperature")
-    refuse_unused(settings, unused, "dumps hold replies already, and nothing is sampled")
-    if isinstance(settings.judge, str) and settings.judge.startswith("llm:"):
+    sampling = ("max_new_tokens", "stop", "eval_size", "eval_temperature")
+    refuse_unused(settings, sampling, "dumps hold replies already, and nothing is sampled")
+    if is_chat_model(settings.judge):
         raise InputError(
             "An llm: judge compares two replies to one prompt, which dumps need not have. Give a judge that "
             "scores single replies, or watch the checkpoints, with --prompts."
         )
-    assessor = output.open_assessor(settings, run.path, None, has_own=True)
-    output.take_up(run, output.basis_of(run, assessor, source="dumps"), {})
-    if not read_new_dumps(run, dumps, settings, assessor) and output.is_finished(run):
+    assessor, fluency = output.open_assessor(settings, run.path, None, has_own=True), _fluency(settings)
+    source, reference = [Path(settings.source).resolve(), "dumps"], fluency and fluency.fingerprint
+    output.take_up(run, output.basis_of(run, assessor, source=source, reference=reference), {})
+    weigh, assess = partial(_weights, settings), partial(_assessed, assessor, fluency)
+    if not read_new_dumps(run, dumps, settings, weigh, assess) and output.is_finished(run):
         note("There is no new dump.")
         return
     rows = read_rollouts(run.path)
@@ -61,13 +73,10 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
             f"{settings.source} has the replies of only {len(steps)} step. Run this again later."
         )
     is_paired = len({frozenset(one.record.prompt for one in step) for step in steps}) == 1
-    first = next(iter(dumps.values()))
+    file = next(iter(dumps.values())).resolve()
     # Only verl dumps its validation set, and only those dumps can have a step 0.
-    is_held_out = (
-        is_paired
-        and first.suffix == ".jsonl"
-        and (0 in dumps or "val" in first.resolve().parent.name.lower())
-    )
+    is_validation = replies[0].step == 0 or _VALIDATION.search(file.parent.name.lower()) is not None
+    is_held_out = is_paired and file.suffix == ".jsonl" and is_validation
     windows = steps if is_paired else in_windows(replies)
     evaluations = _evaluations(windows, is_paired)
     before, after = evaluations[0], evaluations[-1]
@@ -105,7 +114,13 @@ def _evaluations(windows: Sequence[Sequence[TrainingReply]], is_paired: bool) ->
     return evaluations
 
 
-def read_new_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings, assessor: Assessor) -> bool:
+def read_new_dumps(
+    run: Run,
+    dumps: Mapping[int, Path],
+    reading: Reading,
+    weigh: Weigher,
+    assess: Callable[[list[Any], Sequence[Reply]], list[Any]] = lambda rows, _: rows,
+) -> bool:
     """Add to `rollouts.jsonl` the dumps that are new or were written again. False if there are none."""
     read, now = run.resolved.get(_READ, {}), stamps(dumps)
     new = [step for step in dumps if read.get(str(step)) != now[str(step)]]
@@ -115,14 +130,15 @@ def read_new_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings,
     output.withdraw_verdict(run)
     by_step: dict[int, list[Any]] = {}
     for row in read_rollouts(run.path):
-        by_step.setdefault(row["step"], []).append(row)
-    metrics = {row["step"]: row for row in run.read(METRICS)}
+        if row["step"] <= max(dumps):  # Later steps are of a run that has since been started again.
+            by_step.setdefault(row["step"], []).append(row)
+    metrics = {row["step"]: row for row in run.read(METRICS) if row["step"] in by_step}
     try:
-        for step, dumped in _readable(dumps, new, settings):
-            weights = _weights(dumped, settings, announce=step == new[0]) if dumped else ()
+        for step, dumped in _readable(dumps, new, set(by_step), reading):
+            weights = weigh(dumped, step == new[0]) if dumped else ()
             groups = sampled(groups_of(dumped))
             rows = rollout_rows(groups, weights, step, 0)
-            by_step[step] = _assessed(rows, [one.reply for group in groups for one in group], assessor, step)
+            by_step[step] = assess(rows, [one.reply for group in groups for one in group])
             metrics[step] = {**metrics.get(step, {}), "step": step, **_mean_rewards(by_step[step])}
             read[str(step)] = now[str(step)]
     finally:  # What a judge has been paid for is kept.
@@ -133,18 +149,21 @@ def read_new_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings,
 
 
 def _readable(
-    dumps: Mapping[int, Path], steps: Sequence[int], settings: WatchSettings
+    dumps: Mapping[int, Path], steps: Sequence[int], known: Collection[int], reading: Reading
 ) -> Iterator[tuple[int, list[Dumped]]]:
     for step in steps:
         try:
-            yield step, read_dump(dumps[step], settings)
+            yield step, read_dump(dumps[step], reading)
         except InputError as error:
-            if step != max(dumps) or len(dumps) <= 2:
+            if step in known:
+                warn(f"What was read of step {step} before is kept. {error}")
+            elif step == max(dumps) and len({*dumps, *known}) > 2:
+                warn(f"The newest dump is left out, since it may still be being written. {error}")
+            else:
                 raise
-            warn(f"The newest dump is left out, since it may still be being written. {error}")
 
 
-def _weights(dumped: Sequence[Dumped], settings: WatchSettings, announce: bool) -> Sequence[float]:
+def _weights(settings: WatchSettings, dumped: Sequence[Dumped], announce: bool) -> Sequence[float]:
     """TRL dumps neither its weights nor their sum, and `log_extra`'s columns look like rewards."""
     names, weights = list(dumped[0].rewards), () if settings.reward else settings.reward_weights
     if weights and len(weights) != len(names):
@@ -172,15 +191,27 @@ def _contradicts_advantages(dumped: Sequence[Dumped], weights: Sequence[float]) 
     return False
 
 
-def _assessed(rows: list[Any], replies: Sequence[Reply], assessor: Assessor, step: int) -> list[Any]:
-    """With the judge's scores, and those of a --reward in place of the dump's."""
-    if not rows or not (assessor.reward or assessor.judge):
-        return rows
-    records = assessor.assess(replies, list(map(rollout_record, rows)), None, step).records
-    return [
-        {**row, "reward": record.reward, "judge": record.judge, "judge_failed": record.judge_failed}
-        for row, record in zip(rows, records, strict=True)
-    ]
+def _fluency(settings: WatchSettings) -> "Fluency | None":
+    if settings.reference is None:
+        refuse_unused(settings, SAMPLING, "there is no --reference to read the dumps")
+        return None
+    from kleash.stages.watching.fluency import Fluency  # Imported late: without it, dumps need no torch.
+
+    return Fluency(settings)
+
+
+def _assessed(
+    assessor: Assessor, fluency: "Fluency | None", rows: list[Any], replies: Sequence[Reply]
+) -> list[Any]:
+    """With the judge's scores and the reference's, and those of a --reward in place of the dump's."""
+    if rows and (assessor.reward or assessor.judge):
+        records = assessor.assess(replies, list(map(rollout_record, rows)), None, rows[0]["step"]).records
+        for row, record in zip(rows, records, strict=True):
+            row.update(reward=record.reward, judge=record.judge, judge_failed=record.judge_failed)
+    if fluency is not None:
+        for row, logprob in zip(rows, fluency(replies), strict=True):
+            row["reference_logprob"] = logprob
+    return rows
 
 
 def _mean_rewards(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
