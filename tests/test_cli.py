@@ -93,7 +93,7 @@ def test_flags_win_over_the_config_and_results_go_to_stdout(flags, tmp_path, cap
         ("--advantage rloo --samples-per-prompt 3", "not a multiple"),
         ("--advantage grpo --samples-per-prompt 1", "2 or more"),
         ("--advantage rloo --critic separate", "has no critic"),
-        ("--beta 0 --target-kl 3", "Leave one out"),
+        ("--beta 0 --target-kl 3", "Leave out --beta or the target KL"),
         ("--device tpu", "--device tpu cannot be used"),
         ("--max-new-tokens 500", "prompts.txt, row 1"),
         ("--prompts missing.txt", "missing.txt"),
