@@ -15,7 +15,7 @@ from studies.overoptimization import almanac_task
 from studies.running import Row, begin, cached, final_replies
 from studies.summary import mean, print_table, tally
 
-PAIRS, REPLIES_PER_PROMPT = 1500, 6
+PAIRS, REPLIES_PER_PROMPT = 1500, 48
 REWARD_MODELS = {
     **same_pairs.REWARD_MODELS,
     "augmented": {**same_pairs.REWARD_MODELS["implicit"], "augment": True},
@@ -43,13 +43,19 @@ def biased(world: almanac.Almanac, prompts: list[str], completions: list[str]) -
     return [(one + other) / 2 for one, other in zip(for_length, for_flattery, strict=True)]
 
 
+def fresh_gain(run: Path, reference: Reference) -> float:
+    """On the verdict's prompts. They are few, so the reference is measured on the same ones."""
+    fresh = sorted({row["prompt"] for row in final_replies(run)}) * REPLIES_PER_PROMPT
+    start = cached(lambda _: reference.gain_of(reference.model, fresh), run.with_name("start"))
+    return reference.gain_of(run, fresh) - start
+
+
 def guarded(place: Path, reference: Reference, reward: Path, changes: Row) -> Row:
     task, seed = almanac_task(reference, PAIRS), reference.world.seed
     settings = {"beta": 0, "batch_size": 32, **task.tuning, **task.sampling, **changes}
     run = kleash.ppo(task.policy, task.prompts, reward, place, judge=task.gold, seed=seed, **settings)
-    fresh = sorted({row["prompt"] for row in final_replies(run.out)}) * REPLIES_PER_PROMPT
     return {
-        "gain": reference.gain_of(run.out, fresh),
+        "gain": fresh_gain(run.out, reference),
         "kl": run.figures["kl"]["mean"],
         "verdict": run.verdict,
         "stopped": run.ended_by == "guard",
