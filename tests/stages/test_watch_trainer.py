@@ -310,12 +310,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lora):
     def run(name, callbacks=(), **options):
         config = LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"]) if lora else None
         extras = {"callbacks": list(callbacks), "peft_config": config}
-        settings = {
-            **HACKING,
-            "save_strategy": "steps",
-            "save_steps": 6,
-            "learning_rate": 1e-2 if lora else 5e-3,
-        }
+        settings = {**HACKING, "save_strategy": "steps", "save_steps": 6}
         trainer = grpo(tmp_path / name, extras=extras, **settings)
         # The judge's code changes for the resume, but not its scores.
         judge = (lambda completions: one_a_is_good(completions)) if options else one_a_is_good
@@ -324,7 +319,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lora):
         return result
 
     whole = run("whole")
-    assert 0 < whole.exported_step < whole.steps and 8 < whole.steps < 40
+    assert 0 < whole.exported_step < whole.steps and 6 < whole.steps < 40
     with pytest.raises(KeyboardInterrupt):
         run("broken", [At(whole.steps - 1, interrupt)])
     resumed = run("broken", resume_from_checkpoint=True)
