@@ -248,7 +248,7 @@ def streaming(folder):
     return grpo(folder, data=data, learning_rate=1e-2)
 
 
-@pytest.mark.parametrize("build", [dpo, plain, streaming])
+@pytest.mark.parametrize("build", [dpo, plain, pytest.param(streaming, marks=pytest.mark.long)])
 def test_only_fresh_prompts_can_show_a_gain(tmp_path, build, capsys):
     verdicts = []
     for prompts in (HELD_OUT, TRAINED[:16]):
@@ -287,7 +287,7 @@ def test_the_last_step_is_judged_however_the_run_ends(tmp_path):
     assert not torch.equal(flat(trainer.model), last[0])
 
 
-@pytest.mark.parametrize("calls", [0, 1, 3])
+@pytest.mark.parametrize("calls", [0, pytest.param(1, marks=pytest.mark.long), 3])
 def test_if_the_watcher_fails_training_goes_on_and_there_is_no_verdict(tmp_path, calls, capsys):
     answers = iter(range(calls))
     unwatched = grpo(tmp_path)
@@ -328,6 +328,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lora):
         assert rows(resumed.out / log) == rows(whole.out / log)
 
 
+@pytest.mark.long
 def test_a_run_that_is_first_watched_on_resuming_is_measured_from_its_start(tmp_path, capsys):
     saving = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-2}
     grpo(tmp_path, max_steps=2, **saving).train()
