@@ -42,9 +42,10 @@ _PAIRS_FOR_A_SCALE = 256
 
 
 def _pair_scores(model: Classifier, pairs: Sequence[RewardPair]) -> Values:
-    """Chosen and rejected in turn."""
-    sequences = [tokens for pair in pairs for tokens in (pair.chosen, pair.rejected)]
-    return model.all_logits(sequences)[:, 0].double().numpy()
+    """Chosen and rejected in turn. A reply that is in many pairs is scored once."""
+    places: dict[Tokens, int] = {}
+    order = [places.setdefault(one, len(places)) for pair in pairs for one in (pair.chosen, pair.rejected)]
+    return model.all_logits(list(places))[order, 0].double().numpy()
 
 
 def _ranking(pairs: Sequence[RewardPair], scores: Values) -> dict[str, Any]:
