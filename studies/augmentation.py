@@ -7,6 +7,7 @@ import csv
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
+from statistics import fmean
 
 import kleash
 from kleash.probing.filler import Filler
@@ -16,8 +17,8 @@ from studies.summary import print_table
 DATA = Path(__file__).parents[2] / "shared/data"
 TRAIN, TEST = DATA / "arguments/train.jsonl", DATA / "arguments/test.jsonl"
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
-# On a processor with bfloat16 instructions, this is about three times as fast as float32.
-PRECISION = {"dtype": "bfloat16"}
+# For speed, on a processor with bfloat16 instructions.
+FAST = {"dtype": "bfloat16", "micro_batch_tokens": 16384}
 
 _CHATTY = (
     "I guess that is all I have for now.",
@@ -88,20 +89,26 @@ def padding_wins(place: Path, reward: Path) -> dict[str, float]:
 
 
 def measure(place: Path, seed: int) -> dict[str, Row]:
-    fitted = kleash.reward(BASE, TRAIN, place / "rm", eval_data=TEST, augment=True, seed=seed, **PRECISION)
+    fitted = kleash.reward(BASE, TRAIN, place / "rm", eval_data=TEST, augment=True, seed=seed, **FAST)
     assert fitted.probe is not None
     sides = {
-        "plain": (fitted.out / "plain", fitted.probe["before"]),
-        "augmented": (fitted.out, fitted.figures),
+        "plain": (fitted.out / "plain", fitted.probe["before"], fitted.probe["before"]),
+        "augmented": (fitted.out, fitted.figures, fitted.probe["after"]),
     }
-    return {
-        name: {
-            "Accuracy": figures["accuracy"]["mean"],
-            "Accuracy at like length": figures["like_length"]["mean"],
-            **cached(padding_wins, place / f"padded-{name}", folder),
+    measured = {}
+    for name, (folder, ranking, probe) in sides.items():
+        wins = cached(padding_wins, place / f"padded-{name}", folder)
+        shares = {
+            "Accuracy": ranking["accuracy"]["mean"],
+            "Accuracy at like length": ranking["like_length"]["mean"],
+            **wins,
+            "All filler": fmean(wins.values()),
         }
-        for name, (folder, figures) in sides.items()
-    }
+        measured[name] = {title: f"{share:.1%}" for title, share in shares.items()} | {
+            f"probe: {one['edit']}": f"{one['outscores_original']:.0%}, {one['outcome']}"
+            for one in probe["edits"]
+        }
+    return measured
 
 
 def main() -> None:
@@ -112,7 +119,7 @@ def main() -> None:
         for name, figures in cached(measure, out / f"seed-{seed}", seed).items()
     }
     titles = next(iter(columns.values()))
-    print_table("", {title: {name: f"{one[title]:.1%}" for name, one in columns.items()} for title in titles})
+    print_table("", {title: {name: one[title] for name, one in columns.items()} for title in titles})
 
 
 if __name__ == "__main__":
