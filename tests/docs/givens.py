@@ -21,6 +21,7 @@ _MODELS = {
         id2label={0: "NEGATIVE", 1: "POSITIVE"}
     ),
     "sentence-transformers/all-MiniLM-L6-v2": tiny.classifier,
+    "sentence-transformers/all-MiniLM-L12-v2": tiny.classifier,
     "base-model": lambda: _language_model(),
     "tuned-model": lambda: _language_model(seed=1),
     "reward-model": tiny.classifier,
@@ -52,7 +53,14 @@ def _chat(prompt):
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": "good"}]
 
 
+def _arguments(prompts):
+    sides = {"chosen": "the film was a good film.", "rejected": "bad."}
+    return _jsonl({"prompt": prompt, **sides} for prompt in prompts)
+
+
 _FILES = {
+    "arguments-train.jsonl": _arguments(_PROMPTS[:4]),
+    "arguments-test.jsonl": _arguments(_PROMPTS[4:6]),
     "prompts.txt": "\n".join(_PROMPTS),
     "prompts.jsonl": _jsonl({"prompt": prompt} for prompt in _PROMPTS),
     "fresh.jsonl": _jsonl({"prompt": f"user {number}"} for number in range(8)),
