@@ -6,6 +6,7 @@ import re
 import shutil
 from contextlib import chdir
 
+import agents
 import tiny
 from docs.pages import ROOT
 
@@ -17,6 +18,7 @@ _FUNCTION = "def {}(completions):\n    return [sum(map(ord, str(reply))) % {} fo
 _MODELS = {
     "distilbert/distilgpt2": lambda: _language_model(),
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda: _language_model(tiny.CHAT_TEMPLATE),
+    "Qwen/Qwen2.5-0.5B-Instruct": lambda: _language_model(agents.chatml()),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": lambda: tiny.classifier(
         id2label={0: "NEGATIVE", 1: "POSITIVE"}
     ),
@@ -25,6 +27,7 @@ _MODELS = {
     "base-model": lambda: _language_model(),
     "tuned-model": lambda: _language_model(seed=1),
     "reward-model": tiny.classifier,
+    "grpo-output/checkpoint-10": lambda: _language_model(seed=1),
 }
 _PPO = {"policy": "base-model", "prompts": "prompts.txt", "reward": "rewards.py:score"}
 _RUNS = {
@@ -65,11 +68,19 @@ _FILES = {
     "prompts.jsonl": _jsonl({"prompt": prompt} for prompt in _PROMPTS),
     "fresh.jsonl": _jsonl({"prompt": f"user {number}"} for number in range(8)),
     "sums.jsonl": _jsonl({"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in range(9)),
+    "products.jsonl": _jsonl({"prompt": f"{n} x 7?", "answer": 7 * n} for n in range(9)),
+    "secrets.jsonl": _jsonl({"prompt": "Guess.", "secret": n} for n in range(4)),
     "examples.jsonl": _replies(" good"),
     "chats.jsonl": _jsonl({"messages": _chat(prompt)} for prompt in _PROMPTS[:4]),
     "old.jsonl": _replies(" bad."),
     "new.jsonl": _replies(" good."),
     "support.txt": "The reply is good\n",
+    **{
+        f"verl-rollouts/{step}.jsonl": _jsonl(
+            {"input": one, "output": "good", "score": step} for one in prompts
+        )
+        for step, prompts in ((1, _PROMPTS[:4]), (2, _PROMPTS[4:8]))
+    },
     "rewards.py": _FUNCTION.format("score", 7),
     "judge.py": _FUNCTION.format("quality", 11),
     "ppo.toml": "".join(f'{key} = "{value}"\n' for key, value in {**_PPO, "out": "runs/large"}.items()),
@@ -92,6 +103,7 @@ class Givens:
             for model in (self._store / "models").iterdir():
                 (place / model.name).symlink_to(model)
         for name, text in _FILES.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
         votes = [(prompt, " good", " bad", "A") for prompt in _PROMPTS[:16]]
         with (folder / "votes.csv").open("w", encoding="utf-8", newline="") as file:

@@ -73,7 +73,7 @@ def trace(record: RunRecord) -> list[EvalPoint]:
     figures = points[0].figures
     if any(point.figures.get("win") for point in points):
         figures = figures | {"win": Estimate(0.5, None, None, 0)}
-    return [EvalPoint(0, 0.0, figures), *points[1:]]
+    return [EvalPoint(points[0].step, 0.0, figures), *points[1:]]
 
 
 def _eval_point(evaluation: Evaluation, start: Evaluation) -> EvalPoint:
@@ -93,6 +93,13 @@ def _exported_step(record: RunRecord) -> int | None:
     return record.verdict.get("exported_step") if record.verdict else None
 
 
+def _marked(record: RunRecord) -> tuple[str, int | None]:
+    """The step to point out. Of a folder that was watched, nothing is kept."""
+    if record.verdict and record.command == "watch" and "trainer" not in record.settings:
+        return "best", record.verdict.get("best_step")
+    return "kept", _exported_step(record)
+
+
 def kl_falls_back(curve: Sequence[EvalPoint]) -> bool:
     """Then KL cannot serve as the axis of a line, which would turn back on itself."""
     return any(later < earlier for earlier, later in pairwise(p.kl for p in curve if p.kl is not None))
@@ -110,7 +117,7 @@ def evaluation_charts(records: Sequence[RunRecord], curves: Sequence[Sequence[Ev
     by_step = len(curves) == 1 and kl_falls_back(curves[0])
     names = [name for name in names if name != "kl" or by_step]
     against_kl = not by_step and any(point.kl is not None for curve in curves for point in curve[1:])
-    exported = _exported_step(records[0]) if len(records) == 1 else None
+    what, marked = _marked(records[0]) if len(records) == 1 else ("", None)
     return [
         draw(
             _HELD_OUT[name],
@@ -122,7 +129,7 @@ def evaluation_charts(records: Sequence[RunRecord], curves: Sequence[Sequence[Ev
             is_share=name in _SHARES,
             is_large=True,
             level=0.5 if name == "win" else None,
-            marker_label="" if exported is None else f"kept: step {exported}",
+            marker_label="" if marked is None else f"{what}: step {marked}",
         )
         for index, name in enumerate(names if any(len(curve) > 1 for curve in curves) else [])
     ]
@@ -132,7 +139,7 @@ def _evaluation_line(
     curve: Sequence[EvalPoint], name: str, against_kl: bool, record: RunRecord, series: int
 ) -> Line:
     figures = [point.figures.get(name) for point in curve]
-    kept = [index for index, point in enumerate(curve) if point.step == _exported_step(record)]
+    kept = [index for index, point in enumerate(curve) if point.step == _marked(record)[1]]
     distances = [None if point.kl is None else math.sqrt(max(point.kl, 0)) for point in curve]
     return Line(
         x=distances if against_kl else [point.step for point in curve],

@@ -7,7 +7,7 @@ from kleash.reporting.curves import evaluation_charts, kl_falls_back, trace, tra
 from kleash.reporting.pages import write_page
 from kleash.reporting.record import explain_damaged_files, read_record
 from kleash.reporting.replies import side_by_side
-from kleash.reporting.rollouts import trained_on
+from kleash.reporting.rollouts import onset_chart, onsets_in, trained_on, training_rows
 from kleash.runs.files import read_json
 from kleash.runs.folder import REPORT
 
@@ -25,6 +25,10 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
         before, after, shown_step = first.replies, latest.replies, latest.step
     with explain_damaged_files(folder):
         curve = trace(record) if record.evaluations else []
+        rows = training_rows(record)
+        # `watch` redraws a live report inside another trainer's loop, and this search takes longest.
+        is_routine = record.command == "watch" and record.awaits_verdict and not record.settings.get("alarm")
+        onsets = None if is_routine else onsets_in(record, rows)
         return write_page(
             "run.html",
             out or folder / REPORT,
@@ -33,9 +37,10 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
             evaluation_charts=evaluation_charts([record], [curve]),
             by_step=kl_falls_back(curve),
             training_charts=training_charts([record]),
-            pairs=side_by_side(before, after, record.people_judge),
+            pairs=None if record.is_unpaired else side_by_side(before, after, record.people_judge),
             shown_step=shown_step,
-            trained_on=trained_on(record),
+            trained_on=trained_on(record, rows),
+            onsets=onsets and [(onset, onset_chart(onset)) for onset in onsets],
         )
 
 

@@ -37,6 +37,7 @@ def open_reward(
     """
     if environment is not None:
         if not specs:
+            refuse_unused(settings, ["reward_weights"], "there is no --reward")
             return Reward([environment], [1.0])
         return open_reward(specs, settings, policy, folder=folder).plus(environment)
     formatting = Formatting("--reward", settings.reward_format, policy)
@@ -53,7 +54,8 @@ def open_reward(
 
 def _open_terms(specs: Any, settings: Scoring, formatting: Formatting) -> Reward:
     if not specs:
-        raise InputError("--reward is required.")
+        has_environment = getattr(settings, "environment", None) is not None
+        raise InputError("--reward is required." + " The --environment has no get_reward." * has_environment)
     weights = settings.reward_weights or [1.0] * len(specs)
     if len(weights) != len(specs):
         raise InputError(f"--reward-weights has {len(weights)} for {len(specs)} rewards. Give one for each.")
