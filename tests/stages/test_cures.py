@@ -66,6 +66,12 @@ def test_only_a_model_is_told_to_refit(rewards, words, refits):
     assert ("--augment" in advice) is refits
 
 
+def test_advice_for_several_models_is_said_once_with_a_command_for_each():
+    advice = cure_for_biases([PADDING], {"reward": ["org/one", "org/two"]})
+    assert advice.count("if you have comparisons") == 1
+    assert re.findall(r"--base (\S+)", advice) == ["org/one", "org/two"]
+
+
 def test_a_recipes_reward_is_refitted_in_the_recipe(tmp_path):
     record(tmp_path / "all", "run")
     advice = cure_for_biases([PADDING], {"reward": [record(tmp_path / "all/round-1/reward")]})
