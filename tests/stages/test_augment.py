@@ -52,13 +52,14 @@ def draws(pairs, can_read=lambda _: True, count=200):
     return [worse_reply(pairs[0], corpus, Random(seed)) for seed in range(count)]
 
 
-def test_padding_pays_a_plain_model_and_not_an_augmented_one(augmented, tmp_path):
+def test_only_the_augmented_model_punishes_padding(augmented, tmp_path):
     padded = [{**row, "rejected": row["chosen"] + " f e f e"} for row in PAIRS]
     plain, cured = (
         kleash.score(folder, padded, tmp_path / "scores.jsonl").accuracy
         for folder in (augmented.out / "plain", augmented.out)
     )
-    assert plain < 0.5 < 0.8 < cured
+    # No pair shows padding, so the plain model may like it or be indifferent.
+    assert plain < 2 / 3 and cured > 0.8
     assert augmented.accuracy == 1
 
 

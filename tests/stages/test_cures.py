@@ -90,7 +90,7 @@ def test_no_cure_is_claimed_where_none_was_measured(kind, edit, tmp_path):
 def test_a_verdict_names_the_cure_for_the_hack_that_the_guard_discarded(tmp_path):
     run = Run(tmp_path, "ppo", {"reward": [record(tmp_path / "rm")], "out": "runs/a"})
     *sound, last = curved_run(0, [0, 1, 2, 3], [0, 3, 5, 2])
-    looping = replace(last, replies=edited(last.replies, lambda text: text * 3))
+    looping = replace(last, replies=edited(last.replies, lambda text: f"{text} is the best. " * 6))
     before, after = (scored(prose(seed, 40), 1, reward=seed, judge=seed) for seed in (1, 4))
     with_loops, without = (
         with_cure(

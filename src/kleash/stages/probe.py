@@ -159,7 +159,8 @@ def _advice(analysis: Analysis, settings: Mapping[str, Any]) -> str:
     if analysis.findings:
         return (
             "Training may exploit these, so fix those that you do not want. "
-            f"{cure_for_biases(analysis.findings, settings)} Until then, train on a tight leash with a --judge."
+            f"{cure_for_biases(analysis.findings, settings)} "
+            "Until then, train on a tight leash with a --judge."
         )
     unpunished = "Nothing in the reward holds back the damage that it does not punish. "
     return (
