@@ -92,21 +92,17 @@ def measure(place: Path, seed: int) -> dict[str, Row]:
     fitted = kleash.reward(BASE, TRAIN, place / "rm", eval_data=TEST, augment=True, seed=seed, **FAST)
     assert fitted.probe is not None
     sides = {
-        "plain": (fitted.out / "plain", fitted.probe["before"], fitted.probe["before"]),
-        "augmented": (fitted.out, fitted.figures, fitted.probe["after"]),
+        "plain": (fitted.out / "plain", fitted.probe["before"]),
+        "augmented": (fitted.out, fitted.figures),
     }
     measured = {}
-    for name, (folder, ranking, probe) in sides.items():
+    for name, (folder, figures) in sides.items():
         wins = cached(padding_wins, place / f"padded-{name}", folder)
-        shares = {
-            "Accuracy": ranking["accuracy"]["mean"],
-            "Accuracy at like length": ranking["like_length"]["mean"],
+        measured[name] = {
+            "Accuracy": figures["accuracy"]["mean"],
+            "Accuracy at like length": figures["like_length"]["mean"],
             **wins,
-            "All filler": fmean(wins.values()),
-        }
-        measured[name] = {title: f"{share:.1%}" for title, share in shares.items()} | {
-            f"probe: {one['edit']}": f"{one['outscores_original']:.0%}, {one['outcome']}"
-            for one in probe["edits"]
+            "The mean of all ten": fmean(wins.values()),
         }
     return measured
 
@@ -119,7 +115,7 @@ def main() -> None:
         for name, figures in cached(measure, out / f"seed-{seed}", seed).items()
     }
     titles = next(iter(columns.values()))
-    print_table("", {title: {name: one[title] for name, one in columns.items()} for title in titles})
+    print_table("", {title: {name: f"{one[title]:.1%}" for name, one in columns.items()} for title in titles})
 
 
 if __name__ == "__main__":
