@@ -66,6 +66,12 @@ def test_only_a_model_is_told_to_refit(rewards, words, refits):
     assert ("--augment" in advice) is refits
 
 
+def test_advice_for_several_models_is_said_once_with_a_command_for_each():
+    advice = cure_for_biases([PADDING], {"reward": ["org/one", "org/two"]})
+    assert advice.count("if you have comparisons") == 1
+    assert re.findall(r"--base (\S+)", advice) == ["org/one", "org/two"]
+
+
 def test_a_recipes_reward_is_refitted_in_the_recipe(tmp_path):
     record(tmp_path / "all", "run")
     advice = cure_for_biases([PADDING], {"reward": [record(tmp_path / "all/round-1/reward")]})
@@ -84,7 +90,7 @@ def test_no_cure_is_claimed_where_none_was_measured(kind, edit, tmp_path):
 def test_a_verdict_names_the_cure_for_the_hack_that_the_guard_discarded(tmp_path):
     run = Run(tmp_path, "ppo", {"reward": [record(tmp_path / "rm")], "out": "runs/a"})
     *sound, last = curved_run(0, [0, 1, 2, 3], [0, 3, 5, 2])
-    looping = replace(last, replies=edited(last.replies, lambda text: text * 3))
+    looping = replace(last, replies=edited(last.replies, lambda text: f"{text} is the best. " * 6))
     before, after = (scored(prose(seed, 40), 1, reward=seed, judge=seed) for seed in (1, 4))
     with_loops, without = (
         with_cure(

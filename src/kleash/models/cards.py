@@ -60,6 +60,7 @@ def _without_effect(settings: Mapping[str, Any]) -> Iterator[str]:
     if settings.get("advantage") != "gae":
         yield from ("critic", "gae_lambda", "value_clip", "value_weight")
 
+
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]*://[^\s\"'<>]+", re.IGNORECASE)
 _ROOT = r"(?:~\w*[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]|/|\\\\)"
 _PATH = re.compile(rf"(?<![\w/.<>*)]){_ROOT}(?:[^\s/\\\"'`]+[/\\])+(?=[^\s/\\])")
