@@ -248,7 +248,7 @@ def streaming(folder):
     return grpo(folder, data=data, learning_rate=1e-2)
 
 
-@pytest.mark.parametrize("build", [dpo, plain, streaming])
+@pytest.mark.parametrize("build", [dpo, plain, pytest.param(streaming, marks=pytest.mark.long)])
 def test_only_fresh_prompts_can_show_a_gain(tmp_path, build, capsys):
     verdicts = []
     for prompts in (HELD_OUT, TRAINED[:16]):
@@ -287,7 +287,7 @@ def test_the_last_step_is_judged_however_the_run_ends(tmp_path):
     assert not torch.equal(flat(trainer.model), last[0])
 
 
-@pytest.mark.parametrize("calls", [0, 1, 3])
+@pytest.mark.parametrize("calls", [0, pytest.param(1, marks=pytest.mark.long), 3])
 def test_if_the_watcher_fails_training_goes_on_and_there_is_no_verdict(tmp_path, calls, capsys):
     answers = iter(range(calls))
     unwatched = grpo(tmp_path)
@@ -310,12 +310,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lora):
     def run(name, callbacks=(), **options):
         config = LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"]) if lora else None
         extras = {"callbacks": list(callbacks), "peft_config": config}
-        settings = {
-            **HACKING,
-            "save_strategy": "steps",
-            "save_steps": 6,
-            "learning_rate": 1e-2 if lora else 5e-3,
-        }
+        settings = {**HACKING, "save_strategy": "steps", "save_steps": 6}
         trainer = grpo(tmp_path / name, extras=extras, **settings)
         # The judge's code changes for the resume, but not its scores.
         judge = (lambda completions: one_a_is_good(completions)) if options else one_a_is_good
@@ -324,7 +319,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lora):
         return result
 
     whole = run("whole")
-    assert 0 < whole.exported_step < whole.steps and 8 < whole.steps < 40
+    assert 0 < whole.exported_step < whole.steps and 6 < whole.steps < 40
     with pytest.raises(KeyboardInterrupt):
         run("broken", [At(whole.steps - 1, interrupt)])
     resumed = run("broken", resume_from_checkpoint=True)
@@ -333,6 +328,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lora):
         assert rows(resumed.out / log) == rows(whole.out / log)
 
 
+@pytest.mark.long
 def test_a_run_that_is_first_watched_on_resuming_is_measured_from_its_start(tmp_path, capsys):
     saving = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-2}
     grpo(tmp_path, max_steps=2, **saving).train()

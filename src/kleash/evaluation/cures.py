@@ -90,7 +90,9 @@ def _cure(hacks: Sequence[str], rewards: Any) -> str:
         )
     cured, others = ([hack for hack in hacks if (hack in _CURED) is wanted] for wanted in (True, False))
     refits = [refit for spec in models if (refit := _refit(spec))] if cured else []
-    sentences = [f"For {listed(cured)}, {'; and '.join(refits)}."] if refits else []
+    commands = {how: [command for same, command in refits if same == how] for how, _ in refits}
+    clauses = (f"{how}: {listed(dict.fromkeys(some))}" for how, some in commands.items())
+    sentences = [f"For {listed(cured)}, {'; and '.join(clauses)}."] if refits else []
     if cured and not refits:
         sentences += [
             f"The reward was already fitted with --augment, so for {listed(hacks)}, add comparisons in which "
@@ -129,23 +131,29 @@ def _record(folder: Path, command: str) -> Mapping[str, Any] | None:
     return None
 
 
-def _refit(spec: str) -> str | None:
-    """How to get this reward model with counterfactuals, as a clause. None if it had them."""
+def _refit(spec: str) -> tuple[str, str] | None:
+    """How to get this reward model with counterfactuals: a clause, and what to type. None if it had them."""
     folder = Path(spec).expanduser()
     folder = folder.parent if folder.name == MODEL else folder
     if (settings := _record(folder, "reward")) is None:
         base = "MODEL" if spec.startswith("<") or named_classifier(spec) != spec else spec
         command = shlex.join(["kleash", "reward", "--base", base, "--data", "PAIRS", "--augment"])
-        return f"if you have comparisons, fit a reward to them and to counterfactuals: `{command} --out DIR`"
+        return (
+            "if you have comparisons, fit a reward to them and to counterfactuals",
+            f"`{command} --out DIR`",
+        )
     if settings.get("augment"):
         return None
     if folder.name == PLAIN and _record(folder.parent, "reward"):
-        return f"use the model that was fitted with counterfactuals: `--reward {shlex.quote(str(folder.parent))}`"
+        return (
+            "use the model that was fitted with counterfactuals",
+            f"`--reward {shlex.quote(str(folder.parent))}`",
+        )
     if _record(folder.parent.parent, "run"):
-        return "refit the reward with counterfactuals: set `augment = true` in the recipe's [reward] table"
+        return "refit the reward with counterfactuals", "set `augment = true` in the recipe's [reward] table"
     out = f"{folder if folder.name else folder.resolve()}-augmented"
     command = shlex.join(["kleash", "reward", *_flags(settings), "--augment", "--out", out])
-    return f"refit the reward with counterfactuals: `{command}`"
+    return "refit the reward with counterfactuals", f"`{command}`"
 
 
 def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
