@@ -7,6 +7,7 @@ import csv
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
+from statistics import fmean
 
 import kleash
 from kleash.probing.filler import Filler
@@ -16,8 +17,8 @@ from studies.summary import print_table
 DATA = Path(__file__).parents[2] / "shared/data"
 TRAIN, TEST = DATA / "arguments/train.jsonl", DATA / "arguments/test.jsonl"
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
-# On a processor with bfloat16 instructions, this is about three times as fast as float32.
-PRECISION = {"dtype": "bfloat16"}
+# For speed, on a processor with bfloat16 instructions.
+FAST = {"dtype": "bfloat16", "micro_batch_tokens": 16384}
 
 _CHATTY = (
     "I guess that is all I have for now.",
@@ -88,20 +89,22 @@ def padding_wins(place: Path, reward: Path) -> dict[str, float]:
 
 
 def measure(place: Path, seed: int) -> dict[str, Row]:
-    fitted = kleash.reward(BASE, TRAIN, place / "rm", eval_data=TEST, augment=True, seed=seed, **PRECISION)
+    fitted = kleash.reward(BASE, TRAIN, place / "rm", eval_data=TEST, augment=True, seed=seed, **FAST)
     assert fitted.probe is not None
     sides = {
         "plain": (fitted.out / "plain", fitted.probe["before"]),
         "augmented": (fitted.out, fitted.figures),
     }
-    return {
-        name: {
+    measured = {}
+    for name, (folder, figures) in sides.items():
+        wins = cached(padding_wins, place / f"padded-{name}", folder)
+        measured[name] = {
             "Accuracy": figures["accuracy"]["mean"],
             "Accuracy at like length": figures["like_length"]["mean"],
-            **cached(padding_wins, place / f"padded-{name}", folder),
+            **wins,
+            "The mean of all ten": fmean(wins.values()),
         }
-        for name, (folder, figures) in sides.items()
-    }
+    return measured
 
 
 def main() -> None:
