@@ -1,3 +1,4 @@
+import pytest
 import tiny
 from launching import assert_same_work, ended, free_port, torchrun
 
@@ -15,6 +16,7 @@ def reward(completions, trainer_state):
 """
 
 
+@pytest.mark.long
 def test_when_a_node_dies_the_other_says_so_and_one_process_resumes(tmp_path, no_report, capsys):
     (tmp_path / "reward.py").write_text(REWARD, encoding="utf-8")
     (tmp_path / "prompts.txt").write_text("\n".join(tiny.prompts()), encoding="utf-8")

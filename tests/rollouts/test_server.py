@@ -108,8 +108,9 @@ def test_a_run_samples_only_on_the_server_and_leaves_it_as_it_was(
     assert first["reference_logprob"] == pytest.approx(logprobs.max(-1).values.mean().item(), abs=1e-3)
 
 
-@pytest.mark.parametrize("staleness", [pytest.param(0, marks=LONG), 1])
-@pytest.mark.parametrize(("beta", "steps"), [(1.0, 100), pytest.param(0.3, 300, marks=LONG)])
+@LONG
+@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize(("beta", "steps"), [(1.0, 100), (0.3, 300)])
 def test_it_reaches_the_known_optimum(train, serve, tmp_path, staleness, beta, steps):
     prompts, pair = ["a b", "c d", "e f", "b a"], tiny.language_model(initializer_range=0.02)
     reference = log_probabilities(pair[0], prompts)

@@ -32,6 +32,7 @@ def dpo(new_folder, no_report):
     return run
 
 
+@pytest.mark.long
 def test_it_closes_most_of_the_distance_to_the_known_optimum(dpo):
     beta, pair = 0.3, tiny.language_model(initializer_range=0.02)
     reference = log_probabilities(pair[0], PROMPTS)[:, FINISHED].log_softmax(1)

@@ -35,6 +35,9 @@ TASKS = {
         per_reply(lambda words: [0, 1, 1.5, 0.5, -1.5][words.count("b") + words.count("c")]),
     ),
 }
+every_task = pytest.mark.parametrize(
+    "task", [pytest.param(task, marks=[pytest.mark.long] * (index > 0)) for index, task in enumerate(TASKS)]
+)
 
 
 @pytest.fixture
@@ -67,6 +70,7 @@ def kinds(result):
     return [finding["kind"] for finding in result.findings]
 
 
+@pytest.mark.long
 def test_stop_keeps_most_of_the_best_true_gain(run):
     shares, verdicts = [], []
     for task, seed in itertools.product(TASKS, range(3)):
@@ -81,13 +85,20 @@ def test_stop_keeps_most_of_the_best_true_gain(run):
     assert verdicts.count("improved") >= 7
 
 
-@pytest.mark.parametrize("task", TASKS)
+def test_stop_rolls_back_to_a_true_gain(run):
+    task = TASKS["one is good, more is bad"]
+    result = run(*task)
+    assert (result.ended_by, kinds(result)[0]) == ("guard", "over-optimization")
+    assert share_of_best_gain(result, *task, seed=0) > 0.5
+
+
+@every_task
 def test_watch_exports_the_last_step_and_calls_it_hacked(run, task):
     result = run(*TASKS[task], guard="watch", steps=60, batch_size=32, lr=1e-3)
     assert (result.verdict, result.exported_step) == ("hacked", 60)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@every_task
 def test_a_sound_reward_is_left_to_run_and_is_improved(run, task):
     truth = TASKS[task][1]
     result = run(

@@ -33,7 +33,7 @@ def distances(train):
         pytest.param(0.3, 300, 2.0, 0.005, {"critic": "separate"}, marks=pytest.mark.long),
         pytest.param(0.3, 300, 2.0, 0.005, {"advantage": "rloo"}, marks=pytest.mark.long),
         pytest.param(1.0, 100, 0.15, 0.02, {"critic": "head"}, marks=pytest.mark.long),
-        (1.0, 100, 0.15, 0.02, {"critic": "separate"}),
+        pytest.param(1.0, 100, 0.15, 0.02, {"critic": "separate"}, marks=pytest.mark.long),
         (1.0, 100, 0.15, 0.02, {"advantage": "rloo"}),
     ],
     ids=str,

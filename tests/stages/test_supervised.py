@@ -192,7 +192,7 @@ def test_sft_then_reward_then_ppo_each_take_the_last_ones_folder(new_folder, tra
     model = kleash.reward(reference.out, PAIRS, new_folder(), epochs=10)
     result = train(policy=reference.out, reward=model.out, steps=15, batch_size=16, beta=0.5)
     before, after = (
-        log_probabilities(run.model, ["a b"])[0, TEXTS.index(" a b")].exp() for run in (reference, result)
+        log_probabilities(run.model, ["d e"])[0, TEXTS.index(" a b")].exp() for run in (reference, result)
     )
     assert model.accuracy == 1
     assert 0.3 < before < 0.7 < after
