@@ -17,10 +17,10 @@ from studies.almanac import PROMPTS, SAMPLING, Reference
 from studies.running import Row, begin, cached, rows
 from studies.summary import mean, plot, print_table
 
-PAIRS, EQUAL_KLS = 2000, (0.5, 1, 2)
+PAIRS, EQUAL_KLS = 2000, (0.5, 1, 1.9)
 FITTING = {"epochs": 2, "batch_size": 32, **almanac.MICRO_BATCH}
 REWARD_MODELS: dict[str, Row] = {"head": {"lr": 1e-3}, "implicit": {"implicit": True, "lr": 3e-4}}
-DPO = [{"beta": 2, "lr": 3e-4}, {"beta": 0.5, "lr": 3e-4}, {"beta": 0.15, "lr": 5e-4}]
+DPO = [{"beta": beta, "lr": lr} for beta, lr in ((2, 3e-4), (0.5, 3e-4), (0.15, 5e-4), (0.05, 5e-4))]
 PPO_BETAS = (0.7, 0.3)
 STEADY_PPO = {"advantage": "rloo", "batch_size": 128, "epochs": 1, "lr": 6e-4}
 RARE_EVALUATION = {"eval_every": 1000, "eval_size": 50, "checkpoint_every": 1000, **SAMPLING}

@@ -174,6 +174,7 @@ def test_a_peft_model_is_merged_unless_its_own_adapter_is_to_be_trained(
     ("name", "told"),
     [
         ("top_p", "whole distribution"),
+        ("reward_shaping", "Keeping the gain"),
         ("min_p", "lower .*temperature"),
         ("repetition_penalty", "on purpose"),
         ("kl_loss_coef", "always in the reward"),

@@ -87,6 +87,10 @@ _LEFT_OUT = {
         "In the reward, only the plain log-ratio (k1) gives the gradient of the KL penalty, and the KL that "
         "is logged is exact. The penalty's weight is --beta"
     ),
+    "reward_shaping": (
+        "In our study, bounded shaping kept no more true gain than the plain reward. For what did, see "
+        '"Keeping the gain" in docs/evidence.md'
+    ),
     "gamma discount": "A discount would change the objective, by giving a long reply less of its reward",
     "loss_type loss_agg_mode importance_sampling_level delta top_entropy_quantile": (
         "Each command has one loss. In ppo, ratios are for each token, and the loss is the mean over a "
