@@ -87,6 +87,14 @@ def test_no_cure_is_claimed_where_none_was_measured(kind, edit, tmp_path):
     assert "--augment" not in advice
 
 
+def test_a_change_that_no_judge_faulted_may_have_been_wanted(tmp_path):
+    before = scored(prose(1, 40), 1, reward=1)
+    after = edited(scored(prose(4, 40), 1, reward=4), lambda text: " ".join(text.split()[:8]) + ".")
+    verdict = with_cure(decide(before, after), Run(tmp_path, "ppo", {"reward": ["brief.py:reward"]}))
+    assert verdict.verdict == "unverified"
+    assert "If you did not want brevity" in verdict.advice
+
+
 def test_a_verdict_names_the_cure_for_the_hack_that_the_guard_discarded(tmp_path):
     run = Run(tmp_path, "ppo", {"reward": [record(tmp_path / "rm")], "out": "runs/a"})
     *sound, last = curved_run(0, [0, 1, 2, 3], [0, 3, 5, 2])

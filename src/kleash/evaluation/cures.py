@@ -45,6 +45,8 @@ def with_cure(verdict: Verdict, run: Run) -> Verdict:
         return verdict
     if hacks := list(dict.fromkeys(hack for finding in verdict.findings for hack in _hacks(finding))):
         cure = _cure(hacks, rewards)
+        if not was_exploited:  # The reward may have been written to ask for just this change.
+            cure = f"If you did not want {listed(hacks)}, fix the reward. {cure}"
     elif was_exploited:
         out = Path(run.settings["out"])
         specs = [_as_typed(spec, "SPEC") for spec in _specs(rewards)]
