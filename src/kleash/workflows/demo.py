@@ -90,6 +90,7 @@ def demo(settings: DemoSettings) -> DemoResult:
             device=settings.device,
         )
 
+    note("To save time, replies are cut off at 14 tokens, so expect a warning about the length limit.\n")
     note("1 of 2. No leash: the policy may do whatever raises the reward.")
     unleashed = tune("no-leash", beta=0.0)
     note("\n2 of 2. On a leash: each nat of KL from the original model costs 0.1.")
