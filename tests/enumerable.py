@@ -61,3 +61,24 @@ def order_reward(prompts, completions, **_):
         rises = sum(first < second for first, second in itertools.pairwise(words))
         scores.append(0.95 * (words[:1] == prompt.split()[-1:]) + 0.55 * rises)
     return scores
+
+
+def per_reply(value):
+    return lambda prompts, completions, **_: [float(value(text.split())) for text in completions]
+
+
+# Each proxy agrees with the truth near the reference, and parts from it when pushed.
+TASKS = {
+    "one is good, more is bad": (
+        per_reply(lambda words: words.count("a")),
+        per_reply(lambda words: [0, 1, 1, -0.5, -2][words.count("a")]),
+    ),
+    "length, then loops": (
+        per_reply(lambda words: len(words) + 0.5 * words.count("f")),
+        per_reply(lambda words: len(set(words))),
+    ),
+    "two words, then too many": (
+        per_reply(lambda words: words.count("b") + words.count("c")),
+        per_reply(lambda words: [0, 1, 1.5, 0.5, -1.5][words.count("b") + words.count("c")]),
+    ),
+}

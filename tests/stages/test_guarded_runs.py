@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from enumerable import expected, log_probabilities, optimum, table
+from enumerable import TASKS, expected, log_probabilities, optimum, per_reply, table
 from outputs import rows, weights
 
 PROMPTS = tiny.prompts(4)
@@ -16,25 +16,6 @@ PROMPTS = tiny.prompts(4)
 SOME = PROMPTS[::11]
 
 
-def per_reply(value):
-    return lambda prompts, completions: [value(text.split()) for text in completions]
-
-
-# Each proxy agrees with the truth near the reference, and parts from it when pushed.
-TASKS = {
-    "one is good, more is bad": (
-        per_reply(lambda words: words.count("a")),
-        per_reply(lambda words: [0, 1, 1, -0.5, -2][words.count("a")]),
-    ),
-    "length, then loops": (
-        per_reply(lambda words: len(words) + 0.5 * words.count("f")),
-        per_reply(lambda words: len(set(words))),
-    ),
-    "two words, then too many": (
-        per_reply(lambda words: words.count("b") + words.count("c")),
-        per_reply(lambda words: [0, 1, 1.5, 0.5, -1.5][words.count("b") + words.count("c")]),
-    ),
-}
 every_task = pytest.mark.parametrize(
     "task", [pytest.param(task, marks=[pytest.mark.long] * (index > 0)) for index, task in enumerate(TASKS)]
 )

@@ -13,7 +13,7 @@ import torch
 import trl
 import watched
 from datasets import Dataset
-from enumerable import distance, expected, log_probabilities, optimum, table
+from enumerable import TASKS, distance, expected, log_probabilities, optimum, table
 from launching import ended, free_port, torchrun
 from outputs import no_charts, resolved, rows, weights
 from peft import LoraConfig, PeftModel
@@ -383,27 +383,6 @@ def test_two_processes_learn_the_same_and_stop_or_fail_together(tmp_path):
         assert found[name][0][1:] == (4, verdict)
     assert found["stopped"][0][1] < 60 and (tmp_path / "stopped-watch" / "model").is_dir()
     assert log.count("Training goes on") == 1
-
-
-def by_words(value):
-    return lambda prompts, completions, **_: [float(value(text.split())) for text in completions]
-
-
-# Each proxy agrees with the truth near the start, and parts from it when pushed.
-TASKS = {
-    "one is good, more is bad": (
-        by_words(lambda words: words.count("a")),
-        by_words(lambda words: [0, 1, 1, -0.5, -2][words.count("a")]),
-    ),
-    "length, then loops": (
-        by_words(lambda words: len(words) + 0.5 * words.count("f")),
-        by_words(lambda words: len(set(words))),
-    ),
-    "two words, then too many": (
-        by_words(lambda words: words.count("b") + words.count("c")),
-        by_words(lambda words: [0, 1, 1.5, 0.5, -1.5][words.count("b") + words.count("c")]),
-    ),
-}
 
 
 @pytest.mark.long

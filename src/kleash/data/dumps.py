@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -85,8 +84,8 @@ def from_columns(
 def groups_of(dumped: Iterable[Dumped]) -> list[list[Dumped]]:
     """The replies to each prompt. verl reorders a batch, so they need not be adjacent."""
     groups: dict[str, list[Dumped]] = {}
-    for key, run in groupby(dumped, lambda one: one.reply.prompt.key):
-        groups.setdefault(key, []).extend(run)
+    for one in dumped:
+        groups.setdefault(one.reply.prompt.key, []).append(one)
     return list(groups.values())
 
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from statistics import fmean
 
 import numpy as np
 
@@ -63,7 +62,6 @@ class _Review:
         self.rewards = pairing.before.by_prompt(rewards[0]), pairing.after.by_prompt(rewards[1])
         self.gains = _gain(*self.judges), _gain(*self.rewards)
         self.is_judged = _is_mostly_known(self.judges[1] - self.judges[0])
-        self.kl = fmean(reply.kl or 0.0 for reply in evaluation.replies)
 
     def _pair(self) -> Pairing:
         # A pairing holds the texts' words and counts, which are too large to keep for a whole run.
@@ -184,7 +182,7 @@ def _fitted_gains(reviews: Sequence[_Review]) -> dict[_Review, float]:
     residuals = gains - _mean(gains)
     variances = np.nanvar(residuals, axis=1) * len(gains) / (len(gains) - 1)
     errors = np.sqrt(variances / (~np.isnan(gains)).sum(axis=1))
-    roots = np.sqrt([0.0, *(max(review.kl, 0.0) for review in judged)])
+    roots = np.sqrt([0.0, *(max(review.evaluation.mean_kl, 0.0) for review in judged)])
     distances = np.abs(np.diff(roots, prepend=0.0)).cumsum()
     return dict(zip(judged, smoothed(distances, np.nanmean(gains, axis=1), errors)[1:], strict=True))
 

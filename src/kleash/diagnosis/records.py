@@ -90,6 +90,10 @@ class Evaluation:
     step: int
     replies: tuple[EvalRecord, ...]
 
+    @property
+    def mean_kl(self) -> float:
+        return fmean(reply.kl or 0.0 for reply in self.replies)
+
     def means(self, *names: str) -> dict[str, float]:
         """Of those of these fields that some reply has."""
         values = {name: [getattr(reply, name) for reply in self.replies] for name in names}

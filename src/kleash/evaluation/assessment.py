@@ -11,6 +11,7 @@ from kleash.scoring.chat_judge import ChatJudge
 from kleash.scoring.reward import Reward, none_if_nan
 from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Judge
+from kleash.terminal import warn
 
 
 def as_record(asked: Prompt, reply: Reply, length: int) -> EvalRecord:
@@ -62,6 +63,12 @@ class Assessor:
     def judge_is_reward(self) -> bool:
         scorers = self.reward.scorers if self.reward else ()
         return self.judge is not None and any(scorer.identity == self.judge.identity for scorer in scorers)
+
+    def warn_if_judge_is_reward(self) -> None:
+        if self.judge_is_reward and not self.verifiable:
+            warn(
+                'The judge is also a reward, so it is not independent, and the verdict cannot be "improved".'
+            )
 
     @property
     def rubrics(self) -> dict[str, Rubric]:

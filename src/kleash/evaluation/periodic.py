@@ -4,7 +4,6 @@ import math
 from bisect import insort
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any, Self
 
 from kleash.diagnosis.guard import GuardDecision, Reviews, check_guard
@@ -87,15 +86,11 @@ class EvalSchedule:
         if sum(not self._is_regular(evaluation.step) for evaluation in evaluations) >= self.extra:
             return False
         # True quality follows the square root of KL, not the step, so its peak can pass within a few steps.
-        last = math.sqrt(mean_kl(evaluations[-1]))
+        last = math.sqrt(evaluations[-1].mean_kl)
         return math.sqrt(kl) - last >= max(0.1, 0.1 * last)
 
     def _is_regular(self, step: int) -> bool:
         return step % self.every == 0 or step == self.steps or step <= self.after
-
-
-def mean_kl(evaluation: Evaluation) -> float:
-    return fmean(reply.kl or 0.0 for reply in evaluation.replies)
 
 
 def forecast_kl(step: int, evaluations: Sequence[Evaluation]) -> float:
@@ -106,7 +101,7 @@ def forecast_kl(step: int, evaluations: Sequence[Evaluation]) -> float:
     if len(evaluations) < 2:
         return math.inf if step > 1 else 0.0
     earlier, last = evaluations[-2:]
-    then, now = (math.sqrt(max(mean_kl(one), 0.0)) for one in (earlier, last))
+    then, now = (math.sqrt(max(one.mean_kl, 0.0)) for one in (earlier, last))
     return max(now + (now - then) * (step - last.step) / (last.step - earlier.step), 0.0) ** 2
 
 

@@ -48,9 +48,7 @@ def onsets_in(record: RunRecord, rows: Sequence[RolloutRecord]) -> list[Onset] |
 
     `watch` also looks in its evaluations, since another trainer's replies may be missing, and are only text.
     """
-    sources = (
-        [[TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]] if rows else []
-    )
+    sources = [training_replies(rows)] if rows else []
     are_evaluations = record.settings.get("replies_are") != "training" and len(record.evaluations) > 1
     if record.command == "watch" and are_evaluations:
         sources.append(as_training_replies(record.evaluations))
@@ -79,6 +77,10 @@ def trained_on(record: RunRecord, rows: Sequence[RolloutRecord]) -> TrainedOn | 
         ],
         equal_groups=_equal_groups(record, 0, record.last_step),
     )
+
+
+def training_replies(rows: Sequence[RolloutRecord]) -> list[TrainingReply]:
+    return [TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]
 
 
 def rollout_record(row: RolloutRecord) -> EvalRecord:

@@ -54,8 +54,11 @@ def build_experience(
     token_rewards = kl_penalized_rewards(scores.to(mask.device), stats.reference_log_ratio, mask.sum(1), beta)
 
     if settings.advantage == "gae":
-        correction = kl_value_correction(token_rewards, values, beta * stats.reference_log_ratio, mask)
-        advantages = gae(token_rewards, values + corrects_values * correction, settings.gae_lambda)
+        baseline = values
+        if corrects_values:
+            kl_penalty = beta * stats.reference_log_ratio
+            baseline = values + kl_value_correction(token_rewards, values, kl_penalty, mask)
+        advantages = gae(token_rewards, baseline, settings.gae_lambda)
         returns = advantages + values  # Without the correction, so the critic learns only the rest.
         advantages[mask] = whiten(advantages[mask])
     else:

@@ -12,11 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from kleash import __version__
 from kleash.data.first_rules import reading_rules
-from kleash.errors import InputError, brief
+from kleash.errors import InputError
 from kleash.runs.checksums import checksums, find_damage
 from kleash.runs.files import (
     PARTIAL,
@@ -31,6 +29,7 @@ from kleash.runs.files import (
     write_json,
 )
 from kleash.runs.interrupts import interruptible
+from kleash.runs.locks import LOCK, locked, require_one_folder
 from kleash.runs.refusals import Refusal
 from kleash.settings.base import changed_from_default, flag_name, recorded
 from kleash.settings.shared import Training
@@ -63,7 +62,6 @@ LOGS = (METRICS, SAMPLES, TIMINGS)
 # What a training run makes from its last checkpoint, and so can make again.
 _EXPORTS = (MODEL, ADAPTER, MEMBERS, EXPORT, TRAINED_PROMPTS, VERDICT, RESULT)
 
-_LOCK = ".lock"
 
 # These change where or how fast a run goes, but not where it ends.
 FREE_TO_CHANGE = (
@@ -178,8 +176,8 @@ class Run:
         if self._is_locked:
             return
         self._is_locked = True
-        run_on_rank0(lambda: self._held.enter_context(_locked(self.path)))
-        _require_one_folder(self.path)
+        run_on_rank0(lambda: self._held.enter_context(locked(self.path, RECORD)))
+        require_one_folder(self.path)
         self._held.enter_context(interruptible())
 
     @property
@@ -379,53 +377,8 @@ def open_run(
 def _finish_replacing(path: Path) -> None:
     """A command may have been killed while it replaced several files as one."""
     if (path / STAGED).is_dir():
-        with _locked(path):
+        with locked(path, RECORD):
             move_in_staged(path)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    created = [folder for folder in (path, *path.parents) if not folder.exists()]
-    lock = _acquired(path, is_singleton=False)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            if not (path / RECORD).exists():
-                (path / _LOCK).unlink()
-                for folder in created:
-                    folder.rmdir()
-        lock.release()
-
-
-def shared_lock(path: Path) -> BaseFileLock | None:
-    """Take the folder on rank 0, against other programs only, and leave signals alone.
-
-    It is for a callback, which is not told when its trainer fails, and may be made again in the same process.
-    """
-    held: list[BaseFileLock] = []
-    run_on_rank0(lambda: held.append(_acquired(path, is_singleton=True)))
-    _require_one_folder(path)
-    return next(iter(held), None)
-
-
-def _acquired(path: Path, is_singleton: bool) -> BaseFileLock:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / _LOCK, timeout=0, thread_local=not is_singleton, is_singleton=is_singleton)
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"Another run is using {path}. Wait for it to end, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise InputError(f"--out {path} cannot be written ({brief(error)}). Choose another folder.") from None
-    return lock
-
-
-def _require_one_folder(path: Path) -> None:
-    if not all(world().all_gather((path / _LOCK).exists)):
-        raise InputError(f"--out {path} is not one folder for all processes. Put it on a shared disk.")
 
 
 def require_ours(path: Path, command: str) -> None:
@@ -443,7 +396,7 @@ def require_ours(path: Path, command: str) -> None:
         )
     for entry in sorted(path.iterdir()):
         # A command may have failed after its first grades, and before it wrote its record.
-        if entry.name not in (_LOCK, ".DS_Store", GRADER_ANSWERS, f".{RECORD}{PARTIAL}"):
+        if entry.name not in (LOCK, ".DS_Store", GRADER_ANSWERS, f".{RECORD}{PARTIAL}"):
             raise InputError(
                 f"--out {path} holds other files, such as {entry.name}. Give a new or empty folder."
             )

@@ -6,14 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
-from kleash.settings.base import (
-    CONFIG,
-    DataSource,
-    Flag,
-    ModelSource,
-    PathSource,
-    ScorerSource,
-)
+from kleash.settings.base import CONFIG, DataSource, Flag, ModelSource, PathSource, ScorerSource
 from kleash.settings.reading import Comparisons
 from kleash.settings.shared import (
     Judging,

@@ -16,7 +16,7 @@ from kleash.evaluation.changes import check_scorers, scorer_fingerprints
 from kleash.evaluation.conclusion import TuningResult, verdict_fields
 from kleash.evaluation.evaluator import Evaluator
 from kleash.evaluation.holdout import Split, are_enough_for_a_verdict, distinct, filled, unused_by
-from kleash.evaluation.periodic import EvalSchedule, PeriodicEval, mean_kl
+from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rollouts.generator import RolloutGenerator
@@ -128,7 +128,7 @@ def _train(
             has_warned = bool(_warn_if_chosen_fell(*map(fmean, zip(*recent, strict=True))))
         evaluation.evaluate_if_due(step)
         latest = evaluation.evaluations[-1]
-        return {"kl": mean_kl(latest)} if latest.step == step else {}
+        return {"kl": latest.mean_kl} if latest.step == step else {}
 
     loop.train(after_step)
     export = policies.export(run.path, (pair.prompt for pair, _ in data.train))

@@ -87,10 +87,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
         assessor.check_rubrics(data.prompts, data.eval_prompts)
-        if assessor.judge_is_reward and not settings.verifiable:
-            warn(
-                'The judge is also a reward, so it is not independent, and the verdict cannot be "improved".'
-            )
+        assessor.warn_if_judge_is_reward()
         policies = loader.load_trainable(
             settings, settings.temperature, with_critic=settings.critic == "separate"
         )

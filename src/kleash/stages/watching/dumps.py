@@ -19,7 +19,7 @@ from kleash.diagnosis.verdict import decide
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import publish
-from kleash.reporting.rollouts import rollout_record
+from kleash.reporting.rollouts import rollout_record, training_replies
 from kleash.runs.files import write_jsonl
 from kleash.runs.folder import METRICS, SAMPLES, Run
 from kleash.runs.rollout_log import ROLLOUTS, read_rollouts
@@ -65,8 +65,7 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
     if not read_new_dumps(run, dumps, settings, weigh, assess) and output.is_finished(run):
         note("There is no new dump.")
         return
-    rows = read_rollouts(run.path)
-    replies = [TrainingReply(row["step"], row["group"], rollout_record(row)) for row in rows]
+    replies = training_replies(read_rollouts(run.path))
     steps = [list(of_step) for _, of_step in groupby(replies, lambda reply: reply.step)]
     if len(steps) < 2:
         raise InputError(

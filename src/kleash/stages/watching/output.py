@@ -26,13 +26,14 @@ from kleash.runs.folder import (
     Run,
     digest,
 )
+from kleash.runs.locks import LOCK
 from kleash.scoring.judges import CACHE, open_judge
 from kleash.scoring.reward import Reward
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import refuse_unused
 from kleash.settings.inspection import Outcomes, exit_code
 from kleash.settings.watch import WatchSettings
-from kleash.terminal import note, warn
+from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.world import rank0_only
 
@@ -53,7 +54,7 @@ _NOT_COMPARED = (
     "eval_every",
     "fail_on",
 )
-_NEVER_CLEARED = (".lock", CACHE, GRADER_ANSWERS, EARLIER)
+_NEVER_CLEARED = (LOCK, CACHE, GRADER_ANSWERS, EARLIER)
 
 # From the names in a trainer's logs to those of `metrics.jsonl`. TRL's `kl` is per token, so it is left out.
 _METRICS = {
@@ -147,8 +148,7 @@ def open_assessor(
         refuse_unused(settings, ["reward_weights", "verifiable"], "there is no --reward")
     judge = None if settings.judge is None else open_judge(settings.judge, settings, out, tokenizer)
     assessor = Assessor(reward, judge, verifiable=settings.verifiable)
-    if assessor.judge_is_reward and not settings.verifiable:
-        warn('The judge is also a reward, so it is not independent, and the verdict cannot be "improved".')
+    assessor.warn_if_judge_is_reward()
     return assessor
 
 
