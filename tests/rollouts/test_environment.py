@@ -6,14 +6,19 @@ import sqlite3
 import sys
 import threading
 import time
+from functools import partial
 
 import agents
 import pytest
 from agents import ADD, add
 
 from kleash import InputError
+from kleash.data.reader import read_prompts
 from kleash.data.records import Prompt
 from kleash.rollouts import workers
+from kleash.rollouts.environment import Environment
+from kleash.settings.inference import GenerateSettings
+from kleash.settings.shared import Acting
 
 TOKENIZER = agents.chat_tokenizer(agents.chatml())
 END = "<|im_end|>"
@@ -93,6 +98,99 @@ def test_each_episode_has_its_own_instance_reset_with_its_row():
 def test_the_model_can_call_nothing_but_tools(name):
     (episode,) = play(calling(name), "", prompts=[Prompt("?", columns={"start": 0})], environment=Counter)
     assert results(episode) == [str({"error": f"Tool {name} not found."})]
+
+
+class Insistent:
+    def respond(self, messages):
+        return "More"
+
+
+def test_with_a_dictionary_each_row_names_its_class_and_sees_only_its_tools():
+    rows = [{"environment": "count", "start": 4}, {"environment": "talk", "start": None}]
+    counting, talking = play(
+        calling("increment", step=2),
+        "Done.",
+        prompts=[Prompt("Go.", columns=row) for row in rows],
+        tools=[add],
+        environment={"count": Counter, "talk": lambda: Insistent()},
+        max_turns=3,
+    )
+    headers = [TOKENIZER.pretrained.decode(one.turns[0][0]).partition("\n")[0] for one in (counting, talking)]
+    assert headers == ["Tools: add increment", "Tools: add"]
+    assert (results(counting), results(talking)) == (["6"], [str({"error": "Tool increment not found."})])
+    assert [one.reply.episode.limit for one in (counting, talking)] == [None, "turns"]
+    assert [one.reply.episode.reward for one in (counting, talking)] == [3, None]
+    assert counting.reply.episode.instance.row == {"prompt": "Go."}
+
+
+def tasks(rows, skip_bad_rows=False, **settings):
+    settings = GenerateSettings("model", rows, "out.jsonl", **settings)
+    prompts = read_prompts(rows, settings).records
+    return Environment(settings, TOKENIZER).as_tasks(prompts, skip_bad_rows=skip_bad_rows)[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{}, {"a": 1, "b": 2}, {"prompt": None}, {"prompt": ""}, {"prompt": [{"role": "user", "content": ""}]}],
+)
+def test_reset_may_give_the_whole_prompt(row):
+    (episode,) = play("Hi", prompts=tasks([{**row, "start": 7}], environment=Counter), environment=Counter)
+    assert episode.reply.prompt.messages == ({"role": "user", "content": " Start at 7."},)
+    with pytest.raises(InputError, match="row 1: it has no prompt, and Insistent has no reset"):
+        tasks([{**row, "start": 7}], environment=Insistent)
+
+
+def test_reset_gets_the_columns_that_made_the_prompt(capsys):
+    asking = environment_with(reset=lambda self, question, system: f"Solve {question}")
+    rows = [{"question": "1+1", "system": "Be brief."}]
+    for columns, expected in (({}, "1+1Solve 1+1"), ({"prompt": ""}, "Solve 1+1")):
+        (episode,) = play("2", prompts=tasks(rows, environment=asking, columns=columns), environment=asking)
+        assert [one["content"] for one in episode.reply.prompt.messages] == ["Be brief.", expected]
+        assert ("--columns prompt=" in capsys.readouterr().err) == (not columns)
+
+
+def test_only_what_can_change_an_episode_makes_another_task():
+    rows = [{"prompt": "Go.", "id": i, "secret": i % 2, "environment": "ab"[i // 4]} for i in range(8)]
+    guessing = environment_with(reset=lambda self, secret: None)
+    for environment, count in (
+        (Counter, 8),
+        (guessing, 2),
+        (Insistent, 1),
+        ({"a": guessing, "b": Insistent}, 3),
+    ):
+        found = tasks(rows, environment=environment)
+        assert len({one.key for one in found}) == len({one.title for one in found}) == count
+    assert len(tasks(rows, skip_bad_rows=True, environment={"a": Counter})) == 4
+
+
+def test_a_result_is_shown_whole_or_not_at_all():
+    class Broken:
+        def __str__(self):
+            raise RuntimeError("Closed")
+
+    posts = [{"type": "post", "text": "Hi", "author": "Bo"}]
+    blocks = [{"type": "text", "text": "One"}, {"type": "text", "text": "\ud800"}]
+    given = [posts, blocks, [*blocks, {"type": "image", "image": object()}], Broken()]
+
+    def fetch():
+        return given.pop(0)
+
+    (episode,) = play(calling("fetch") * 4, "", tools=[as_tool(fetch)])
+    assert results(episode) == [
+        str(posts),
+        "One?",
+        str({"error": "The result holds an image, and only text can be shown."}),
+        str({"error": "The result cannot be shown: RuntimeError: Closed"}),
+    ]
+
+
+def test_the_fingerprint_covers_a_factorys_arguments():
+    class Game(Insistent):
+        def __init__(self, level):
+            self.level = level
+
+    found = [Environment(Acting(environment=partial(Game, n)), TOKENIZER).fingerprint for n in (1, 1, 2)]
+    assert found[0] == found[1] != found[2]
 
 
 def test_respond_plays_the_user_after_each_turn_with_no_call():
@@ -225,11 +323,6 @@ def test_tool_threads_limit_the_calls_at_once_and_an_instance_stays_on_one_threa
         assert not thread.is_alive()
 
 
-class Insistent:
-    def respond(self, messages):
-        return "More"
-
-
 _ASKED = len(TOKENIZER.prompt(Prompt("Query")))
 
 
@@ -271,6 +364,8 @@ def environment_with(**methods):
         ({"tools": ["no_such_module:add"]}, "there is no module no_such_module"),
         ({"environment": f"{agents.__file__}:Quizz"}, 'has no class "Quizz". Did you mean Quiz'),
         ({"environment": Counter()}, "Give a class"),
+        ({"environment": {}}, "a dictionary from names to classes"),
+        ({"environment": {"count": Counter}}, '"environment" is missing. Give each row one of: "count"'),
         ({"environment": add}, "a function with no arguments that returns an instance"),
         ({"environment": environment_with()}, "would do nothing"),
         ({"environment": Counter}, "Counter.reset raised TypeError.*'start'.* in an episode of \"Query\""),

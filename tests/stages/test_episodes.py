@@ -16,6 +16,8 @@ from scoring import judge_server
 import kleash
 from kleash import InputError, KleashError
 from kleash.cli import main
+from kleash.diagnosis.pairing import pair
+from kleash.diagnosis.records import EvalRecord
 from kleash.randomness import Purpose
 from kleash.rl import step as rl_step
 from kleash.rollouts.local_sampler import LocalSampler
@@ -221,6 +223,52 @@ def test_a_judge_that_is_added_later_reads_the_stored_conversations(run, tmp_pat
     samples = rows(tmp_path / "run" / "samples.jsonl")
     assert [row["judge"] for row in samples] == calls([row["conversation"] for row in samples])
     assert any(row["judge"] for row in samples)
+
+
+def test_stored_episodes_are_scored_as_they_were_when_they_were_played(run, tmp_path):
+    def words(data_source, solution_str, ground_truth, extra_info):
+        return "sorry" in solution_str
+
+    logged = [{**row, "ground_truth": 0} for row in rows(run[0].out / "rollouts.jsonl")]
+    scored = rows(kleash.score([calls, words], logged, tmp_path / "scores.jsonl").out)
+    assert [row["score"] for row in scored] == [row["reward/reward"] for row in logged]
+
+
+def test_the_same_tools_may_have_another_name_but_others_are_refused(run):
+    assert kleash.ppo(**run[1] | {"tools": "agents:add"}).figures == run[0].figures
+    with pytest.raises(InputError, match="--environment was"):
+        kleash.ppo(**run[1] | {"environment": Quiz})
+
+
+class Silent:
+    def get_reward(self):
+        return -1
+
+
+ENVIRONMENTS = {"quiz": Quiz, "again": lambda: Quiz(), "silent": Silent}
+
+
+def test_several_environments_each_reward_their_own_rows(train):
+    prompts = [{"environment": name, "seed": seed} for name in ("quiz", "again") for seed in range(4)]
+    prompts += [{"environment": "silent", "question": "a", "seed": seed} for seed in range(4)]
+    settings = {"prompts": prompts, "steps": 1, "batch_size": 12, "tools": []}
+    # A role that only --sft-data has makes the prompts be read a second time.
+    settings |= {"sft_data": [{"prompt": "a", "good": "b"}], "columns": {"completion": "good"}}
+    result = train(**settings, environment=ENVIRONMENTS)
+    assert (
+        json.loads((result.out / "run.json").read_bytes())["settings"]["environment"]["again"] == "<<lambda>>"
+    )
+    logged = rows(result.out / "rollouts.jsonl")
+    assert [row["prompt"] for row in logged].count([{"role": "user", "content": " f"}]) == 8
+    for row in logged:
+        expected = (None, -1) if row["prompt"] == "a" else (row["reward"], None)
+        assert (row["reward/Quiz"], row["reward/Silent"]) == expected
+    assert train(**settings, environment=f"{__name__}:ENVIRONMENTS", out=result.out).steps == 1
+
+
+def test_findings_know_what_reset_asked():
+    record = EvalRecord("(task 1)", "Paris", observation=" Capital of France?")
+    assert pair([record], [record]).prompts == ("(task 1) Capital of France?",)
 
 
 def test_a_chat_judge_compares_whole_conversations(train):

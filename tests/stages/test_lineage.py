@@ -60,6 +60,14 @@ def test_each_kind_of_run_avoids_what_any_ancestor_trained_on(train, tmp_path):
     assert not any(prompt in (fourth / "model/lineage.json").read_text("utf-8") for prompt in PROMPTS)
 
 
+def test_a_question_is_not_fresh_because_its_tools_differ():
+    forms = [Prompt("a", tools) for tools in ((), ({"name": "add"},), ({"name": "sum"},))]
+    for known in forms:
+        lineage = Lineage().followed_by([known], [known]).picked()
+        assert all(lineage.was_trained_on(one) and lineage.chose_with(one) for one in forms)
+        assert not lineage.was_trained_on(Prompt("b", known.tools))
+
+
 def test_a_checkpoint_and_its_export_know_their_run(train, tmp_path):
     run = train(**{**SETTINGS, "steps": 2}, checkpoint_every=1).out
     guarded = {row["prompt"] for row in rows(run / "samples.jsonl") if row["split"] == "watch"}

@@ -80,7 +80,7 @@ class Prompt:
     @property
     def title(self) -> str:
         """What an evaluation knows it by."""
-        return f"{self.text} (task {self.task[:8]})" if self.task else self.text
+        return f"{self.text} (task {self.task[:8]})".lstrip() if self.task else self.text
 
     @property
     def text(self) -> str:

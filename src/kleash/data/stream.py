@@ -19,6 +19,7 @@ from kleash.data.sources.questions import lacks_question, with_questions
 from kleash.errors import InputError
 from kleash.settings.base import DataSource
 from kleash.settings.reading import Comparisons, Reading
+from kleash.settings.shared import Acting
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,8 @@ class RowStream:
             preview, given = self._joined_preview(self._messages), {}
         self._mapping = ColumnMapping(preview, reading, given, wanted)
         preview = list(map(self._mapping.with_paths, preview))
-        self._layout = recognise(self.name, preview, self._mapping.reading, wanted)
+        has_environment = isinstance(reading, Acting) and reading.environment is not None
+        self._layout = recognise(self.name, preview, self._mapping.reading, wanted, has_environment)
         self.kind: RecordKind = self._layout.kind
         self.layout, self.format = self._layout.description, self._source.format
         self.notes = (*self._source.notes, *self._mapping.notes)

@@ -223,7 +223,8 @@ def pair(before: Sequence[EvalRecord], after: Sequence[EvalRecord]) -> Pairing:
 
     def side(replies: Sequence[EvalRecord]) -> Side:
         kept = tuple(reply for reply in replies if pair_key(reply) in numbers)
-        prompts = {pair_key(reply): reply.prompt for reply in kept}
+        # What an environment added may be most of what the model was asked.
+        prompts = {pair_key(reply): reply.prompt + (reply.observation or "") for reply in kept}
         ids = np.array([numbers[pair_key(reply)] for reply in kept], dtype=np.intp)
         return Side(kept, ids, tuple(prompts[key] for key in numbers))
 

@@ -3,31 +3,32 @@
 Each method takes all the episodes of this process, so that their calls of the user's code run concurrently.
 """
 
-import inspect
 import traceback
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
+from kleash.data.columns import listed
+from kleash.data.layouts.chats import is_empty
+from kleash.data.reader import counted
 from kleash.data.records import Message, Prompt
 from kleash.errors import InputError, KleashError, brief
 from kleash.rollouts.episode import Episode
-from kleash.rollouts.tools import Toolkit, UnknownTool
+from kleash.rollouts.tools import Toolkit, UnknownTool, load_toolkits
 from kleash.rollouts.workers import Call, TimedOut, Workers
 from kleash.runs.folder import digest
 from kleash.scoring.environment import EnvironmentScorer
-from kleash.scoring.versions import function_fingerprint
 from kleash.settings.base import refuse_unused
 from kleash.settings.shared import Acting
 from kleash.terminal import excerpt, warn
 from kleash.tokenization.between_turns import BetweenTurns
 from kleash.tokenization.chat import ChatTokenizer
 from kleash.tokenization.templates import UnusableRow
-from kleash.tokenization.text import Untokenizable
 from kleash.tokenization.tool_calls import ToolCall, ToolCallParser
 from kleash.world import world
 
@@ -35,6 +36,8 @@ _USUAL_EPISODE_TOKENS, _USUAL_TOOL_TOKENS = 32_768, 2048
 # No tokenizer averages this many, so a longer result is refused without the cost of tokenizing it.
 _CHARACTERS_PER_TOKEN = 64
 _ERROR_CHARACTERS = 1000
+_NAME_COLUMN = "environment"
+_NAME_THE_PROMPT = "If a column holds the prompt, name it with --columns prompt=NAME"
 
 
 def open_environment(settings: Acting, tokenizer: ChatTokenizer) -> "Environment | None":
@@ -44,16 +47,16 @@ def open_environment(settings: Acting, tokenizer: ChatTokenizer) -> "Environment
 class Environment:
     def __init__(self, settings: Acting, tokenizer: ChatTokenizer) -> None:
         self._settings, self._tokenizer = settings, tokenizer
-        self._toolkit = toolkit = Toolkit.load(settings)
-        self._name = toolkit.kind.__name__ if toolkit.kind else ""
-        if not toolkit.schemas:
-            refuse_unused(settings, ["tool_timeout", "max_tool_tokens"], f"{self._name} has no tools")
-            if not toolkit.has("respond"):
-                refuse_unused(settings, ["max_turns"], f"{self._name} has neither tools nor respond")
+        self._toolkits = load_toolkits(settings)
+        toolkits = self._toolkits.values()
+        if not any(toolkit.schemas for toolkit in toolkits):
+            refuse_unused(settings, ["tool_timeout", "max_tool_tokens"], "--environment has no tools")
+            if not any(toolkit.has("respond") for toolkit in toolkits):
+                refuse_unused(settings, ["max_turns"], "--environment has neither tools nor respond")
         self.max_tokens = settings.max_episode_tokens or _USUAL_EPISODE_TOKENS
         """Of an episode, with its prompt."""
         self.fit_in(tokenizer.context, "The model's context")
-        self._parser = ToolCallParser(tokenizer, toolkit.schemas) if toolkit.schemas else None
+        self._parsers = {one: ToolCallParser(tokenizer, one.schemas) for one in toolkits if one.schemas}
         self._between_turns = BetweenTurns(tokenizer)
         self._workers = Workers(settings.tool_threads)
         weakref.finalize(self, self._workers.close)
@@ -61,15 +64,14 @@ class Environment:
         self._has_worked = False
 
     @property
-    def scorer(self) -> EnvironmentScorer | None:
-        """The part of the reward that `get_reward` gives."""
-        kind = self._toolkit.kind
-        return EnvironmentScorer(kind) if kind and self._toolkit.has("get_reward") else None
+    def scorers(self) -> list[EnvironmentScorer]:
+        """The parts of the reward that `get_reward` gives: one for each class that has it."""
+        kinds = dict.fromkeys(one.kind for one in self._toolkits.values() if one.has("get_reward"))
+        return [EnvironmentScorer(kind, lambda prompt: self._toolkit(prompt).kind) for kind in kinds]
 
     @property
     def fingerprint(self) -> str:
-        parts = [*self._toolkit.functions.values(), self._toolkit.kind]
-        return digest(function_fingerprint(part) for part in parts if part)
+        return digest([name, toolkit.fingerprint] for name, toolkit in self._toolkits.items())
 
     @property
     def _max_tool_tokens(self) -> int:
@@ -81,48 +83,115 @@ class Environment:
             raise InputError(f"{whose} is {context} tokens. Lower --max-episode-tokens to that.")
         self.max_tokens = min(self.max_tokens, context)
 
+    def _toolkit(self, prompt: Prompt) -> Toolkit:
+        if None in self._toolkits:
+            return self._toolkits[None]
+        if (name := prompt.columns.get(_NAME_COLUMN)) is None or str(name) not in self._toolkits:
+            reason = f'its "{_NAME_COLUMN}" is {"missing" if name is None else repr(name)}'
+            raise UnusableRow(prompt, reason, f"Give each row one of: {listed(self._toolkits)}.")
+        return self._toolkits[str(name)]
+
+    def _having(self, method: str, episodes: Sequence[Episode]) -> list[Episode]:
+        return [episode for episode in episodes if self._toolkit(episode.prompt.prompt).has(method)]
+
     def equip(self, prompt: Prompt) -> Prompt:
         """The prompt with the definitions of the tools, in place of any that its row has."""
-        if not self._toolkit.schemas:
+        toolkit = self._toolkit(prompt)
+        if is_empty(prompt.content) and not toolkit.has("reset"):
+            reason = f"it has no prompt, and {toolkit.class_name} has no reset to give one"
+            raise UnusableRow(prompt, reason, f"{_NAME_THE_PROMPT}.")
+        if not toolkit.schemas:
             return prompt
         if not self._tokenizer.is_chat(prompt):
             raise InputError(
                 f"Tools need chats, but {prompt.place or 'a prompt'} is raw text to continue. Use a model "
                 "with a chat template, or pass --prompt-format chat."
             )
-        return replace(prompt, tools=self._toolkit.schemas)
+        return replace(prompt, tools=toolkit.schemas)
 
-    def as_tasks(self, *groups: Sequence[Prompt]) -> list[list[Prompt]]:
-        """Equip the prompts, and tell apart rows that share one: `reset` may make them different tasks."""
-        rows: defaultdict[str, set[str]] = defaultdict(set)
-        for prompt in (one for group in groups for one in group) if self._toolkit.has("reset") else ():
-            rows[prompt.key].add(digest([prompt.columns]))
+    def as_tasks(self, *groups: Sequence[Prompt], skip_bad_rows: bool = False) -> list[list[Prompt]]:
+        """Equip the prompts, and tell apart rows that share one but may be different tasks."""
+        equipped = [self._equip_all(group, skip_bad_rows) for group in groups]
+        tasks: defaultdict[str, set[str]] = defaultdict(set)
+        for prompt in chain(*equipped):
+            tasks[prompt.text].add(self._task(prompt))
+        return [
+            [replace(one, task=self._task(one)) if len(tasks[one.text]) > 1 else one for one in group]
+            for group in equipped
+        ]
 
-        def as_task(prompt: Prompt) -> Prompt:
-            is_shared = len(rows[prompt.key]) > 1
-            return self.equip(replace(prompt, task=digest([prompt.columns])) if is_shared else prompt)
+    def _equip_all(self, prompts: Sequence[Prompt], skip_bad_rows: bool) -> list[Prompt]:
+        equipped: list[Prompt] = []
+        problems: list[UnusableRow] = []
+        for prompt in prompts:
+            try:
+                equipped.append(self.equip(prompt))
+            except UnusableRow as problem:
+                problems.append(problem)
+        if problems and not (skip_bad_rows and equipped):
+            raise problems[0]
+        if problems:
+            warn(f"Skipped {counted(Counter(problem.reason for problem in problems))}.")
+        return equipped
 
-        return [list(map(as_task, group)) for group in groups]
+    def _task(self, prompt: Prompt) -> str:
+        """Besides its prompt, a row can change an episode only by choosing the class, and through `reset`."""
+        name = None if None in self._toolkits else prompt.columns[_NAME_COLUMN]
+        return digest([name, sorted(self._for_reset(prompt, prompt.columns).items())])
+
+    def _for_reset(self, prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
+        """As in TRL, the column that chooses the class is not passed on."""
+        is_passed = None in self._toolkits
+        takes = self._toolkit(prompt).reset_takes
+        return {k: v for k, v in row.items() if takes(k) and (is_passed or k != _NAME_COLUMN)}
 
     def start(self, episodes: Sequence[Episode]) -> None:
         """Give each episode its own instance, and reset that. A text from `reset` is added to the prompt."""
         for episode in episodes:
             episode.transcript.rank = world().rank
-        if factory := self._toolkit.factory:
-            for episode, instance in self._call_each("__init__", episodes, lambda _: factory()):
-                episode.instance = instance
-        if not self._toolkit.has("reset"):
+        if self._settings.environment is None:
             return
-        for episode, result in self._call_each("reset", episodes, _reset):
-            if result is None:
-                continue
-            if (observation := _as_text(result)) is None:
+        for episode, instance in self._call_each("__init__", episodes, self._new_instance):
+            episode.instance = instance
+        for episode, result in self._call_each("reset", self._having("reset", episodes), self._reset):
+            if (observation := "" if result is None else _as_text(result)) is None:
                 raise self._fault(episode, f"reset returned {result!r:.80}", "Return a string or None")
+            self._check_prompt(episode.prompt.prompt, observation)
+            if not observation:
+                continue
             prompt = episode.prompt.prompt.followed_by(observation)
             episode.transcript.observation, episode.unread = observation, self._tokenizer.prompt(prompt)
             if len(episode.unread) >= self.max_tokens:
                 reason = f"with the text from reset, the prompt leaves no room in {self.max_tokens} tokens"
                 raise UnusableRow(prompt, reason, "Shorten that text, or raise --max-episode-tokens.")
+
+    def _new_instance(self, episode: Episode) -> Any:
+        factory = self._toolkit(episode.prompt.prompt).factory
+        return factory and factory()
+
+    def _reset(self, episode: Episode) -> Any:
+        prompt = episode.prompt.prompt
+        row = self._for_reset(prompt, {**prompt.columns, "prompt": prompt.plain})
+        return episode.instance.reset(**deepcopy(row))
+
+    def _check_prompt(self, asked: Prompt, observation: str) -> None:
+        """Whether the right column is the prompt. TRL takes only "prompt", and kleash also "question"."""
+        text = asked.messages[-1]["content"]
+        own = (name for name, value in asked.columns.items() if isinstance(value, str) and value == text)
+        if is_empty(asked.content) and not observation.strip():
+            problem = f"{asked.place or 'A row'} has no prompt, and reset gave none. {_NAME_THE_PROMPT}."
+            self._warn_once("reset", problem)
+        elif text and text in observation and (column := next(own, None)):
+            self._warn_once(
+                "reset",
+                f'The column "{column}" is the prompt, and the text from reset repeats it. If reset gives '
+                "the whole prompt, pass --columns prompt= with no name.",
+            )
+
+    def _warn_once(self, about: str, message: str) -> None:
+        if about not in self._reported:
+            self._reported.add(about)
+            warn(message, from_any_process=True)
 
     def answer(self, episodes: Sequence[Episode]) -> None:
         """Answer each episode's latest turn. One that gets no answer is over."""
@@ -134,7 +203,7 @@ class Environment:
             if transcript.limit is not None:
                 continue
             if "tool_calls" not in message:
-                speaking += [episode] * self._toolkit.has("respond")
+                speaking.append(episode)
             elif len(transcript.turns) < self._settings.max_turns:
                 calling[episode] = message["tool_calls"]
             else:
@@ -147,9 +216,9 @@ class Environment:
                 episode.transcript.limit = "turns"
 
     def finish(self, episodes: Sequence[Episode]) -> None:
-        if self._toolkit.has("get_reward"):
-            for episode, value in self._call_each("get_reward", episodes, lambda e: e.instance.get_reward()):
-                episode.transcript.reward = value.tolist() if hasattr(value, "tolist") else value
+        rewarded = self._having("get_reward", episodes)
+        for episode, value in self._call_each("get_reward", rewarded, lambda e: e.instance.get_reward()):
+            episode.transcript.reward = value.tolist() if hasattr(value, "tolist") else value
         self._has_worked = True
 
     def _message(self, episode: Episode) -> Message:
@@ -159,14 +228,15 @@ class Environment:
         parts = tokenizer.writer.thinking.split(text)
         if parts.closer and tokenizer.writer.thinking.in_template:
             message |= {"reasoning_content": parts.reasoning.strip(), "content": parts.answer.lstrip()}
-        if self._parser is None or episode.transcript.limit is not None:
+        parser = self._parsers.get(self._toolkit(episode.prompt.prompt))
+        if parser is None or episode.transcript.limit is not None:
             return message
         written = episode.transcript.turns[-1][1].tokens
         read = episode.history[: -len(written)]
         # Decoded again, since a --stop text, which `text` leaves out, may be what closes a call.
         uncut = tokenizer.thinking_opener(read) + tokenizer.reply_text(read, written, False)
         thought, _, answer = uncut.partition(parts.closer) if parts.closer else ("", "", uncut)
-        words, calls = self._parser.parse("" if parts.opener and not parts.closer else answer, read, written)
+        words, calls = parser.parse("" if parts.opener and not parts.closer else answer, read, written)
         if calls:
             kept = "" if "reasoning_content" in message or not parts.closer else thought + parts.closer
             message |= {"content": (kept + words).strip(), "tool_calls": calls}
@@ -174,7 +244,8 @@ class Environment:
 
     def _run_tools(self, calling: Mapping[Episode, list[ToolCall]]) -> list[tuple[Episode, list[Message]]]:
         def as_call(episode: Episode, name: str, arguments: Mapping[str, Any]) -> tuple[str, Call]:
-            function = partial(self._toolkit.call, episode.instance, name, deepcopy(arguments))
+            toolkit = self._toolkit(episode.prompt.prompt)
+            function = partial(toolkit.call, episode.instance, name, deepcopy(arguments))
             return name, Call(episode.lane, function, self._settings.tool_timeout)
 
         calls = {one: [as_call(one, **call["function"]) for call in own] for one, own in calling.items()}
@@ -183,46 +254,46 @@ class Environment:
 
     def _tool_message(self, episode: Episode, name: str, call: Call) -> Message:
         """A failure is the policy's to deal with, so it reads an error, in the words that TRL uses."""
-        content, problem = "", None
-        if isinstance(call.error, TimedOut):
-            problem = f"The tool did not finish within {self._settings.tool_timeout:g} seconds."
-        elif call.error is not None:
-            words = str(call.error) if isinstance(call.error, Exception) else ""
-            problem = (words or brief(call.error))[: min(_ERROR_CHARACTERS, self._max_tool_tokens)]
-        else:
-            try:
-                content = text if (text := _as_text(call.result)) is not None else str(call.result)
-                problem = self._length_problem(content)
-            except (Untokenizable, ValueError) as error:  # `str` refuses a very long integer.
-                problem = f"The result cannot be shown: {error}"
+        try:
+            content, problem = self._outcome(call)
+        except Exception as error:  # From the result's own `__str__`, or from the tokenizer.
+            content, problem = "", f"The result cannot be shown: {brief(error)}"
         episode.transcript.tool_calls += 1
         if problem is not None:
             episode.transcript.tool_errors += 1
             content = str({"error": problem})
             self._report(name, problem, call.error)
-        return {"role": "tool", "name": name, "content": content.encode("utf-8", "replace").decode()}
+        return {"role": "tool", "name": name, "content": content}
 
-    def _length_problem(self, content: str) -> str | None:
+    def _outcome(self, call: Call) -> tuple[str, str | None]:
+        """The result as text, and what is wrong with it."""
         limit = self._max_tool_tokens
-        if len(content) <= _CHARACTERS_PER_TOKEN * limit and len(self._tokenizer.ids(content)) <= limit:
-            return None
-        return f"The result is longer than the limit of {limit} tokens."
+        if isinstance(call.error, TimedOut):
+            return "", f"The tool did not finish within {self._settings.tool_timeout:g} seconds."
+        if call.error is not None:
+            words = str(call.error) if isinstance(call.error, Exception) else ""
+            return "", (words or brief(call.error))[: min(_ERROR_CHARACTERS, limit)]
+        if _has_image(call.result):
+            return "", "The result holds an image, and only text can be shown."
+        content = text if (text := _as_text(call.result)) is not None else _encodable(str(call.result))
+        if len(content) > _CHARACTERS_PER_TOKEN * limit or len(self._tokenizer.ids(content)) > limit:
+            return "", f"The result is longer than the limit of {limit} tokens."
+        return content, None
 
     def _report(self, name: str, problem: str, error: BaseException | None) -> None:
         """Each tool's first failure is shown, since it may be a bug and not the policy's mistake."""
-        if name in self._reported or isinstance(error, UnknownTool):
+        if isinstance(error, UnknownTool):
             return
-        self._reported.add(name)
         needs_main_thread = self._settings.tool_threads and "thread" in problem
-        warn(
+        self._warn_once(
+            f"tool {name}",
             f'The tool {name} failed, and the model was told "{excerpt(problem)}". Later failures are only '
             f"counted.{' If it must run on the main thread, pass --tool-threads 0.' * needs_main_thread}",
-            from_any_process=True,
         )
 
     def _play_the_user(self, episodes: Sequence[Episode]) -> list[tuple[Episode, list[Message]]]:
         answers = []
-        for episode, answer in self._call_each("respond", episodes, _respond):
+        for episode, answer in self._call_each("respond", self._having("respond", episodes), _respond):
             if answer is None:
                 continue
             given = dict(answer) if isinstance(answer, Mapping) else {"content": answer}
@@ -251,19 +322,12 @@ class Environment:
 
     def _fault(self, episode: Episode, what: str, cure: str) -> KleashError:
         prompt = episode.prompt.prompt
+        text = "" if is_empty(prompt.content) else f' of "{excerpt(prompt.text)}"'
         place = f" ({prompt.place})" if prompt.place else ""
         return (KleashError if self._has_worked else InputError)(
-            f'{self._name}.{what} in an episode of "{excerpt(prompt.text)}"{place}. {cure}, and run the same '
+            f"{self._toolkit(prompt).class_name}.{what} in an episode{text}{place}. {cure}, and run the same "
             "command again."
         )
-
-
-def _reset(episode: Episode) -> Any:
-    """`reset(**row)`. One that takes no `**kwargs` gets only the columns that it names."""
-    prompt, parameters = episode.prompt.prompt, inspect.signature(episode.instance.reset).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    row = {**{str(name): value for name, value in prompt.columns.items()}, "prompt": prompt.plain}
-    return episode.instance.reset(**deepcopy({k: v for k, v in row.items() if takes_any or k in parameters}))
 
 
 def _respond(episode: Episode) -> Any:
@@ -273,7 +337,20 @@ def _respond(episode: Episode) -> Any:
 
 def _as_text(content: Any) -> str | None:
     """A string, or a list of `{"type": "text", "text": ...}` blocks. None for anything else."""
-    if isinstance(content, list) and content:
-        texts = [one.get("text") if isinstance(one, Mapping) and "type" in one else None for one in content]
-        return "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
-    return content if isinstance(content, str) else None
+    if isinstance(content, list) and content and all(_is_block(one, "text") for one in content):
+        content = "".join(str(one["text"]) for one in content)
+    return _encodable(content) if isinstance(content, str) else None
+
+
+def _has_image(content: Any) -> bool:
+    return isinstance(content, list) and any(_is_block(one, "image") for one in content)
+
+
+def _is_block(value: Any, kind: str) -> bool:
+    """A record that merely has a "type" and a "text" among its fields is data, of which none may be lost."""
+    return isinstance(value, Mapping) and value.keys() == {"type", kind} and value["type"] == kind
+
+
+def _encodable(text: str) -> str:
+    """Half of a surrogate pair, as from a program's output that was cut, is no valid text."""
+    return text.encode("utf-8", "replace").decode()

@@ -4,20 +4,21 @@ import functools
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from transformers.utils import get_json_schema
 
 from kleash.errors import InputError, brief
 from kleash.scoring.importing import is_importable, load_function
+from kleash.scoring.versions import code_version, function_fingerprint
 from kleash.settings.shared import Acting
 
 _NOT_TOOLS = ("reset", "respond", "get_reward")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Toolkit:
     functions: Mapping[str, Callable[..., Any]]
     factory: Callable[[], Any] | None
@@ -27,27 +28,15 @@ class Toolkit:
     schemas: tuple[Mapping[str, Any], ...]
     """Of every tool, as chat templates take them: first the functions, then the class's methods."""
 
-    @classmethod
-    def load(cls, settings: Acting) -> Self:
-        functions = [_load(spec, "--tools", "function") for spec in cast(tuple[Any, ...], settings.tools)]
-        if found := next(filter(inspect.isclass, functions), None):
-            raise InputError(f"--tools: {found.__name__} is a class. Pass it as --environment.")
-        tools = [(getattr(one, "__name__", ""), one) for one in functions]
-        factory = kind = None
-        if settings.environment is not None:
-            factory = _load(settings.environment, "--environment", "Class")
-            kind = _class_of(factory)
-            methods = inspect.getmembers(kind, inspect.isfunction)
-            tools += [(name, one) for name, one in methods if name not in _NOT_TOOLS and name[0] != "_"]
-            if len(tools) == len(functions) and not any(hasattr(kind, name) for name in _NOT_TOOLS):
-                raise InputError(
-                    f"--environment {kind.__name__} would do nothing. Give it reset, respond, get_reward, or "
-                    "public methods to use as tools."
-                )
-        schemas = tuple(_schema(*tool) for tool in tools)
-        if twice := [name for name, count in Counter(name for name, _ in tools).items() if count > 1]:
-            raise InputError(f"Two tools are named {twice[0]}. Rename one.")
-        return cls(dict(tools[: len(functions)]), factory, kind, schemas)
+    @property
+    def class_name(self) -> str:
+        return self.kind.__name__ if self.kind else ""
+
+    @property
+    def fingerprint(self) -> list[str]:
+        """The class's source covers its `__init__`, and the factory any arguments that it gives."""
+        parts = (*self.functions.values(), self.kind, self.factory)
+        return [*map(function_fingerprint, parts), code_version(self.kind)]
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -55,6 +44,15 @@ class Toolkit:
 
     def has(self, method: str) -> bool:
         return callable(getattr(self.kind, method, None))
+
+    def reset_takes(self, column: str) -> bool:
+        """With no `**kwargs`, it takes only the columns that it names."""
+        return any(one.kind is one.VAR_KEYWORD or one.name == column for one in self._reset_parameters)
+
+    @functools.cached_property
+    def _reset_parameters(self) -> list[inspect.Parameter]:
+        reset = getattr(self.kind, "reset", None)
+        return list(inspect.signature(reset).parameters.values()) if callable(reset) else []
 
     def call(self, instance: Any, name: str, arguments: Mapping[str, Any]) -> Any:
         """The name is the policy's choice, so it must reach nothing but a tool."""
@@ -67,8 +65,39 @@ class UnknownTool(ValueError):
     pass
 
 
-def _load(spec: Any, flag: str, what: str) -> Callable[..., Any]:
-    if callable(spec):
+def load_toolkits(settings: Acting) -> dict[str | None, Toolkit]:
+    """By the name that a row's "environment" column gives. Without a dictionary, the one name is None."""
+    functions = [_load(spec, "--tools", "function") for spec in cast(tuple[Any, ...], settings.tools)]
+    if found := next(filter(inspect.isclass, functions), None):
+        raise InputError(f"--tools: {found.__name__} is a class. Pass it as --environment.")
+    given = None if settings.environment is None else _load(settings.environment, "--environment", "Class")
+    if not isinstance(given, Mapping):
+        return {None: _toolkit(functions, given)}
+    factories = {str(name): _load(spec, f"--environment {name}", "Class") for name, spec in given.items()}
+    if not factories or not all(map(callable, factories.values())):
+        raise InputError(f"--environment is {given!r:.80}. Give a dictionary from names to classes.")
+    return {name: _toolkit(functions, factory) for name, factory in factories.items()}
+
+
+def _toolkit(functions: Sequence[Callable[..., Any]], factory: Callable[[], Any] | None) -> Toolkit:
+    tools, kind = [(getattr(one, "__name__", ""), one) for one in functions], None
+    if factory is not None:
+        kind = _class_of(factory)
+        methods = inspect.getmembers(kind, inspect.isfunction)
+        tools += [(name, one) for name, one in methods if name not in _NOT_TOOLS and name[0] != "_"]
+        if len(tools) == len(functions) and not any(hasattr(kind, name) for name in _NOT_TOOLS):
+            raise InputError(
+                f"--environment {kind.__name__} would do nothing. Give it reset, respond, get_reward, or "
+                "public methods to use as tools."
+            )
+    schemas = tuple(_schema(*tool) for tool in tools)
+    if twice := [name for name, count in Counter(name for name, _ in tools).items() if count > 1]:
+        raise InputError(f"Two tools are named {twice[0]}. Rename one.")
+    return Toolkit(dict(tools[: len(functions)]), factory, kind, schemas)
+
+
+def _load(spec: Any, flag: str, what: str) -> Any:
+    if callable(spec) or (what == "Class" and isinstance(spec, Mapping)):
         return spec
     place, _, name = os.fspath(spec).rpartition(":") if isinstance(spec, str | os.PathLike) else ("", "", "")
     if not place:

@@ -18,6 +18,12 @@ def prompt_hash(prompt: Prompt) -> str:
     return digest([prompt.key])
 
 
+def _hashes(*prompts: Prompt) -> frozenset[str]:
+    """A question is not fresh because it comes with other tools, or with a tool's docstring reworded."""
+    bare = (replace(prompt, tools=()) for prompt in prompts if prompt.tools)
+    return frozenset(map(prompt_hash, (*prompts, *bare)))
+
+
 @dataclass(frozen=True)
 class Lineage:
     trained_on: frozenset[str] = frozenset()
@@ -33,17 +39,16 @@ class Lineage:
         return Lineage(**sets, is_complete=self.is_complete and other.is_complete)
 
     def was_trained_on(self, prompt: Prompt) -> bool:
-        return bool(self.trained_on) and prompt_hash(prompt) in self.trained_on
+        return bool(self.trained_on) and not self.trained_on.isdisjoint(_hashes(prompt))
 
     def chose_with(self, prompt: Prompt) -> bool:
         # An older run has only the texts of its evaluations' prompts, in which a chat is flattened.
         forms = (prompt, Prompt(prompt.text)) if self.chose_checkpoint else ()
-        return any(prompt_hash(form) in self.chose_checkpoint for form in forms)
+        return not self.chose_checkpoint.isdisjoint(_hashes(*forms))
 
     def followed_by(self, trained_on: Iterable[Prompt], guarded: Iterable[Prompt] = ()) -> Self:
         """The lineage of a run that starts from this model."""
-        own = frozenset(map(prompt_hash, trained_on))
-        return replace(self, trained_on=self.trained_on | own, guarded=frozenset(map(prompt_hash, guarded)))
+        return replace(self, trained_on=self.trained_on | _hashes(*trained_on), guarded=_hashes(*guarded))
 
     def picked(self) -> Self:
         """The lineage of a checkpoint that was chosen over others, by the guard or by a person."""

@@ -56,6 +56,8 @@ class FunctionScorer:
 
     def _cure(self, error: BaseException, reply: Reply) -> str:
         cure = "Fix the function, and run the same command again."
+        if reply.episode and reply.episode.instance is not None and "thread" in str(error):
+            return f"If an environment must stay on one thread, pass --tool-threads 0. Otherwise: {cure}"
         got_strings = isinstance(self._caller, TRLCaller) and not self._caller.gets_messages(reply)
         if got_strings and isinstance(error, TypeError | AttributeError):
             return (

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,8 +22,8 @@ def is_importable(module: str) -> bool:
     return top.isidentifier() and importlib.util.find_spec(top) is not None
 
 
-def load_function(place: str, name: str, flag: str, what: str = "function") -> Callable[..., Any]:
-    """`name` from a .py file or a module. `what` it should be is "function" or "Class"."""
+def load_function(place: str, name: str, flag: str, what: str = "function") -> Any:
+    """`name` from a .py file or a module. `what` is "function", or "Class" for a class or a dictionary."""
     path = Path(place).expanduser()
     if place.endswith(".py") and not path.is_file():
         raise InputError(f"{flag}: there is no file {place}. Give it as path/to/file.py:{what}.")
@@ -32,7 +32,7 @@ def load_function(place: str, name: str, flag: str, what: str = "function") -> C
     except (Exception, SystemExit) as error:
         raise InputError(f"{flag}: importing {place} failed with {brief(error)}. Fix that first.") from error
     function = getattr(module, name, None)
-    if not callable(function):
+    if not (callable(function) or (what == "Class" and isinstance(function, Mapping))):
         is_wanted = inspect.isfunction if what == "function" else inspect.isclass
         known = [key for key, value in vars(module).items() if is_wanted(value)]
         raise InputError(f'{flag}: {place} has no {what.lower()} "{name}".{suggest(name, known)}')

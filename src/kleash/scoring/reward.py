@@ -57,8 +57,8 @@ class Reward:
         self._names = [name if names.count(name) == 1 else f"{name}#{i}" for i, name in enumerate(names, 1)]
         self._has_succeeded = False
 
-    def plus(self, scorer: Scorer) -> "Reward":
-        return Reward([*self._terms, scorer], [*self._weights, 1.0], self._nan_abstains)
+    def plus(self, scorers: Sequence[Scorer]) -> "Reward":
+        return Reward([*self._terms, *scorers], [*self._weights, *[1.0] * len(scorers)], self._nan_abstains)
 
     @property
     def weights_fingerprint(self) -> str:

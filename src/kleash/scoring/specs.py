@@ -1,6 +1,7 @@
 """Open the SPECs of --reward and --judge as scorers, and combine a reward's scorers into one `Reward`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,18 @@ def open_reward(
     specs: Any,
     settings: Scoring,
     policy: ChatTokenizer | None = None,
-    environment: Scorer | None = None,
+    environments: Sequence[Scorer] = (),
     folder: Path | None = None,
 ) -> Reward:
     """`specs` is the validated --reward setting, and `policy` the tokenizer of the model that is scored.
 
-    An environment's own reward is added with weight 1. A chat model's answers are kept in `folder`.
+    Each environment's own reward is added with weight 1. A chat model's answers are kept in `folder`.
     """
-    if environment is not None:
+    if environments:
         if not specs:
             refuse_unused(settings, ["reward_weights"], "there is no --reward")
-            return Reward([environment], [1.0])
-        return open_reward(specs, settings, policy, folder=folder).plus(environment)
+            return Reward(environments, [1.0] * len(environments))
+        return open_reward(specs, settings, policy, folder=folder).plus(environments)
     formatting = Formatting("--reward", settings.reward_format, policy)
     if any(map(is_chat_model, specs)):
         rubric, cache = Rubric(settings.rubric, "--rubric"), folder / GRADER_ANSWERS if folder else None

@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     Texts: TypeAlias = str | Sequence[str]
     CodeSource: TypeAlias = PathSource | Callable[..., Any]
     CodeSources: TypeAlias = CodeSource | Sequence[CodeSource]
+    EnvironmentSource: TypeAlias = CodeSource | Mapping[str, CodeSource]
 else:
     PathSource = Path
     ModelSource = Annotated[Any, Flag("MODEL")]
@@ -68,7 +69,7 @@ else:
     ScorerSources = Annotated[tuple[Any, ...], OneOrMore, Flag("SPEC")]
     RubricSource = Annotated[Any, Flag(RUBRIC)]
     Texts = Annotated[tuple[str, ...], OneOrMore, Flag("TEXT")]
-    CodeSource, CodeSources = ScorerSource, ScorerSources
+    EnvironmentSource, CodeSources = ScorerSource, ScorerSources
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -185,7 +186,9 @@ def _recordable(value: Any) -> Any:
         return without_secrets(os.fspath(value))
     if isinstance(value, tuple) and len(value) <= 64:
         return [_recordable(item) for item in value]
-    if value is None or isinstance(value, int | float | dict):
+    if isinstance(value, dict):
+        return {name: _recordable(item) if callable(item) else item for name, item in value.items()}
+    if value is None or isinstance(value, int | float):
         return value
     if hasattr(value, "get_vocab"):
         return "<tokenizer>"  # transformers renames their classes.

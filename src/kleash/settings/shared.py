@@ -20,8 +20,8 @@ from pydantic.dataclasses import dataclass
 from kleash.errors import InputError
 from kleash.settings.base import (
     CONFIG,
-    CodeSource,
     CodeSources,
+    EnvironmentSource,
     Flag,
     OneOrMore,
     RubricSource,
@@ -167,9 +167,10 @@ class Acting:
     tools: CodeSources = ()
     """Functions that the model may call (file.py:name or package.module:name), with type hints and
     docstrings. They run in this process, with no sandbox."""
-    environment: CodeSource | None = None
+    environment: EnvironmentSource | None = None
     """A class (file.py:Name or package.module:Name), of which each episode gets an instance. Its public
-    methods are tools, apart from reset, respond and get_reward. With get_reward, --reward may be left out."""
+    methods are tools, apart from reset, respond and get_reward. With get_reward, --reward may be left out.
+    With a dictionary of classes, each row's environment column names one."""
     max_turns: PositiveInt = 8
     """The most turns that the model may take in an episode. One that needs more ends as unfinished."""
     max_episode_tokens: PositiveInt | None = None
@@ -181,8 +182,8 @@ class Acting:
     tool_timeout: PositiveFloat = 30.0
     """How many seconds a tool call may take. After that, the model gets an error."""
     tool_threads: NonNegativeInt = 64
-    """How many episodes may be running your code at once, in each process. 0 runs it on the main thread, one
-    call at a time, where only async tools can be timed out."""
+    """How many episodes may be running your code at once, in each process, apart from async code, which has
+    no limit. 0 runs it on the main thread, one call at a time, where only async tools can be timed out."""
 
     @property
     def has_episodes(self) -> bool:

@@ -74,7 +74,7 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     if skipped:
         warn(f"Skipped {counted(skipped)}.")
 
-    own = environment.scorer if environment else None
+    own = environment.scorers if environment else ()
     needs_reward = settings.reward or own or settings.best_of > 1
     reward = (
         open_reward(settings.reward, settings, tokenizer, own, answers_beside(out)) if needs_reward else None

@@ -48,6 +48,7 @@ from kleash.training.optimizer import Optimizer, ParamGroup, resolve_lr
 from kleash.training.trackers import read_metrics
 
 _BY_CONTENT = ("policy", "reference", "tokenizer", "prompts", "eval_prompts", "sft_data", "reward", "judge")
+_CODE = ("tools", "environment")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,8 @@ class PPOResult(TuningResult):
 @distributed
 def ppo(settings: PPOSettings) -> PPOResult:
     """Tune a language model against a reward, on a KL leash to a frozen reference."""
-    with open_run("ppo", settings, (*_BY_CONTENT, "rubric", "judge_rubric", "steps", "judge_format")) as run:
+    checked_later = (*_BY_CONTENT, *_CODE, "rubric", "judge_rubric", "steps", "judge_format")
+    with open_run("ppo", settings, checked_later) as run:
         plan, is_judge_new = _allowed_changes(run, settings)
         trains = run.result is None or is_extended(run, plan)
         if trains:
@@ -74,15 +76,16 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
         tokenizer = loader.tokenizer
         environment = open_environment(settings, tokenizer)
-        tasks = environment.as_tasks(data.prompts, data.eval_prompts) if environment else None
+        groups = [data.prompts, data.eval_prompts]
+        tasks = environment.as_tasks(*groups, skip_bad_rows=settings.skip_bad_rows) if environment else groups
         limited = tokenizer.with_context(environment.max_tokens) if environment else tokenizer
         train, given = (
             encode_prompts(group, limited, settings.max_new_tokens, settings.skip_bad_rows) if group else []
-            for group in tasks or (data.prompts, data.eval_prompts)
+            for group in tasks
         )
         sft_data = data.encode_demonstrations(tokenizer)
         reward = open_reward(
-            settings.reward, settings, tokenizer, environment.scorer if environment else None, run.path
+            settings.reward, settings, tokenizer, environment.scorers if environment else (), run.path
         )
         judge = None if settings.judge is None else open_judge(settings.judge, settings, run.path, tokenizer)
         assessor = Assessor(reward, judge, settings.steps, settings.verifiable)
@@ -101,7 +104,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
         ancestry.record(run)
         check_scorers(run, assessor, is_judge_new)
         check_advantage(run, settings.advantage)
-        _note_environment(run, environment)
+        _check_environment(run, settings, environment)
         if not (trains or is_judge_new or awaits_new_verdict(run)):
             note(f"{run.path} is finished already.")
             return PPOResult(metrics=read_metrics(run), **verdict_fields(run))
@@ -138,13 +141,14 @@ def _allowed_changes(run: Run, settings: PPOSettings) -> tuple[StepPlan, bool]:
     return plan, is_judge_new
 
 
-def _note_environment(run: Run, environment: Environment | None) -> None:
-    """Like a reward function, a tool may be fixed in the middle of a run."""
-    if environment is None:
-        return
+def _check_environment(run: Run, settings: PPOSettings, environment: Environment | None) -> None:
+    """As with a reward function, the same code may have any name, and under one name it may be fixed."""
+    fingerprint = environment and environment.fingerprint
     if not run.has_progress:
-        run.resolve(environment_fingerprint=environment.fingerprint)
-    elif run.resolved["environment_fingerprint"] != environment.fingerprint:
+        if fingerprint:
+            run.resolve(environment_fingerprint=fingerprint)
+    elif run.resolved.get("environment_fingerprint") != fingerprint:
+        run.require_unchanged(_CODE, changed_from_default(settings))
         warn(
             f"A tool or the environment has changed since {run.path} began. Earlier steps used the old code."
         )

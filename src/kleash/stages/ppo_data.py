@@ -1,6 +1,7 @@
 """The data of a `ppo` run: its prompts, any evaluation prompts, and any demonstrations for --sft-data."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -70,7 +71,8 @@ def _read(
             if missing.role not in optional & reading.columns.keys():
                 raise
             columns = {role: column for role, column in reading.columns.items() if role != missing.role}
-            reading = Reading(columns=columns, encoding=reading.encoding, skip_bad_rows=reading.skip_bad_rows)
+            reading = copy(reading)  # It is the command's settings, which `replace` would validate again.
+            object.__setattr__(reading, "columns", columns)
         else:
             note(found.summary())
             return found, reading

@@ -1,7 +1,10 @@
 """A row's prompt, from its text or conversation and the columns that add to it."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from kleash.data.columns import plain
 from kleash.data.first_rules import first_rules_apply
 from kleash.data.layouts.cells import Cells, Parsed, as_list, as_text, shown
 from kleash.data.layouts.chats import (
@@ -72,6 +75,21 @@ def parse_prompt(cells: Cells) -> Parsed:
     if ends_on_reply and not cells.has("prompt") and not ends_on_prefill(cells.need("messages")):
         content = content[:-1]
     return Parsed((build_prompt(cells, content),))
+
+
+def parse_task(parse: Callable[[Cells], Parsed], cells: Cells) -> Parsed:
+    """For an environment, whose `reset` may supply the prompt, and gets every column as it does in TRL."""
+    try:
+        parsed = parse(cells)
+    except BadRow as problem:
+        if problem.reason not in ("empty prompt", "missing column"):
+            raise
+        parsed = Parsed((build_prompt(cells, (user(""),), may_be_empty=True),))
+    # `generate` writes these columns beside the prompt, where a history would be read into it once more.
+    left_out = ("prompt", plain(cells.name("history")) if cells.has("history") else "")
+    columns = {str(name): value for name, value in cells.row.items() if plain(name) not in left_out}
+    tasks = (replace(one, columns=columns) for one in parsed.records if isinstance(one, Prompt))
+    return parsed._replace(records=tuple(tasks))
 
 
 def ends_on_prefill(messages: Any) -> bool:

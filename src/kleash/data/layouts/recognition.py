@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from kleash.data.columns import listed, plain
@@ -123,9 +124,21 @@ def _has_every_mapped_role(preview: Preview, layout: Layout) -> bool:
     return given <= layout.roles.keys() | ({"scores", "ranks"} if "completion" in layout.roles else set())
 
 
-def recognise(source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading, wanted: Wanted) -> Layout:
+def _tasks(preview: Preview) -> Layout:
+    """Rows for an environment. Columns such as "a" and "b" are its arguments, and no pair of replies."""
+    layout = _prompt_alone(preview) or (_implicit_prompts(preview) if preview.find("rejected") else None)
+    layout = layout or preview.layout("prompts", "rows with no prompt", {}, prompts.parse_prompt)
+    return replace(layout, parse=partial(prompts.parse_task, layout.parse))
+
+
+def recognise(
+    source: str, rows: Sequence[Mapping[Any, Any]], reading: Reading, wanted: Wanted, has_environment: bool
+) -> Layout:
     preview = Preview(source, rows, reading)
-    if wanted == "prompts":
+    layout: Layout | None
+    if wanted == "prompts" and has_environment:
+        layout = _tasks(preview)
+    elif wanted == "prompts":
         own = None if preview.mapped else labelled.prompts_of_label_file(preview)
         layout = own or _prompt_alone(preview) or _implicit_prompts(preview)
     else:

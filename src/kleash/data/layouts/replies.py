@@ -15,10 +15,11 @@ from kleash.data.layouts.chats import (
 from kleash.data.layouts.masks import masked_by_columns, masked_turns
 from kleash.data.layouts.prompts import as_turns, build_prompt, explicit_prompt
 from kleash.data.limits import BadRow
-from kleash.data.records import Chat, Reply
+from kleash.data.records import LIMIT_FLAGS, Chat, EpisodeRecord, Reply, model_texts
 
 EMPTY = "empty reply"
 DISLIKED = "disliked"
+_EPISODE_COLUMNS = {"turns", "tool_calls", "tool_errors", "limit"}
 _THUMBS = {
     **dict.fromkeys(["true", "yes", "up", "thumbsup", "good", "liked", "like", "desirable", "👍"], True),
     **dict.fromkeys(
@@ -76,7 +77,17 @@ def parse_reply(cells: Cells) -> Parsed:
         start, masked = len(chat) - len(whole.turns), {len(before) + index for index in masked}
         if any(index >= start and chat[index]["role"] == "assistant" for index in masked):
             return _unmasked_replies(cells, chat, masked | set(range(start)))
-    return _with_thumb(cells, (whole,))
+    is_episode = not isinstance(reply, str) and cells.rest.keys() >= _EPISODE_COLUMNS
+    return _with_thumb(cells, (_as_episode(whole, cells) if is_episode else whole,))
+
+
+def _as_episode(reply: Reply, cells: Cells) -> Reply:
+    """A row from `generate` or `rollouts.jsonl`, which scorers must read as they did when it was played."""
+    calls, errors = (int(as_number(cells.column(name)) or 0) for name in ("tool_calls", "tool_errors"))
+    limit = cells.column("limit")
+    limit = limit if limit in tuple(LIMIT_FLAGS) else None
+    episode = EpisodeRecord(model_texts(reply.turns), "", calls, errors, limit)
+    return replace(reply, finished=limit is None, episode=episode)
 
 
 def parse_conversation(cells: Cells) -> Parsed:

@@ -73,14 +73,11 @@ class FileSide:
 def _record(reply: Reply) -> EvalRecord:
     """Of a conversation, such as an episode from `kleash generate`, only the model's side is diagnosed."""
     record = EvalRecord(reply.prompt.text, reply.text, _finished(reply))
-    if not reply.is_conversation and "turns" not in reply.prompt.columns:
+    if not reply.is_conversation:
         return record
-    errors = reply.prompt.columns.get("tool_errors")
-    return replace(
-        record.with_conversation(reply.turns, model_texts(reply.turns)),
-        tool_calls=sum(turn["role"] == "tool" for turn in reply.turns),
-        tool_errors=errors if isinstance(errors, int) else None,
-    )
+    calls = {"tool_calls": sum(turn["role"] == "tool" for turn in reply.turns)}
+    record = record.with_conversation(reply.turns, model_texts(reply.turns))
+    return replace(record, **(reply.episode.counts if reply.episode else calls))
 
 
 def _finished(reply: Reply) -> bool | None:
