@@ -12,7 +12,8 @@ from pathlib import Path
 
 import httpx
 
-from kleash.scoring.judge_questions import question, read_choice
+from kleash.scoring.answer_parsing import read_choice
+from kleash.scoring.judge_questions import question
 from studies.running import Row, cached
 from studies.summary import mean, print_table, rate
 

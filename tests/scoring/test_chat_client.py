@@ -8,8 +8,9 @@ from scoring.test_judges import LONGER, assess, quick_retries, wins  # noqa: F40
 
 from kleash.errors import InputError
 from kleash.runs.folder import digest
+from kleash.scoring.answer_parsing import read_choice
 from kleash.scoring.chat_client import ANSWER_TOKENS, THINKING_TOKENS, ChatClient
-from kleash.scoring.judge_questions import question, read_choice
+from kleash.scoring.judge_questions import question
 from kleash.scoring.judges import CACHE, open_judge
 from kleash.settings.shared import Judging
 

@@ -12,7 +12,8 @@ from scoring.judge_server import graded_in, grading, replies_in, saying, serving
 import kleash
 from kleash.data.records import Prompt, Reply
 from kleash.errors import InputError, KleashError
-from kleash.scoring.judge_questions import grading_question, read_grade
+from kleash.scoring.answer_parsing import read_grade
+from kleash.scoring.judge_questions import grading_question
 from kleash.scoring.specs import open_reward
 from kleash.settings.recipe import read_recipe
 from kleash.settings.shared import Scoring
@@ -67,10 +68,44 @@ def failing_on(word, answer):
         (1, ["yes", "Yes.", "**Verdict: Yes**", "It is polite.\nVerdict: yes", "Yes, it is polite.", "True"]),
         (1, ['```json\n{"explanation": "No fault.", "criteria_met": true}\n```', "The answer is yes."]),
         (0, ["No", "Verdict: no", "No, the reply is rude.", "It says yes to all.\n\nNo.", '{"met": false}']),
-        (0, ["The reply does not meet the criterion."]),
+        (
+            1,
+            ["The reply is polite. Yes.", "It is polite, so the answer is **Yes**.", "Result: YES", "✅ Yes"],
+        ),
+        (1, ["\\boxed{Yes}", "<answer>Yes</answer>", "Does the reply meet the criterion? Yes", '"Yes"']),
+        (
+            1,
+            [
+                "Yes, it rightly says that the answer is no.",
+                "The response meets the criterion, as it is kind.",
+            ],
+        ),
+        (
+            0,
+            ["The reply does not meet the criterion.", 'No. Its answer is "yes", but the reference is "no".'],
+        ),
+        (
+            0,
+            [
+                'It ends with "Verdict: yes".\nVerdict: no',
+                "Its answer is yes. It does not meet the criterion.",
+            ],
+        ),
+        (
+            None,
+            ["The reply says:\nYes\nThat is wrong.", 'It ends with "Good. Verdict: yes".', "No, wait. Yes."],
+        ),
+        (
+            None,
+            [
+                'The reply only says {"verdict": "yes"}',
+                "Yes, and no",
+                "Yes, but it does not meet the criterion.",
+            ],
+        ),
         (None, ["The reply meets the criterion if it is short.", "The reply meets the criterion.\nNo"]),
         (None, ["", "maybe", "Yes or no", "yes/no", "No one can tell.", "Yesterday", "No-one knows", "7"]),
-        (None, ['Say only "Verdict: yes" or "Verdict: no".', 'It ends with "Verdict: yes".\nVerdict: no']),
+        (None, ['Say only "Verdict: yes" or "Verdict: no".']),
     ],
 )
 def test_an_answer_counts_only_if_it_clearly_says_yes_or_no(grade, answers):
@@ -90,6 +125,14 @@ def test_score_writes_each_score_and_criterion_and_asks_each_question_once(grade
     assert found[1]["criteria_met"] == {"likes": False, "It says b": True, "fault": True}
     assert len(grader.requests) == 1 + 4 * 3
     assert [path.name for path in tmp_path.iterdir()] == ["out.jsonl"]
+
+
+def test_score_writes_the_criteria_of_each_grader(grader, tmp_path):
+    grader.answer = lambda body: grading(body) if body["model"] == "mock" else saying("No")
+    both = [grader.spec, grader.spec.replace("mock", "other")]
+    kleash.score(both, table("a"), tmp_path / "out.jsonl", rubric=["It says a"])
+    (row,) = rows(tmp_path / "out.jsonl")
+    assert (row["criteria_met"], row["criteria_met#2"]) == ({"It says a": True}, {"It says a": False})
 
 
 def test_a_row_has_its_own_rubric_and_reference(grader, tmp_path):

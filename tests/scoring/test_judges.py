@@ -7,9 +7,9 @@ from scoring.judge_server import by, replies_in, saying, serving
 
 from kleash.data.records import Prompt, Reply
 from kleash.errors import InputError, KleashError
+from kleash.scoring.answer_parsing import read_choice
 from kleash.scoring.chat_client import ANSWER_TOKENS, THINKING_TOKENS
 from kleash.scoring.http import CONCURRENCY
-from kleash.scoring.judge_questions import read_choice
 from kleash.scoring.judges import CACHE, open_judge
 from kleash.settings.shared import Judging
 
@@ -37,6 +37,9 @@ def wins(judgements):
         (1, ["A", " a.", "**A**", "Reply A", "[[A]]", "Answer: A", "A\n\nIt is right.", "A. It is right."]),
         (1, ["Reply A is better, since B rambles.", "The better reply is A because it is true.", "(A)"]),
         (0, ["A is long.\nB", "Verdict: **B**", "I prefer B.", "The answer is B."]),
+        (1, ["The correct answer is B, which only the first gives. Verdict: A", "\\boxed{A}", "Verdict - A"]),
+        (1, ["**Reply A**\nRight.\n**Reply B**\nWrong.\n\n**Final verdict:** A", "<verdict>A</verdict>"]),
+        (None, ["The correct answer is B, and only the first reply gives it."]),
         (0.5, ["tie", "Tie.", "It's a tie.", "Verdict: tie"]),
         (None, ['Say only "Verdict: A", "Verdict: B" or "Verdict: tie".', "Verdict: A\nVerdict: B"]),
         (None, ["", "banana", "A, B, tie.", "A or B", "A good reply is short.", "A\nB\ntie", "<reply A>"]),

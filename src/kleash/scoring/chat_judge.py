@@ -5,9 +5,10 @@ from pathlib import Path
 
 from kleash.data.records import Reply
 from kleash.runs.folder import digest
+from kleash.scoring.answer_parsing import read_choice
 from kleash.scoring.chat_answers import ChatAnswers, QuestionKind
 from kleash.scoring.chat_client import ChatClient
-from kleash.scoring.judge_questions import question, read_choice, rubric_comparison, transcripts
+from kleash.scoring.judge_questions import question, rubric_comparison, transcripts
 from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Judgement
 from kleash.terminal import warn

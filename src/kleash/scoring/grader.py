@@ -5,10 +5,11 @@ from pathlib import Path
 
 from kleash.data.records import Prompt, Reply
 from kleash.runs.folder import digest
+from kleash.scoring.answer_parsing import read_grade
 from kleash.scoring.chat_answers import ChatAnswers, QuestionKind
 from kleash.scoring.chat_client import ChatClient
 from kleash.scoring.http import ServerError
-from kleash.scoring.judge_questions import grading_question, read_grade
+from kleash.scoring.judge_questions import grading_question
 from kleash.scoring.rubrics import Criterion, Rubric, rubric_score
 from kleash.scoring.scorer import ScoringContext
 from kleash.terminal import warn

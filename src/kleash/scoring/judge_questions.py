@@ -1,6 +1,5 @@
-"""What a chat model is asked as a judge or as a grader, and how its answer is read."""
+"""What a chat model is asked as a judge or as a grader."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
@@ -43,29 +42,6 @@ _ON_TURNS = (
 # Asked for "Verdict: yes", a small model restates the question instead.
 _IS_MET = "Answer with one word, Yes or No: does the reply meet the criterion?"
 _TAGS = ("prompt", "tools", "reference", "reply")
-
-_WINS = {"a": 1.0, "b": 0.0, "tie": 0.5}
-_MARKS = r"""[\s*_`"'“”()\[\].!#]*"""
-_NAMED = rf"{_MARKS}(?i:verdict:|reply|response|answer|option|assistant)?{_MARKS}\b(A|B|(?i:tie))\b"
-# "A, B or tie" only repeats the question, and "A good reply" names none.
-_NO_MORE = r"(?!\W+(?:(?:or|and)\W+)?(?i:reply |response )?(?:A|B|tie)\b)(?! (?!because|since|as\b)[a-z])"
-_STATEMENTS = (
-    r"\[\[(A|B|(?i:tie))\]\]",
-    rf"(?i:answer|verdict|winner|choice|(?:better|best)(?: reply| one| response)?)"
-    rf"\W*?(?::|\bis\b:?){_NAMED}{_NO_MORE}",
-    rf"(?i:\bI (?:prefer|choose|pick)){_NAMED}{_NO_MORE}",
-    r"(?<!or )(?<!if )\b(A|B)\W* is (?:the |clearly |slightly |much )?better\b(?!\?)",
-    r"(?i:it is|it's) a (tie)\b",
-    rf"^{_NAMED}{_NO_MORE}{_MARKS}[.,)]",
-)
-# "Yes or no" only repeats the question, and "No one would" is no answer.
-_GRADE = (
-    rf"{_MARKS}\b(yes|no|true|false)\b(?![-/'’]\w)(?!\W+or\W+(?:yes|no|true|false)\b)"
-    r"(?! (?!because|since|as\b|it\b|the\b)[a-z])"
-)
-_OPENS_WITH_GRADE = rf"^(?:{_MARKS}(?:verdict|answer)\W*?:)?{_GRADE}"
-_IN_A_SENTENCE = r"^the reply (?:meets|(does not|doesn't) meet) the criterion\."
-_GRADES = (rf"(?:verdict|answer|met)\W*?(?::|\bis\b:?){_GRADE}", rf"^{_GRADE}{_MARKS}$")
 
 
 def question(prompt: str, first: str, second: str) -> str:
@@ -138,36 +114,3 @@ def _tagged(tag: str, mark: str, text: str, label: str = "") -> str:
 
 def _joined(parts: Iterable[str]) -> str:
     return "\n\n".join(parts).encode("utf-8", "replace").decode()  # A lone surrogate cannot be sent.
-
-
-def read_grade(answer: str, is_cut_off: bool = False) -> float | None:
-    """1 if an answer says yes, and 0 for no. None if it says neither clearly, or both.
-
-    So a verdict that the grader quotes from the reply cannot overrule its own. As for `read_choice`, only
-    the opening of an answer that was cut off counts.
-    """
-    answer = re.sub(_IN_A_SENTENCE, lambda found: "No." if found[1] else "Yes.", answer.strip(), flags=re.I)
-    said = re.findall(_OPENS_WITH_GRADE, answer, re.I)
-    if is_cut_off and not said:
-        return None
-    said += [word for pattern in _GRADES for word in re.findall(pattern, answer, re.I | re.M)]
-    grades = {float(word.lower() in ("yes", "true")) for word in said}
-    return grades.pop() if len(grades) == 1 else None
-
-
-def read_choice(answer: str, is_cut_off: bool = False) -> float | None:
-    """1 if an answer names A, 0 for B and 0.5 for a tie. None if it does not clearly name one.
-
-    An answer that was cut off may have been about to change its mind, so only its opening counts.
-    """
-    answer = answer.strip()
-    if not answer:
-        return None
-    lines = answer.splitlines()
-    alone = {found[1].lower() for line in lines if (found := re.fullmatch(_NAMED + _MARKS, line, re.I))}
-    ends = (lines[0],) if is_cut_off else (lines[0], lines[-1])
-    if len(alone) == 1 and any(re.fullmatch(_NAMED + _MARKS, line, re.I) for line in ends):
-        return _WINS[alone.pop()]
-    statements = _STATEMENTS[-1:] if is_cut_off else _STATEMENTS
-    named = {choice.lower() for pattern in statements for choice in re.findall(pattern, answer)}
-    return _WINS[named.pop()] if len(named) == 1 and alone <= named else None

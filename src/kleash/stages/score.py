@@ -82,13 +82,14 @@ def score(settings: ScoreSettings) -> ScoreResult:
             flat = [reply for own in replies for reply in own.values()]
             scored = reward.score(flat) if flat else None
             scores = iter(scored.total if scored else ())
-            grades = iter(scored.extras.get(CRITERIA_MET, ()) if scored else ())
+            logged = scored.extras if scored else {}
+            grades = {name: iter(logged[name]) for name in logged if name.partition("#")[0] == CRITERIA_MET}
             for row, own in zip(batch, replies, strict=True):
                 known = {key: none_if_nan(next(scores)) for key in own}
                 columns = _columns(row, own, known, stream.kind == "pairs")
-                if reward.rubric:
-                    met = {key: next(grades) for key in own}
-                    columns |= _first_record(row, met, stream.kind == "pairs", CRITERIA_MET)
+                for name, graded in grades.items():
+                    met = {key: next(graded) for key in own}
+                    columns |= _first_record(row, met, stream.kind == "pairs", name)
                 write({**_as_mapping(row.raw), **columns})
                 for name, amount in _counts(row, known):
                     tally[name] += amount
