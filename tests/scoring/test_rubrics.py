@@ -26,6 +26,13 @@ def read(source, **columns):
         ("list.md", f"```\n1. {LINES[0]}\n2) Names a café,\n   or a bar.\n- [ ] {LINES[2]}\n```"),
         ("wrapped.txt", f"{LINES[0]}\nNames a café,\nor a bar.\n{LINES[2].replace('-', '−')}"),
         ("signed.md", "- [+2] Is polite.\n- Names a café, (1 pt) or a bar.\n- Blames the customer. (-1,5)"),
+        (
+            "words.txt",
+            "2 points: Is polite.\nNames a café, or a bar. (weight: 1)\nBlames the customer. - -1.5 pts",
+        ),
+        ("pasted.txt", "\n".join(f"{text}\t{points}" for text, points in WANTED)),
+        ("table.md", "| Criterion | Points |\n|---|--:|\n" + "\n".join(f"| {t} | {p} |" for t, p in WANTED)),
+        ("verifiers.toml", "".join(f'[[criteria]]\ntext = "{t}"\nweight = {p}\n' for t, p in WANTED)),
         ("strings.json", json.dumps(LINES)),
         ("healthbench.json", json.dumps({"rubrics": ITEMS})),
         ("titled.json", json.dumps({"title": "Support", "text": "For agents", "criteria": ITEMS}, indent=1)),
@@ -46,7 +53,10 @@ def test_every_form_of_file_gives_the_same_criteria(tmp_path, name, content):
     assert read(str(tmp_path / name)) == WANTED
 
 
-@pytest.mark.parametrize("cell", [ITEMS, json.dumps(ITEMS), repr(ITEMS), LINES, "\n".join(LINES)])
+AS_LISTS = {key: [item[key] for item in ITEMS] for key in ITEMS[0]}
+
+
+@pytest.mark.parametrize("cell", [ITEMS, AS_LISTS, json.dumps(ITEMS), repr(ITEMS), LINES, "\n".join(LINES)])
 def test_a_column_takes_the_same_forms(cell):
     assert read("rubrics", rubrics=cell) == read("info.checks", info={"checks": cell}) == WANTED
     assert read("rubrics", rubrics=None) == read("rubrics", rubrics=[]) == []
@@ -56,8 +66,29 @@ def test_a_heading_is_asked_with_each_item_under_it():
     assert read("r", r="# Support\nThe reply is:\n- polite\n- brief\n\n## It avoids\n- jargon (2 pts)") == [
         ("Support: The reply is: polite", 1),
         ("Support: The reply is: brief", 1),
-        ("It avoids: jargon", 2),
+        ("Support: It avoids: jargon", 2),
     ]
+
+
+@pytest.mark.parametrize(
+    ("cell", "texts"),
+    [
+        ("- Avoids:\n  - blame\n- Is polite", ["Avoids: blame", "Is polite"]),
+        ("- Avoids\n  - blame\n  - jargon", ["Avoids: blame", "Avoids: jargon"]),
+        ("- Avoids:\n- blame\n- Has:\n- a name", ["Avoids: blame", "Has: a name"]),
+        (
+            "## Avoids\n### Tone\n- blame\n### Words\n- jargon",
+            ["Avoids: Tone: blame", "Avoids: Words: jargon"],
+        ),
+        ("1. Avoids (2 points):\n   - blame\n   - jargon", ["Avoids: blame; jargon"]),
+        ('1. Says:\n   "hello"\n2. Is brief', ['Says: "hello"', "Is brief"]),
+        ("The reply is polite\nit is brief", ["The reply is polite", "it is brief"]),
+        ("Gives the year: 1990\nGives the count: 3", ["Gives the year: 1990", "Gives the count: 3"]),
+        ([{"criterion": "Tone", "description": "Is polite"}], ["Tone: Is polite"]),
+    ],
+)
+def test_a_criterion_has_its_own_words_and_no_others(cell, texts):
+    assert [text for text, _ in read("r", r=cell)] == texts
 
 
 @pytest.mark.parametrize(
@@ -73,6 +104,9 @@ def test_a_heading_is_asked_with_each_item_under_it():
         ([{"criterion": "a", "points": 2}, {"criterion": "b", "points": ""}], 'item 2: "points" gives no'),
         ([{"criterion": "a", "pionts": 2}], '"pionts" gives no points'),
         ([{"criterion": "a", "max_points": 2}], '"max_points" gives no points'),
+        ([{"text": "a", "choices": ["bad", "fair", "good"]}], "only yes or no"),
+        ("Is polite: 2\nBlames: -3", "If those are points"),
+        ("+2 Is polite\n-3 Blames", "If those are points"),
         ([{"rule": "a"}], 'no text under "criterion". It has rule'),
         ([3], "item 1 is 3"),
         ('[{"criterion": "a", ', "not valid JSON"),
@@ -88,7 +122,11 @@ def test_a_bad_cell_is_refused_with_its_place(cell, complaint):
 
 def test_a_name_that_gives_no_criteria_is_refused(tmp_path):
     (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "data.json").write_text(json.dumps([{"prompt": one, "rubrics": ITEMS} for one in "ab"]))
+    (tmp_path / "bad.toml").write_text("[[criteria")
     for source, complaint in {
+        "data.json": "the name of the column",
+        "bad.toml": "not valid TOML",
         "empty.txt": "no criteria",
         "emty.txt": "Did you mean",
         "a.yaml": "save",
@@ -104,6 +142,7 @@ def test_a_name_that_gives_no_criteria_is_refused(tmp_path):
     [
         ((7, 5, 10, -6), (1, 0, 1, 1), 11 / 22),
         ((7, 5, 10, -6), (1, 1, 1, 0), 1),
+        ((2, 0), (0, 1), 0),
         ((2, -6), (0, 1), -3),
         ((-1, -3), (0, 1), -0.75),
     ],

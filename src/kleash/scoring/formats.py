@@ -19,7 +19,16 @@ from kleash.tokenization.templates import transcript
 _SHOWN = 300
 
 _LABELS = ("label", "labels", "answer")
-_REFERENCES = ("reference_answer", "reference", "ideal_completions_data.ideal_completion", "solution")
+_REFERENCES = (
+    "reference_answer",
+    "reference",
+    "reference_response",
+    "ideal_completions_data.ideal_completion",
+    "ideal_answer",
+    "expected_answer",
+    "gold_answer",
+    "solution",
+)
 
 
 @dataclass(frozen=True)
