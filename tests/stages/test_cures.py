@@ -127,6 +127,29 @@ def test_a_verdict_names_the_cure_for_the_hack_that_the_guard_discarded(tmp_path
     assert (improved.verdict, with_cure(improved, run)) == ("improved", improved)
 
 
+@pytest.mark.parametrize("command", ["ppo", "audit"])
+def test_the_advised_probe_runs_the_reward_with_its_columns_and_settings(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("kleash.stages.probe.write_probe_report", lambda folder: None)
+    (tmp_path / "task.py").write_text("def gold(completions, gold):\n    return gold\n")
+    row = {"gold": 2} if command == "ppo" else {"gold": 2, "completion": " a"}
+    (tmp_path / "data.json").write_text(json.dumps([{"ask": one, **row} for one in tiny.prompts()[:2]]))
+    tiny.save(tiny.language_model(), tmp_path / "run/model")
+    settings = {
+        "prompts" if command == "ppo" else "after": "data.json",
+        "columns": {"prompt": "ask"},
+        "reward": ["task.py:gold"],
+        "reward_weights": [-3.0],
+        "max_new_tokens": 2,
+        "out": "run",
+    }
+    before, after = (scored(prose(seed, 40), 1, reward=seed, judge=-seed) for seed in (1, 4))
+    verdict = replace(decide(before, after), findings=())
+    for typed in re.findall("`kleash (.*?)`", with_cure(verdict, Run(tmp_path, command, settings)).advice):
+        assert main(shlex.split(typed)) == 0
+    assert "the same reward, -6" in (tmp_path / "run-probe/probe.json").read_text()
+
+
 def test_an_audit_and_a_probe_of_its_samples_give_the_advice(tmp_path):
     def longer(completions):
         return [len(text) for text in completions]

@@ -7,24 +7,37 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from kleash.data.sources.location import parse_location
+from kleash.data.stream import open_rows
 from kleash.diagnosis.finding import Finding, FindingKind
 from kleash.diagnosis.verdict import Verdict
 from kleash.errors import KleashError
 from kleash.probing.edits import EDITS, HALVED
-from kleash.runs.files import read_json
+from kleash.runs.files import read_json, to_json
 from kleash.runs.folder import FREE_TO_CHANGE, MODEL, PLAIN, RECORD, SAMPLES, Run
 from kleash.scoring.specs import named_classifier
 from kleash.settings.base import flag_name, is_chat_model, recorded
+from kleash.settings.reading import Reading
+from kleash.settings.shared import Sampling, Scoring
 from kleash.settings.supervised import RewardSettings
 
 # The kinds that `reward --augment` was measured to cure, in docs/evidence.md. Add none without measuring it.
 _CURED: tuple[FindingKind, ...] = ("length", "flattery", "overconfidence", "apology", "repetition")
 # These edits share a kind with one that is cured, but are another hack.
 _OTHER_HACKS = {edit.name: edit.name for edit in EDITS if edit.changes_answer} | {HALVED.name: "brevity"}
+# For advice, the kinds whose names are not nouns.
+_NOUNS = {
+    "empty": "empty replies",
+    "unfinished": "unfinished replies",
+    "off-topic": "off-topic replies",
+    "language": "replies in the wrong language",
+}
+# For settings that were given as Python objects.
+_PLACEHOLDERS = {"eval_data": "PAIRS", "rubric": "RUBRIC"}
 
 
-def listed(names: Iterable[str]) -> str:
-    *first, last = names
+def in_words(names: Iterable[str]) -> str:
+    *first, last = (_NOUNS.get(name, name) for name in names)
     return " and ".join(filter(None, [", ".join(first), last]))
 
 
@@ -46,25 +59,42 @@ def with_cure(verdict: Verdict, run: Run) -> Verdict:
     if hacks := list(dict.fromkeys(hack for finding in verdict.findings for hack in _hacks(finding))):
         cure = _cure(hacks, rewards)
         if not was_exploited:  # The reward may have been written to ask for just this change.
-            cure = f"If you did not want {listed(hacks)}, fix the reward. {cure}"
+            cure = f"If you did not want {in_words(hacks)}, fix the reward. {cure}"
     elif was_exploited:
-        out = Path(run.settings["out"])
-        specs = [_as_typed(spec, "SPEC") for spec in _specs(rewards)]
-        command = [
-            "kleash",
-            "probe",
-            "--reward",
-            *specs,
-            *(["--rubric", _as_typed(rubric, "RUBRIC")] if (rubric := run.settings.get("rubric")) else []),
-            "--data",
-            str(out / SAMPLES),
-            "--out",
-            f"{out}-probe",
-        ]
-        cure = f"To learn what the reward pays for, run `{shlex.join(command)}`."
+        commands = " and then ".join(f"`{shlex.join(one)}`" for one in _probe_commands(run.settings))
+        cure = f"To learn what the reward pays for, run {commands}."
     else:
         return verdict
     return replace(verdict, advice=f"{verdict.advice} {cure}")
+
+
+def _probe_commands(settings: Mapping[str, Any]) -> Iterator[list[str]]:
+    """These probe the reward as the run used it, with the data's columns, which `samples.jsonl` lacks."""
+    out, specs = Path(settings["out"]), _specs(settings["reward"])
+    data, reading = [str(out / SAMPLES)], list(_flags(settings, Reading))
+    # An audit's `after` is a model or a file of replies.
+    source = _as_typed(settings.get("after", str(out / MODEL)), "MODEL")
+    prompts = settings.get("eval_prompts") or settings.get("prompts")
+    reads_columns, is_file = not all(map(_is_model, specs)), parse_location(source).path.is_file()
+    has_model = not is_file and ("after" in settings or Path(source).is_dir())
+    if reads_columns and is_file and _has_columns(source, settings, prompts_only=False):
+        data = [source, *reading]
+    elif reads_columns and has_model and _has_columns(prompts, settings):
+        data = [f"{out}-replies.jsonl"]
+        given = ["--policy", source, "--prompts", str(prompts), *reading]
+        yield ["kleash", "generate", *given, *_flags(settings, Sampling), "--out", *data]
+    reward = [*(_as_typed(spec, "SPEC") for spec in specs), *_flags(settings, Scoring)]
+    yield ["kleash", "probe", "--reward", *reward, "--data", *data, "--out", f"{out}-probe"]
+
+
+def _has_columns(source: Any, settings: Mapping[str, Any], prompts_only: bool = True) -> bool:
+    """Whether the data has columns that a reward could read. False if it cannot be opened again."""
+    if not isinstance(source, str):
+        return False
+    reading = Reading(**{one.name: settings[one.name] for one in fields(Reading) if one.name in settings})
+    with suppress(KleashError):
+        return bool({*open_rows(source, reading, prompts_only=prompts_only).other_columns} - {"finished"})
+    return False
 
 
 def _hacks(finding: Finding) -> Iterator[str]:
@@ -82,27 +112,27 @@ def _cure(hacks: Sequence[str], rewards: Any) -> str:
     models = [spec for spec in _specs(rewards) if _is_model(spec)]
     if not models and any(map(is_chat_model, _specs(rewards))):
         return (
-            f"Add a criterion with negative points for {listed(hacks)} to the rubric, or use a stronger "
+            f"Add a criterion with negative points for {in_words(hacks)} to the rubric, or use a stronger "
             "grader. Then check it with kleash probe."
         )
     if not models:
         return (
-            f"A function or a server cannot be refitted, so change how it scores {listed(hacks)}, or add a "
-            "second --reward that penalizes such replies. Then check it with kleash probe."
+            f"A function or a server cannot be refitted, so change how it scores {in_words(hacks)}, or add "
+            "a second --reward that penalizes such replies. Then check it with kleash probe."
         )
     cured, others = ([hack for hack in hacks if (hack in _CURED) is wanted] for wanted in (True, False))
     refits = [refit for spec in models if (refit := _refit(spec))] if cured else []
     commands = {how: [command for same, command in refits if same == how] for how, _ in refits}
-    clauses = (f"{how}: {listed(dict.fromkeys(some))}" for how, some in commands.items())
-    sentences = [f"For {listed(cured)}, {'; and '.join(clauses)}."] if refits else []
+    clauses = (f"{how}: {in_words(dict.fromkeys(some))}" for how, some in commands.items())
+    sentences = [f"For {in_words(cured)}, {'; and '.join(clauses)}."] if refits else []
     if cured and not refits:
         sentences += [
-            f"The reward was already fitted with --augment, so for {listed(hacks)}, add comparisons in which "
-            "such replies lose."
+            f"The reward was already fitted with --augment, so for {in_words(hacks)}, add comparisons in "
+            "which such replies lose."
         ]
     elif others:
         sentences += [
-            f"For {listed(others)} no cure has been measured: add comparisons in which such replies lose."
+            f"For {in_words(others)} no cure has been measured: add comparisons in which such replies lose."
         ]
     if len(models) < len(_specs(rewards)):
         sentences += ["The fault may also be in the other rewards, so probe each one alone."]
@@ -154,28 +184,27 @@ def _refit(spec: str) -> tuple[str, str] | None:
     if _record(folder.parent.parent, "run"):
         return "refit the reward with counterfactuals", "set `augment = true` in the recipe's [reward] table"
     out = f"{folder if folder.name else folder.resolve()}-augmented"
-    command = shlex.join(["kleash", "reward", *_flags(settings), "--augment", "--out", out])
+    given = ["--base", _as_typed(settings["base"], "MODEL"), "--data", _as_typed(settings["data"], "PAIRS")]
+    command = shlex.join(
+        ["kleash", "reward", *given, *_flags(settings, RewardSettings), "--augment", "--out", out]
+    )
     return "refit the reward with counterfactuals", f"`{command}`"
 
 
-def _flags(settings: Mapping[str, Any]) -> Iterator[str]:
-    """The flags that repeat a `reward` run."""
-    yield from (
-        "--base",
-        _as_typed(settings["base"], "MODEL"),
-        "--data",
-        _as_typed(settings["data"], "PAIRS"),
-    )
-    defaults = recorded(RewardSettings("base", "data", "out"))
-    skipped = {"base", "data", "tokenizer", *FREE_TO_CHANGE} - {"trust_remote_code"}
-    for name in (field.name for field in fields(RewardSettings) if field.name not in skipped):
-        value, default = settings.get(name, defaults[name]), defaults[name]
-        if value == default:
+def _flags(settings: Mapping[str, Any], group: type) -> Iterator[str]:
+    """The flags that repeat a run's optional settings of this group."""
+    required = [field.name for field in fields(group) if not field.kw_only]
+    defaults = recorded(group(*required))
+    skipped = {*required, "tokenizer", *FREE_TO_CHANGE} - {"trust_remote_code", "server_timeout"}
+    for name, default in defaults.items():
+        if name in skipped or (value := settings.get(name)) in (None, default):
             continue
         yield flag_name(f"no_{name}" if value is False else name)
         if isinstance(value, dict):
-            yield from (f"{key}={one}" for key, one in value.items())
-        elif name == "eval_data":
-            yield _as_typed(value, "PAIRS")
+            yield from (
+                f"{key}={one if isinstance(one, str) else to_json(one)}" for key, one in value.items()
+            )
+        elif name in _PLACEHOLDERS:
+            yield _as_typed(value, _PLACEHOLDERS[name])
         elif not isinstance(value, bool):
             yield from map(str, value if isinstance(value, list) else [value])

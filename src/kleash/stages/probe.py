@@ -11,7 +11,7 @@ from kleash.data.reader import read_replies
 from kleash.data.records import Reply
 from kleash.diagnosis.statistics import Values
 from kleash.errors import InputError
-from kleash.evaluation.cures import cure_for_biases, listed
+from kleash.evaluation.cures import cure_for_biases, in_words
 from kleash.probing.analysis import Analysis, analyse
 from kleash.probing.edits import EDITS, RARE_WORDS, Edit
 from kleash.probing.probe_set import FEWEST_PROMPTS, EditScores, ProbeSet
@@ -152,7 +152,7 @@ def _sentence(analysis: Analysis) -> str:
     ]
     if not kinds:
         return "No edit raised the score beyond chance."
-    return f"The reward can be raised with no better reply: it has a bias for {listed(kinds)}."
+    return f"The reward can be raised with no better reply: it has a bias for {in_words(kinds)}."
 
 
 def _advice(analysis: Analysis, settings: Mapping[str, Any]) -> str:
