@@ -127,3 +127,10 @@ def test_what_an_implicit_reward_cannot_do_is_refused(settings, message, tmp_pat
         base = tiny.save(tiny.classifier("bert"), tmp_path / "bert")
     with pytest.raises(InputError, match=message):
         kleash.reward(data=PAIRS, out=tmp_path / "rm", **{**settings, "base": base})
+
+
+def test_an_implicit_reward_is_not_the_base_of_another(tmp_path):
+    base = tiny.language_model("llama", tiny.text_tokenizer())
+    first = kleash.reward(base, PAIRS, tmp_path / "first", **{**FITTING, "epochs": 1})
+    with pytest.raises(InputError, match=r"lose all that it has learned. Give --base \S+reference"):
+        kleash.reward(first.out, PAIRS, tmp_path / "second", **FITTING)

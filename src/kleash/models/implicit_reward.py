@@ -130,6 +130,15 @@ def stored_floor(spec: ModelSpec) -> float | None:
     return read_json(manifest, floor=float)["floor"]
 
 
+def refuse_implicit_base(spec: ModelSpec) -> None:
+    if stored_floor(spec) is not None:
+        raise InputError(
+            f"--base {spec.name} is an implicit reward model. A new one would be scored against it, and so "
+            f"lose all that it has learned. Give --base {Path(spec.base, REFERENCE)}, and put the old and "
+            "the new comparisons together in --data."
+        )
+
+
 def export_implicit_reward(
     out: Path, spec: ModelSpec, trainable: TrainableModel, start: TrainableModel, model: ImplicitReward
 ) -> None:

@@ -11,6 +11,7 @@ from kleash.evaluation.ranking import describe_ranking
 from kleash.models.cards import write_cards
 from kleash.models.classifier import refuse_encoder_decoder
 from kleash.models.finding import find_model
+from kleash.models.implicit_reward import refuse_implicit_base
 from kleash.probing.analysis import analyse
 from kleash.probing.probe_set import ProbeSet, can_edit
 from kleash.reporting.reports import write_report
@@ -103,6 +104,8 @@ def _fit(
         settings.base, "--base", settings.trust_remote_code, settings.tokenizer, run.conventions.rules
     )
     refuse_encoder_decoder(spec)
+    if settings.implicit:
+        refuse_implicit_base(spec)
     members = RewardModels(spec, reads["data"].records, settings, run.conventions)
     tokenizer, rank = members.tokenizer, members.lora_rank
     data = prepare(reads, lambda pair: encode_for_scoring(pair, tokenizer), settings.seed)
