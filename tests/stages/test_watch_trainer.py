@@ -199,6 +199,41 @@ def test_the_trainers_rewards_get_what_the_trainer_gives_them(tmp_path):
     assert "the judge is also a reward" in str(result)
 
 
+def test_rewards_may_share_a_name_and_are_given_the_columns_that_trl_ignores(tmp_path):
+    def data(prompts):
+        return Dataset.from_list([{"prompt": text, "system": "b c"} for text in prompts])
+
+    rewards = [
+        lambda completions, **_: count_a(completions),
+        lambda system, **_: [len(text) for text in system],
+    ]
+    sampling = {"generation_kwargs": {"temperature": 0.5, "max_new_tokens": 2}}
+    trainer = grpo(tmp_path, rewards, data=data(TRAINED), reward_weights=[1, 2], max_steps=1, **sampling)
+    result = watch(trainer, tmp_path / "watch", prompts=data(HELD_OUT).to_dict())
+    trainer.train()
+    found = evaluated(result, 1)
+    assert [row["reward"] - 6 for row in found] == count_a([row["completion"] for row in found])
+    assert {row["prompt"] for row in found} <= set(HELD_OUT) and max(row["length"] for row in found) == 2
+    assert json.loads((result.out / "run.json").read_bytes())["settings"]["temperature"] == 0.5
+    assert {row["reward"] for row in rows(result.out / "rollouts.jsonl")} == {None}
+
+
+@pytest.mark.parametrize("form", ["after a system message", "as raw text"])
+def test_a_held_out_prompt_is_noticed_in_another_form(tmp_path, form, capsys):
+    model, tokenizer = tiny.language_model(tokenizer=tiny.text_tokenizer(tiny.CHAT_TEMPLATE))
+    data = [
+        {"input_ids": tokenizer(f"{text} is good")["input_ids"]}
+        if form == "as raw text"
+        else {"prompt": [{"role": "system", "content": "Be good."}, {"role": "user", "content": text}]}
+        for text in TRAINED
+    ]
+    arguments = TrainingArguments(**watched.arguments(tmp_path))
+    trainer = Trainer(model, arguments, train_dataset=data, processing_class=tokenizer)
+    watch(trainer, tmp_path / "watch", prompts=HELD_OUT + TRAINED[:3], max_new_tokens=1)
+    trainer.callback_handler.on_train_begin(arguments, trainer.state, trainer.control)
+    assert "3 of 183 held-out prompts are in the training data" in capsys.readouterr().err
+
+
 def test_given_settings_replace_the_trainers(tmp_path):
     trainer = grpo(tmp_path, max_steps=1)
     settings = {"reward": one_a_is_good, "max_new_tokens": 2, "eval_temperature": 0, "reference": start(1)}
@@ -300,6 +335,19 @@ def test_if_the_watcher_fails_training_goes_on_and_there_is_no_verdict(tmp_path,
     assert not any((result.out / name).exists() for name in ("verdict.json", "model"))
     assert "Training goes on" in capsys.readouterr().err
     assert "this run is not guarded" in result.report.read_text(encoding="utf-8")
+
+
+def test_a_stopped_run_keeps_its_export_if_the_final_comparison_fails(tmp_path):
+    def judge(completions):
+        assert len(completions) <= 64  # The final comparison has twice as many.
+        return one_a_is_good(completions)
+
+    trainer = grpo(tmp_path, **HACKING)
+    result = watch(trainer, tmp_path / "watch", judge=judge, eval_every=4, eval_size=64)
+    trainer.train()
+    assert (result.verdict, result.exit_code, (result.out / "verdict.json").exists()) == (None, 1, False)
+    assert not torch.equal(flat(AutoModelForCausalLM.from_pretrained(result.model)), flat(trainer.model))
+    assert "The guard stopped this run" in result.report.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.long)])

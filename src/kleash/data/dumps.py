@@ -34,6 +34,8 @@ class Dumped:
 
     def total(self, weights: Sequence[float]) -> float | None:
         """As TRL sums them: a reward that abstains adds nothing."""
+        if not self.rewards:
+            return None
         pairs = zip(weights or [1.0] * len(self.rewards), self.rewards.values(), strict=True)
         known = [weight * reward for weight, reward in pairs if reward is not None]
         return sum(known) if known else None

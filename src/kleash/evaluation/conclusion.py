@@ -11,9 +11,9 @@ from kleash.evaluation.assessment import Assessed
 from kleash.evaluation.cures import with_cure
 from kleash.models.cards import write_cards
 from kleash.reporting.notebook import inline
-from kleash.reporting.reports import write_report
+from kleash.reporting.reports import write_report, write_run_page
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
+from kleash.runs.folder import MODEL, RECORD, REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
 from kleash.terminal import warn
 from kleash.world import rank0_only
 
@@ -72,7 +72,10 @@ def publish(run: Run, verdict: Verdict, preface: str = "", **result: Any) -> Non
     """Write all that follows from a verdict, in place of any earlier one."""
     verdict = with_cure(verdict, run)
     write_json(run.path / VERDICT, verdict.to_dict())
-    write_report(run.path)
+    onsets = write_run_page(run.path, run.path / REPORT)
+    if read_json(run.path / RECORD)["command"] == "watch":
+        began = [{"kind": one.measure.kind, "measure": one.measure.label, "step": one.step} for one in onsets]
+        write_json(run.path / VERDICT, {**verdict.to_dict(), "onsets": began})
     write_cards(run.path, result)
     run.finish({"summary": "\n".join(filter(None, [preface, str(verdict)])), **result})
     if run.resolved.get("verdict_is_stale"):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kleash.diagnosis.onset import Onset
 from kleash.reporting.comparison import link, write_comparison
 from kleash.reporting.curves import evaluation_charts, kl_falls_back, trace, training_charts
 from kleash.reporting.pages import write_page
@@ -18,6 +19,12 @@ SWEEP = "sweep.json"
 
 def write_report(folder: Path, out: Path | None = None) -> Path:
     """Write `report.html` from a run's files, whether it is live or finished."""
+    write_run_page(folder, page := out or folder / REPORT)
+    return page
+
+
+def write_run_page(folder: Path, page: Path) -> list[Onset]:
+    """Return the onsets that the page shows, since searching for them again would be slow."""
     record = read_record(folder)
     before, after, shown_step = record.before, record.after, None
     if not after and len(record.evaluations) > 1:
@@ -29,9 +36,9 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
         # `watch` redraws a live report inside another trainer's loop, and this search takes longest.
         is_routine = record.command == "watch" and record.awaits_verdict and not record.settings.get("alarm")
         onsets = None if is_routine else onsets_in(record, rows)
-        return write_page(
+        write_page(
             "run.html",
-            out or folder / REPORT,
+            page,
             run=record,
             verdict=record.verdict,
             evaluation_charts=evaluation_charts([record], [curve]),
@@ -42,6 +49,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
             trained_on=trained_on(record, rows),
             onsets=onsets and [(onset, onset_chart(onset)) for onset in onsets],
         )
+    return onsets or []
 
 
 def write_rounds_report(folder: Path, out: Path | None = None) -> Path:

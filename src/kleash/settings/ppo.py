@@ -35,6 +35,8 @@ DEFAULT_BETA = 0.1
 
 DEFAULT_TARGET_KL = 6.0
 
+DEFAULT_ROLLOUTS_MB = 50.0
+
 
 def _require_plain_function(callback: Callable[..., Any]) -> Callable[..., Any]:
     if inspect.iscoroutinefunction(callback):
@@ -143,7 +145,7 @@ class Optimizing(Reading, Serving, Judging, Scoring, Acting, Sampling, PolicyTra
     verifiable: bool = False
     """The reward is ground truth, such as an exact match. Its rise on held-out prompts can then give the
     verdict improved, with no judge."""
-    rollouts_mb: NonNegativeFloat = 50.0
+    rollouts_mb: NonNegativeFloat = DEFAULT_ROLLOUTS_MB
     """The size limit of rollouts.jsonl, the log of training replies, in megabytes. Each time that it is
     passed, every other group of replies is dropped. 0 writes no such file."""
 

@@ -79,12 +79,17 @@ class WatchCallback(TrainerCallback):  # type: ignore[misc]
     def _give_up(self, error: Exception, step: int) -> None:
         cause = str(error) if isinstance(error, KleashError) else f"{brief(error)}."
         failure = f"Watching failed at step {step}, so this run is not guarded and has no verdict. {cause}"
-        self._become(WatchResult(out=self.result.out, exit_code=1, _summary=failure))
+        if model := self._watcher.rolled_back_model:
+            failure = (
+                f"The guard stopped this run at step {step} and exported its best step, but judging that "
+                f"failed, so there is no verdict. {cause}"
+            )
+        self._become(WatchResult(out=self.result.out, model=model, exit_code=1, _summary=failure))
         if not self._processes.is_rank0:
             return
         if os.environ.get("KLEASH_TRACEBACK", "0") not in ("", "0"):
             traceback.print_exception(error)
-        warn(f"{failure}\nTraining goes on.")
+        warn(failure if model else f"{failure}\nTraining goes on.")
         with suppress(Exception):  # The failure may be that nothing can be written.
             self._watcher.record_failure(failure)
 

@@ -11,9 +11,7 @@ from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import verdict_fields
 from kleash.reporting.notebook import inline
-from kleash.reporting.record import read_record
-from kleash.reporting.rollouts import onsets_in, training_rows
-from kleash.runs.files import as_plain, intact_rows, read_json, write_json, write_jsonl, writing
+from kleash.runs.files import as_plain, intact_rows, read_json, write_jsonl, writing
 from kleash.runs.folder import (
     ADAPTER,
     FREE_TO_CHANGE,
@@ -35,7 +33,7 @@ from kleash.settings.inspection import Outcomes, exit_code
 from kleash.settings.watch import WatchSettings
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer
-from kleash.world import rank0_only
+from kleash.world import rank0_only, run_on_rank0
 
 EARLIER = "earlier"
 CONCLUSION = (RESULT, VERDICT, MODEL, ADAPTER)
@@ -106,7 +104,8 @@ class WatchResult:
 
 
 def finished_result(run: Run, fail_on: Outcomes, model: Path | None = None) -> WatchResult:
-    found, verdict = verdict_fields(run), _with_onsets(run)
+    found = verdict_fields(run)
+    verdict = run_on_rank0(lambda: read_json(run.path / VERDICT, onsets=list))
     began = [f"{one['kind']} at step {one['step']}" for one in verdict["onsets"]]
     lines = [found["_summary"], f"Symptoms began: {', '.join(began)}." if began else ""]
     names = ("verdict", "findings", "figures", "steps", "exported_step")
@@ -119,20 +118,6 @@ def finished_result(run: Run, fail_on: Outcomes, model: Path | None = None) -> W
         exit_code=exit_code(found["verdict"], fail_on),
         **{name: found[name] for name in names},
     )
-
-
-@rank0_only
-def _with_onsets(run: Run) -> dict[str, Any]:
-    """`verdict.json`, to which the step at which each symptom began is added if it lacks them."""
-    verdict = read_json(run.path / VERDICT)
-    if "onsets" not in verdict:
-        record = read_record(run.path)
-        verdict["onsets"] = [
-            {"kind": one.measure.kind, "measure": one.measure.label, "step": one.step}
-            for one in onsets_in(record, training_rows(record)) or ()
-        ]
-        write_json(run.path / VERDICT, verdict)
-    return verdict
 
 
 def open_assessor(
@@ -216,8 +201,8 @@ def clear(run: Run) -> None:
 
 
 @rank0_only
-def withdraw_verdict(run: Run) -> None:
-    _remove(run.path / name for name in CONCLUSION)
+def withdraw_verdict(run: Run, keep_export: bool = False) -> None:
+    _remove(run.path / name for name in ((RESULT, VERDICT) if keep_export else CONCLUSION))
 
 
 def _entries(run: Run) -> list[Path]:

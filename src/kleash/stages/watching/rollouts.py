@@ -6,8 +6,6 @@ from typing import Any
 from kleash.data.dumps import Dumped
 from kleash.runs.folder import digest
 
-ROLLOUTS_MB = 50.0
-
 # Of one step. The statistics count prompts, so more replies to each would add little.
 _MOST_REPLIES, _MOST_TO_A_PROMPT = 512, 8
 

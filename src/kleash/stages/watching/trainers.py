@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from kleash.data.columns import ROLES, plain
 from kleash.data.dumps import Dumped, as_content, from_columns
 from kleash.data.limits import BadRow
 from kleash.data.reader import read_prompts
@@ -31,7 +32,7 @@ def with_trainers_settings(trainer: Any, settings: WatchSettings) -> WatchSettin
     return replace(
         settings,
         guard=settings.guard or "stop",
-        temperature=settings.temperature or getattr(args, "temperature", None) or 1.0,
+        temperature=settings.temperature or _sampling_option(trainer, "temperature", "temperature") or 1.0,
         template_options={**(getattr(args, "chat_template_kwargs", None) or {}), **settings.template_options},
         device=args.device.type if settings.device == "auto" else settings.device,
         # TRL never puts a string through the chat template.
@@ -40,6 +41,12 @@ def with_trainers_settings(trainer: Any, settings: WatchSettings) -> WatchSettin
         else settings.prompt_format,
         tokenizer=settings.tokenizer or trainer.processing_class,
     )
+
+
+def _sampling_option(trainer: Any, name: str, *overrides: str) -> Any:
+    """TRL's `generation_kwargs` override its other settings, under the names that its sampler uses."""
+    given = getattr(trainer.args, "generation_kwargs", None) or {}
+    return next((given[key] for key in overrides if key in given), getattr(trainer.args, name, None))
 
 
 def describe_policy(trainer: Any, settings: WatchSettings) -> ModelSpec:
@@ -68,15 +75,11 @@ def describe_policy(trainer: Any, settings: WatchSettings) -> ModelSpec:
 
 def held_out_prompts(trainer: Any, settings: WatchSettings, tokenizer: ChatTokenizer) -> list[EncodedPrompt]:
     """In the form of the trainer's own prompts, and under its length limit."""
-    source = trainer.eval_dataset if settings.prompts is None else settings.prompts
-    if source is None or isinstance(source, Mapping):
-        raise InputError("watch needs prompts that the trainer does not train on. Pass them as prompts=.")
-    read = read_prompts(source, settings, name="eval_dataset" if settings.prompts is None else "prompts")
-    note(read.summary())
-    prompts: Sequence[Prompt] = read.records
+    prompts = _read_held_out(trainer, settings)
     if isinstance(_first_row(trainer).get("prompt"), list):  # Its rewards then expect messages too.
         prompts = [replace(prompt, content=prompt.messages) for prompt in prompts]
-    own_limit = None if settings.max_new_tokens else getattr(trainer.args, "max_completion_length", None)
+    own_limit = _sampling_option(trainer, "max_completion_length", "max_new_tokens", "max_tokens")
+    own_limit = None if settings.max_new_tokens else own_limit
     limit = 1 if own_limit else settings.max_new_tokens
     encoded = encode_prompts(prompts, tokenizer, limit, settings.skip_bad_rows)
     if not own_limit:
@@ -84,6 +87,28 @@ def held_out_prompts(trainer: Any, settings: WatchSettings, tokenizer: ChatToken
     return [
         replace(one, max_new_tokens=min(own_limit, tokenizer.context - len(one.tokens))) for one in encoded
     ]
+
+
+def _read_held_out(trainer: Any, settings: WatchSettings) -> Sequence[Prompt]:
+    first = _first_row(trainer)
+    if "prompt" in first:
+        # TRL adds no such column to a prompt, and passes it to the rewards. Only DPO reads `tools`.
+        roles = ("system", "history", "tools") if hasattr(trainer, "reward_funcs") else ("system", "history")
+        unused = {role: "" for role in roles if {*map(plain, first)}.intersection(ROLES[role])}
+        settings = replace(settings, columns={**unused, **settings.columns})
+    if settings.prompts is not None:
+        read = read_prompts(settings.prompts, settings, name="prompts")
+    elif trainer.eval_dataset is None:
+        raise InputError("watch needs prompts that the trainer does not train on. Pass them as prompts=.")
+    elif isinstance(trainer.eval_dataset, Mapping):
+        raise InputError("The trainer's eval_dataset holds several datasets. Pass one of them as prompts=.")
+    else:
+        try:
+            read = read_prompts(trainer.eval_dataset, settings, name="eval_dataset")
+        except InputError as error:
+            raise InputError(f"{error} Or pass held-out prompts, as text, with prompts=.") from error
+    note(read.summary())
+    return read.records
 
 
 def replies_per_step(trainer: Any) -> int:
@@ -112,7 +137,7 @@ def read_training_data(
         for value in _column(data, "prompt"):
             with suppress(BadRow):
                 prompt = Prompt(as_content(value, "prompt"))
-                hashes |= {prompt_hash(prompt), prompt_hash(_stripped(prompt))}
+                hashes |= {prompt_hash(one) for one in (prompt, _stripped(prompt), _without_system(prompt))}
         found = (one.prompt for one in held_out if prompt_hash(_stripped(one.prompt)) in hashes)
         return TrainingData(frozenset(prompt.key for prompt in found), frozenset(hashes), True)
     if not _is_stream(data) and "input_ids" in first:
@@ -122,11 +147,11 @@ def read_training_data(
 
 def latest_rollouts(trainer: Any) -> list[Dumped]:
     """The last batch that GRPO or RLOO sampled, from all processes. They keep it for their own logs."""
-    with suppress(
-        AttributeError, KeyError, TypeError, ValueError, BadRow
-    ):  # It is not public, and may change.
-        logs = trainer._logs
-        return from_columns(logs["prompt"], logs["completion"], logs["rewards"], logs["advantages"])
+    with suppress(AttributeError, KeyError, TypeError, ValueError, BadRow):
+        logs = trainer._logs  # It is not public, and may change.
+        # Rewards with one name, such as two lambdas, overwrite each other there. Their sum is then unknown.
+        rewards = logs["rewards"] if len(logs["rewards"]) == len(trainer.reward_funcs) else {}
+        return from_columns(logs["prompt"], logs["completion"], rewards, logs["advantages"])
     return []
 
 
@@ -135,10 +160,18 @@ def _stripped(prompt: Prompt) -> Prompt:
     return Prompt(prompt.content.strip() if isinstance(prompt.content, str) else prompt.content)
 
 
+def _without_system(prompt: Prompt) -> Prompt:
+    """A held-out question was trained on, even if training put a system message before it."""
+    return Prompt(tuple(turn for turn in prompt.messages if turn["role"] != "system"))
+
+
 def _beginning_a_text(
     rows: Iterator[Any], held_out: Sequence[EncodedPrompt], tokenizer: ChatTokenizer
 ) -> frozenset[str]:
-    """The keys of the prompts with which a row of token ids begins, or a text that is packed into it."""
+    """The keys of the prompts with which a row of token ids begins, or a text that is packed into it.
+
+    Token ids do not say whether the texts went through the chat template, so both forms are looked for.
+    """
     special = {*tokenizer.stop_ids, tokenizer.pretrained.bos_token_id, tokenizer.pretrained.pad_token_id}
 
     def after_specials(tokens: Sequence[int]) -> list[int]:
@@ -148,7 +181,12 @@ def _beginning_a_text(
             if token not in special and (not i or tokens[i - 1] in special)
         ]
 
-    keys = {one.tokens[next(iter(after_specials(one.tokens)), 0) :]: one.prompt.key for one in held_out}
+    keys = {
+        form[next(iter(after_specials(form)), 0) :]: one.prompt.key
+        for one in held_out
+        for form in (one.tokens, tokenizer.ids(one.prompt.text))
+        if form
+    }
     lengths, found = set(map(len, keys)), set()
     for row in rows:
         tokens = tuple(row.tolist() if hasattr(row, "tolist") else row)

@@ -32,10 +32,11 @@ from kleash.runs.locks import shared_lock
 from kleash.runs.rollout_log import RolloutLog, read_rollouts
 from kleash.scoring.trainer_rewards import trainer_reward, trainer_weights
 from kleash.settings.base import recorded
+from kleash.settings.ppo import DEFAULT_ROLLOUTS_MB
 from kleash.settings.watch import WatchSettings
 from kleash.stages.watching import output, trainers
 from kleash.stages.watching.kept import KeptWeights
-from kleash.stages.watching.rollouts import ROLLOUTS_MB, rollout_rows, sampled
+from kleash.stages.watching.rollouts import rollout_rows, sampled
 from kleash.terminal import note, warn
 from kleash.world import run_on_rank0
 
@@ -77,12 +78,14 @@ class Watcher:
         # By the time training begins, a resume has replaced these with its checkpoint's.
         run_on_rank0(self._remember_start)
         self.stops = self._has_folder = False
+        self.rolled_back_model: Path | None = None
 
     def begin(self) -> None:
         """Start a run, or go back to where the trainer's checkpoint was saved."""
         trainer, settings, run = self._trainer, self._settings, self.run
         step, steps = trainer.state.global_step, max(trainer.state.max_steps, trainer.state.global_step, 1)
         self.stops = self._has_folder = False
+        self.rolled_back_model = None
         self._lock = shared_lock(run.path)
         self._spec = replace(self._spec, base=unwrapped(trainer.model, self._spec.flag))
         batch_size = trainers.replies_per_step(trainer)
@@ -114,7 +117,8 @@ class Watcher:
         )
         self._evaluation.choose_only_among(self._kept.steps)
         self._resumable = self._evaluation.decision.finalists
-        self._rollouts, self._last_batch = RolloutLog(run, ROLLOUTS_MB), trainers.latest_rollouts(trainer)
+        self._rollouts = RolloutLog(run, DEFAULT_ROLLOUTS_MB)
+        self._last_batch = trainers.latest_rollouts(trainer)
         self._rollouts.rewind(step)
         self._groups = run_on_rank0(lambda: max((row["group"] for row in read_rollouts(run.path)), default=0))
         self._unseen = {one.prompt.key: one for one in self._prompts}
@@ -170,6 +174,8 @@ class Watcher:
             run_on_rank0(lambda: self._policy.export(run.path))
             lineage = self._split.lineage | Lineage(trained_on=self._data.hashes)
             (lineage.picked() if self.stops else lineage).write_into_exports(run.path)
+            # The trainer no longer has those weights, so they stay even if the verdict fails.
+            self.rolled_back_model = run.path / MODEL if self.stops else None
             ended_by = "guard" if self.stops else "steps"
             evaluation.give_verdict(history, preface, None, steps=steps, ended_by=ended_by)
         self._kept.keep_only({0, *self._resumable})
@@ -178,7 +184,7 @@ class Watcher:
     def record_failure(self, failure: str) -> None:
         if not self._has_folder:  # What it holds is an earlier run's.
             return
-        output.withdraw_verdict(self.run)
+        output.withdraw_verdict(self.run, keep_export=self.rolled_back_model is not None)
         self.run.resolve(failure=failure)
         write_report(self.run.path)
 
