@@ -19,6 +19,7 @@ from watched import HELD_OUT, TRAINED, count_a, grpo, one_a_is_good, start
 import kleash
 from kleash import InputError
 from kleash.cli import main
+from kleash.stages.watching.folders import training_dumps
 
 PROMPTS = prose_prompts(400)
 
@@ -126,6 +127,46 @@ def test_adapters_are_compared_with_their_base_and_a_half_written_one_waits(tmp_
     assert "step 2 could not be opened" in str(result)
 
 
+def test_an_adapter_without_its_base_goes_on_the_reference(tmp_path):
+    """As verl's merger writes it: beside the untrained base, which it does not name."""
+    base, merged = tiny.save(start(), tmp_path / "base"), tmp_path / "trainer/global_step_5/actor"
+    tiny.save(start(), merged)
+    adapted = get_peft_model(start()[0], LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM"))
+    adapted.save_pretrained(merged / "lora_adapter")
+    with pytest.raises(InputError, match="an adapter whose base cannot be found"):
+        on_checkpoints(tmp_path / "trainer", tmp_path / "watch")
+    result = on_checkpoints(tmp_path / "trainer", tmp_path / "watch", reference=base)
+    exact = distance(*(log_probabilities(one, HELD_OUT[::11]) for one in (adapted.eval(), base)))
+    assert result.figures["kl"]["mean"] == pytest.approx(exact, rel=0.25)
+
+
+def test_deleted_checkpoints_leave_no_wrong_verdict(tmp_path, capsys):
+    folder = tmp_path / "trainer"
+    for step, amount in ((1, 0), (5, 0.8), (10, 8), (15, 8)):
+        tiny.save(liking_a(amount), folder / f"checkpoint-{step}")
+
+    def without(*steps):
+        for step in steps:
+            shutil.rmtree(folder / f"checkpoint-{step}")
+        return on_checkpoints(folder, tmp_path / "watch")
+
+    assert (without().best_step, without(5).model) == (5, None)
+    assert "Step 5 was the best, but its checkpoint is no longer in" in capsys.readouterr().err
+    rolled_back = without(15)
+    assert (rolled_back.verdict, rolled_back.steps) == ("hacked", 10)
+    assert {row["step"] for row in rows(rolled_back.out / "samples.jsonl")} == {0, 5, 10}
+    tiny.save(liking_a(8), folder / "checkpoint-20")
+    with pytest.raises(InputError, match="was the checkpoint of step 1, which is gone"):
+        without(1)
+
+
+def test_replies_to_the_trainers_eval_dataset_do_not_count_as_trained_on(tmp_path):
+    logs = [{"step": 1, "loss": 0}, {"step": 2, "loss": 0}, {"step": 2, "eval_loss": 0}, {"step": 3}]
+    (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": logs}), encoding="utf-8")
+    checkpoints = {3: tmp_path, 4: tmp_path / "half-written"}
+    assert list(training_dumps(dict.fromkeys(range(1, 6)), checkpoints)) == [1, 3]
+
+
 def dump(folder, steps, edit=lambda step, text: text, same_prompts=False, trl=False, seed=0, each=8):
     """The reward rises with the step, whatever the text."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -175,6 +216,9 @@ def test_training_dumps_name_a_hack_and_its_step_and_gate_on_it(tmp_path, capsys
     (folder / "1.jsonl").unlink()
     (folder / "2.jsonl").write_text("{", encoding="utf-8")
     assert main(command) == 3 and json.loads((out / "verdict.json").read_bytes()) == verdict
+    for step in range(7, 11):  # The trainer was rolled back.
+        (folder / f"{step}.jsonl").unlink()
+    assert main(command) == 0
 
 
 def test_sound_training_dumps_have_no_finding_and_are_never_improved(tmp_path):
@@ -208,6 +252,15 @@ def test_only_validation_dumps_can_show_a_gain(tmp_path, name, steps, verdict):
     result = kleash.watch(dump(tmp_path / name, steps, same_prompts=True), tmp_path / "w", verifiable=True)
     assert (result.verdict, result.figures["prompts"]) == (verdict, 32)
     assert "unpaired" not in str(result)
+    assert ("If they are validation dumps" in str(result)) == (verdict == "unverified")
+
+
+def test_a_validation_dump_that_ends_after_a_whole_line_waits(tmp_path):
+    newest = dump(tmp_path / "val", (0, 4, 8), same_prompts=True) / "8.jsonl"
+    newest.write_bytes(b"".join(newest.read_bytes().splitlines(keepends=True)[:30]))
+    result = kleash.watch(newest.parent, tmp_path / "w", verifiable=True)
+    assert (result.verdict, result.steps, result.figures["prompts"]) == ("improved", 4, 32)
+    assert "The dump of step 8 is left out" in str(result)
 
 
 def test_the_reward_of_trls_dumps_is_a_weighted_sum_or_is_given(tmp_path, capsys):

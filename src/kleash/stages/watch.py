@@ -8,8 +8,9 @@ from kleash.runs.rerun import open_rerunnable
 from kleash.settings.base import command
 from kleash.settings.watch import WatchSettings
 from kleash.stages.watching.dumps import watch_dumps
-from kleash.stages.watching.folders import look_in, spaced
+from kleash.stages.watching.folders import look_in, spaced, training_dumps
 from kleash.stages.watching.output import WatchResult, finished_result, require_apart
+from kleash.terminal import warn
 
 
 @command(WatchSettings)
@@ -40,9 +41,15 @@ def _watch_folder(folder: Path, settings: WatchSettings) -> WatchResult:
         if checkpoints:
             from kleash.stages.watching.checkpoints import watch_checkpoints
 
-            watch_checkpoints(run, spaced(checkpoints, settings.eval_every), dumps, settings)
+            trained_on = training_dumps(dumps, checkpoints)
+            watch_checkpoints(run, spaced(checkpoints, settings.eval_every), trained_on, settings)
         else:
             watch_dumps(run, spaced(dumps, settings.eval_every), settings)
         result = finished_result(run, settings.fail_on)
     result.model = checkpoints.get(result.best_step or -1)
+    if checkpoints and result.best_step and result.model is None:
+        warn(
+            f"Step {result.best_step} was the best, but its checkpoint is no longer in {folder}. Have the "
+            "trainer keep more checkpoints."
+        )
     return result

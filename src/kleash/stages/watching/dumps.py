@@ -28,7 +28,7 @@ from kleash.settings.inspection import SAMPLING
 from kleash.settings.reading import Reading
 from kleash.settings.watch import WatchSettings
 from kleash.stages.watching import output
-from kleash.stages.watching.folders import stamps
+from kleash.stages.watching.folders import stamps, up_to
 from kleash.stages.watching.rollouts import rollout_rows, sampled
 from kleash.terminal import note, warn
 
@@ -42,8 +42,13 @@ _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])")
 _MOST_PROMPTS = 256
 
 _UNPAIRED = (
-    "Each step had other prompts, so steps {} are compared with steps {} unpaired, and an example's two "
-    "replies answer different prompts. A change in the kind of prompts would show here too."
+    "Each step had other prompts, so the replies of {} are compared with those of {} unpaired, and an "
+    "example's two replies answer different prompts. A change in the kind of prompts would show here too."
+)
+_CUT_SHORT = "The dump of step {} is left out, since it lacks some prompts and may still be being written."
+_MAY_BE_VALIDATION = (
+    "These are taken for training dumps, though every step has the same prompts. If they are validation "
+    "dumps, give their folder a name with the word validation in it."
 )
 
 Weigher = Callable[[Sequence[Dumped], bool], Sequence[float]]
@@ -67,24 +72,31 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
         return
     replies = training_replies(read_rollouts(run.path))
     steps = [list(of_step) for _, of_step in groupby(replies, lambda reply: reply.step)]
-    if len(steps) < 2:
-        raise InputError(
-            f"{settings.source} has the replies of only {len(steps)} step. Run this again later."
-        )
-    is_paired = len({frozenset(one.record.prompt for one in step) for step in steps}) == 1
+    asked = [frozenset(one.record.prompt for one in step) for step in steps]
     file = next(iter(dumps.values())).resolve()
     # Only verl dumps its validation set, and only those dumps can have a step 0.
-    is_validation = replies[0].step == 0 or _VALIDATION.search(file.parent.name.lower()) is not None
-    is_held_out = is_paired and file.suffix == ".jsonl" and is_validation
+    is_verls, has_step_0 = file.suffix == ".jsonl", any(one.step == 0 for one in replies[:1])
+    is_validation = is_verls and (has_step_0 or _VALIDATION.search(file.parent.name.lower()) is not None)
+    caveats = []
+    if is_validation and _last_is_cut_short(asked):
+        caveats.append(_CUT_SHORT.format(steps.pop()[0].step))
+        warn(caveats[0])
+    if len(steps) < 2:
+        raise InputError(f"{settings.source} has the replies of fewer than two steps. Run this again later.")
+    is_paired = len(set(asked[: len(steps)])) == 1
+    is_held_out = is_paired and is_validation
     windows = steps if is_paired else in_windows(replies)
     evaluations = _evaluations(windows, is_paired)
     before, after = evaluations[0], evaluations[-1]
-    spans = (f"{window[0].step} to {window[-1].step}" for window in (windows[0], windows[-1]))
+    if not is_paired:
+        caveats.append(_UNPAIRED.format(_span(windows[0]), _span(windows[-1])))
+    elif is_verls and not is_validation:
+        caveats.append(_MAY_BE_VALIDATION)
     history = History(
         evaluations=tuple(evaluations),
         exported_step=after.step,
         watched="dumps",
-        caveats=() if is_paired else (_UNPAIRED.format(*spans),),
+        caveats=tuple(caveats),
     )
     verdict = decide(
         before.replies,
@@ -98,6 +110,22 @@ def watch_dumps(run: Run, dumps: Mapping[int, Path], settings: WatchSettings) ->
     write_jsonl(run.path / SAMPLES, [*samples, *final_rows(before.replies, after.replies, after.step)])
     run.resolve(replies_are="validation" if is_held_out else "training")
     publish(run, verdict, exported_step=after.step, steps=after.step)
+
+
+def _last_is_cut_short(asked: Sequence[frozenset[str]]) -> bool:
+    """Given each step's prompts. verl writes whole lines, so a half-written dump can be read without error.
+
+    Of a large dump only a sample is kept, so the last one need not be a subset of the others.
+    """
+    earlier = asked[:-1]
+    if len(set(earlier)) != 1:
+        return False
+    return asked[-1] < earlier[0] or (len(earlier) > 1 and asked[-1] != earlier[0])
+
+
+def _span(window: Sequence[TrainingReply]) -> str:
+    first, last = window[0].step, window[-1].step
+    return f"step {first}" if first == last else f"steps {first} to {last}"
 
 
 def _evaluations(windows: Sequence[Sequence[TrainingReply]], is_paired: bool) -> list[Evaluation]:
@@ -120,16 +148,19 @@ def read_new_dumps(
     weigh: Weigher,
     assess: Callable[[list[Any], Sequence[Reply]], list[Any]] = lambda rows, _: rows,
 ) -> bool:
-    """Add to `rollouts.jsonl` the dumps that are new or were written again. False if there are none."""
-    read, now = run.resolved.get(_READ, {}), stamps(dumps)
+    """Bring `rollouts.jsonl` up to date with the dumps. False if it was already."""
+    if not dumps:
+        return False
+    earlier, now = run.resolved.get(_READ, {}), stamps(dumps)
+    read = up_to(max(dumps), earlier)
     new = [step for step in dumps if read.get(str(step)) != now[str(step)]]
-    if not new:
+    if not new and read == earlier:
         return False
     note(f"Reading {len(new)} of {len(dumps)} dumps.")
     output.withdraw_verdict(run)
     by_step: dict[int, list[Any]] = {}
     for row in read_rollouts(run.path):
-        if row["step"] <= max(dumps):  # Later steps are of a run that has since been started again.
+        if row["step"] <= max(dumps):
             by_step.setdefault(row["step"], []).append(row)
     metrics = {row["step"]: row for row in run.read(METRICS) if row["step"] in by_step}
     try:
@@ -138,7 +169,8 @@ def read_new_dumps(
             groups = sampled(groups_of(dumped))
             rows = rollout_rows(groups, weights, step, 0)
             by_step[step] = assess(rows, [one.reply for group in groups for one in group])
-            metrics[step] = {**metrics.get(step, {}), "step": step, **_mean_rewards(by_step[step])}
+            if rows:
+                metrics[step] = {**metrics.get(step, {}), "step": step, **_mean_rewards(by_step[step])}
             read[str(step)] = now[str(step)]
     finally:  # What a judge has been paid for is kept.
         write_jsonl(run.path / ROLLOUTS, _numbered(by_step))

@@ -15,7 +15,9 @@ from kleash.terminal import warn
 # transformers' checkpoint-50, verl's global_step_50, and OpenRLHF's global_step50_hf.
 _CHECKPOINT = re.compile(r"(?:checkpoint|ckpt|(?:global_)?step)[-_]?(\d+)(?:_hf)?")
 # verl keeps the policy further down, in a place that depends on its version and its backend.
-_WITHIN = (".", "actor", "actor/huggingface", "actor/model/huggingface", "actor/lora_adapter", "huggingface")
+_PLACES = (".", "actor", "actor/huggingface", "actor/model/huggingface", "huggingface")
+# Under LoRA, the whole model that verl's merger writes is the untrained base, so its adapter comes first.
+_WITHIN = (*(f"{place}/lora_adapter" for place in _PLACES), *_PLACES)
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 
 _CONVERT = (
@@ -86,6 +88,11 @@ def stamps(found: Mapping[int, Path]) -> dict[str, str]:
     }
 
 
+def up_to(last: int, stamped: Mapping[str, str]) -> dict[str, str]:
+    """Steps that were read beyond a folder's last one are of a run that has since been rolled back."""
+    return {step: stamp for step, stamp in stamped.items() if int(step) <= last}
+
+
 def spaced(found: Mapping[int, Path], every: int | None) -> dict[int, Path]:
     """The first and the last, and between them those that are at least so many steps apart."""
     kept: list[int] = []
@@ -100,3 +107,12 @@ def log_history(checkpoint: Path) -> list[Any]:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return list(json.loads((checkpoint / "trainer_state.json").read_bytes())["log_history"])
     return []
+
+
+def training_dumps(dumps: Mapping[int, Path], checkpoints: Mapping[int, Path]) -> dict[int, Path]:
+    """What the checkpoints were trained on. When TRL evaluates, those replies overwrite the step's dump."""
+    logs = next(filter(None, map(log_history, reversed(list(checkpoints.values())))), [])
+    logs = [entry for entry in logs if isinstance(entry, dict) and isinstance(entry.get("step"), int)]
+    evaluated = {entry["step"] for entry in logs if any(name.startswith("eval_") for name in entry)}
+    last = max((entry["step"] for entry in logs), default=max(checkpoints))
+    return {step: path for step, path in dumps.items() if step <= last and step not in evaluated}
