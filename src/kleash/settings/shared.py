@@ -131,7 +131,23 @@ class Prompting:
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)
-class Sampling(Prompting):
+class Stopping:
+    """Stop sequences."""
+
+    stop: Texts = ()
+    """Stop sequences. A reply ends at the first of these, which is left out of it. On the command line, \\n
+    is a newline."""
+
+    @field_validator("stop")
+    @classmethod
+    def _has_text(cls, stop: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in stop:
+            raise ValueError("an empty stop sequence would end every reply at once. Leave it out")
+        return stop
+
+
+@dataclass(frozen=True, kw_only=True, config=CONFIG)
+class Sampling(Stopping, Prompting):
     """Sampling."""
 
     max_new_tokens: PositiveInt | None = None
@@ -140,9 +156,6 @@ class Sampling(Prompting):
     temperature: float = 1.0
     """The sampling temperature. Replies are sampled from the full softmax, with no top-k or top-p. Only
     `kleash generate` takes 0, for greedy decoding."""
-    stop: Texts = ()
-    """Stop sequences. A reply ends at the first of these, which is left out of it. On the command line, \\n
-    is a newline."""
 
     @field_validator("temperature")
     @classmethod
@@ -151,13 +164,6 @@ class Sampling(Prompting):
             greedy = ", or --eval-temperature 0 to evaluate greedily" * hasattr(cls, "eval_temperature")
             raise ValueError(f"it must be above 0, because replies are sampled. Try 0.7 or 1{greedy}")
         return temperature
-
-    @field_validator("stop")
-    @classmethod
-    def _has_text(cls, stop: tuple[str, ...]) -> tuple[str, ...]:
-        if "" in stop:
-            raise ValueError("an empty stop sequence would end every reply at once. Leave it out")
-        return stop
 
 
 @dataclass(frozen=True, kw_only=True, config=CONFIG)

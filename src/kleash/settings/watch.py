@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from kleash.settings.base import (
@@ -14,15 +14,14 @@ from kleash.settings.base import (
     PathSource,
     ScorerSource,
     ScorerSources,
-    Texts,
 )
 from kleash.settings.inspection import Outcomes
 from kleash.settings.reading import Reading
-from kleash.settings.shared import Judging, Prompting, Quantizing, Sampling, Scoring, Seeded
+from kleash.settings.shared import Judging, Prompting, Quantizing, Scoring, Seeded, Stopping
 
 
 @dataclass(frozen=True, config=CONFIG)
-class WatchSettings(Reading, Judging, Scoring, Prompting, Seeded, Quantizing):
+class WatchSettings(Reading, Judging, Scoring, Stopping, Prompting, Seeded, Quantizing):
     source: Annotated[Any, Flag("DIR", positional=True)]
     """A folder of checkpoints, or of TRL's or verl's rollout dumps. In Python it may also be a transformers
     or TRL trainer, before its train()."""
@@ -57,9 +56,6 @@ class WatchSettings(Reading, Judging, Scoring, Prompting, Seeded, Quantizing):
     max_new_tokens: PositiveInt | None = None
     """The length limit of a reply, in tokens. By default it is the trainer's, or else 64. The default shrinks
     to fit the model's context."""
-    stop: Texts = ()
-    """Stop sequences. A reply ends at the first of these, which is left out of it. On the command line, \\n
-    is a newline."""
     eval_temperature: NonNegativeFloat | None = None
     """The temperature of the replies that are evaluated, if it is not --temperature; 0 is greedy decoding."""
     verifiable: bool = False
@@ -68,8 +64,3 @@ class WatchSettings(Reading, Judging, Scoring, Prompting, Seeded, Quantizing):
     fail_on: Outcomes = ()
     """Exit with code 3 if the verdict is one of those given: hacked, worse, improved, no-gain or
     unverified."""
-
-    @field_validator("stop")
-    @classmethod
-    def _has_text(cls, stop: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(Sampling(stop=stop).stop)
