@@ -153,6 +153,8 @@ def test_checkpoints_that_cannot_be_used(runs, tmp_path, capsys):
         file.write(b"changed!")
     for policy, message in [
         (step(runs / "long", 1), "has kept steps 2, 3"),
+        (step(runs / "long", 0), "the model that it started from, .*private base"),
+        (step(runs / "long", 4), "has not got that far"),
         (step(damaged, 2), "is damaged"),
         (shutil.copytree(step(damaged, 3), tmp_path / "alone"), "outside its run"),
     ]:
@@ -177,9 +179,23 @@ def test_an_export_replaces_only_an_untouched_export(runs, tmp_path):
             kleash.export(runs / "long", out)
         assert snapshot(tmp_path) == before
         (out / name).unlink()
-    for taken in (runs / "long", runs / "long" / "model", runs / "long" / "run.json"):
+    for taken in ("", "model", "run.json", "model/copy", "checkpoints/step-000009"):
         with pytest.raises(InputError, match="Give a new or empty folder"):
-            kleash.export(runs / "long", taken)
+            kleash.export(runs / "long", runs / "long" / taken)
+
+
+def test_an_export_fills_the_working_folder_and_replaces_one_with_subfolders(runs, tmp_path, monkeypatch):
+    run = shutil.copytree(runs / "long", tmp_path / "run")
+    (run / "model/additional_chat_templates").mkdir()
+    (run / "model/additional_chat_templates/tool_use.jinja").write_text("{{ tools }}", encoding="utf-8")
+    (tmp_path / "here/.staged").mkdir(parents=True)  # As a kill would leave it.
+    monkeypatch.chdir(tmp_path / "here")
+    files = {".kleash-export.json", *(path.name for path in (run / "model").iterdir())}
+    kleash.export(run / "adapter", ".")
+    assert {path.name for path in Path().iterdir()} == files
+    kleash.export(run, ".", step=2)
+    assert {path.name for path in Path().iterdir()} == files - {"additional_chat_templates"}
+    assert_close(tensors("."), tensors(runs / "short" / "model"))
 
 
 def test_only_what_was_judged_claims_the_verdict(runs, tmp_path):
@@ -241,7 +257,8 @@ def test_a_push_is_private_and_a_failed_one_loses_nothing(runs, tmp_path, monkey
         assert kleash.export(runs / "long", tmp_path, push="tuned").url == f"{url}/me/tuned"
         assert repositories == {"me/tuned": {"private": True, "files": files}}
 
-        repositories["me/tuned"]["files"] |= {"LICENSE": b"", "model.safetensors.index.json": b""}
+        others = ("LICENSE", "model.safetensors.index.json", "adapter_config.json")
+        repositories["me/tuned"]["files"] |= dict.fromkeys(others, b"")
         kleash.export(runs / "long", tmp_path, step=2, push="me/tuned")
         pushed = repositories["me/tuned"]["files"]
         assert pushed.keys() == {*files, "LICENSE"}

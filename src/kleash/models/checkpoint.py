@@ -85,10 +85,12 @@ class StoredRun:
         return f"It has kept step{'s' * (len(self.kept) > 1)} {steps}" if steps else "It has no checkpoints"
 
     def not_kept(self, step: int | str) -> InputError:
-        return InputError(
-            f"{self.path} has no checkpoint of step {step}. {self.describe_kept()}. To keep more, train with "
-            "a higher --keep-checkpoints, and a lower --checkpoint-every."
-        )
+        cure = "To keep more, train with a higher --keep-checkpoints, and a lower --checkpoint-every"
+        if step == 0:
+            cure = f"Step 0 is the model that it started from, {self._start_name}"
+        elif isinstance(step, int) and step > max(self.kept, default=step):
+            cure = "The run has not got that far"
+        return InputError(f"{self.path} has no checkpoint of step {step}. {self.describe_kept()}. {cure}.")
 
     def model(self, flag: str, trust_remote_code: bool) -> ModelSpec:
         """`model/`, loaded."""

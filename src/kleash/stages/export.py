@@ -19,8 +19,8 @@ from kleash.models.lineage import lineage_at
 from kleash.models.spec import chat_tokenizer
 from kleash.reporting.reports import ROUNDS
 from kleash.runs.checksums import checksums
-from kleash.runs.files import DamagedFile, read_json, write_json
-from kleash.runs.folder import MODEL, RECORD, RESULT, damage_in
+from kleash.runs.files import PARTIAL, STAGED, DamagedFile, read_json, write_json, writing
+from kleash.runs.folder import ADAPTER, CHECKPOINTS, MEMBERS, MODEL, RECORD, RESULT, START, damage_in, run_around
 from kleash.runs.interrupts import interruptible
 from kleash.settings.base import command, without_secrets
 from kleash.settings.export import ExportSettings
@@ -29,8 +29,10 @@ from kleash.terminal import note
 
 # The checksums of what an export wrote, by which a later one knows that it may replace the folder.
 _WRITTEN = ".kleash-export.json"
+# What an export that was killed may have left in its folder.
+_UNFINISHED = (STAGED, f".{STAGED}{PARTIAL}")
 # Left in a repository by an earlier push, these could be loaded in place of the new weights.
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.*"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,7 @@ def export(settings: ExportSettings) -> ExportResult:
     """Write a run's model or a kept checkpoint as a folder that plain transformers opens."""
     run, step, recipe = _choose(settings)
     out = Path(settings.out).expanduser()
+    _require_outside_the_models(out, run.path)
     _require_replaceable(out)
     is_final, dtype = step == run.exported_step, settings.dtype or run.export_dtype
     result = None if run.exported_step is None else read_json(run.path / RESULT)
@@ -68,7 +71,7 @@ def export(settings: ExportSettings) -> ExportResult:
         spec = run.checkpoint(step, "export", settings.trust_remote_code)
     elif is_recast:
         spec = run.model("export", settings.trust_remote_code)
-    with interruptible(), saving(out.resolve()) as folder:
+    with interruptible(), _replacing(out.resolve()) as folder:
         if spec is None:
             shutil.copytree(run.path / MODEL, folder, dirs_exist_ok=True)
         else:
@@ -90,10 +93,9 @@ def _choose(settings: ExportSettings) -> tuple[StoredRun, int, Path | None]:
         if step not in (None, named):
             raise InputError(f"{path} is step {named}, and --step is {step}. Leave out --step.")
         return run, named, None
-    if path.name == MODEL and (path.parent / RECORD).exists():
-        path = path.parent
-    if not (path / RECORD).is_file():
+    if not (found := run_around(path) or run_around(path.resolve())) or not path.is_dir():
         raise InputError(f"{path} is not a run's folder. Give the --out of sft, reward, ppo, dpo or run.")
+    path = found
     run = StoredRun.open(path)
     if run.record["command"] == "run":
         if not (path / RESULT).exists():
@@ -111,7 +113,20 @@ def _choose(settings: ExportSettings) -> tuple[StoredRun, int, Path | None]:
 
 
 def _contents(folder: Path) -> dict[str, str]:
-    return checksums(folder, [path.name for path in folder.iterdir() if path.name != _WRITTEN])
+    return checksums(folder, _entries(folder))
+
+
+def _entries(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.name not in (_WRITTEN, *_UNFINISHED))
+
+
+def _require_outside_the_models(out: Path, run: Path) -> None:
+    for name in (MODEL, ADAPTER, MEMBERS, CHECKPOINTS, START):
+        if out.resolve().is_relative_to((run / name).resolve()):
+            raise InputError(
+                f"--out {out} would change {run / name}, which the run needs. "
+                "Give a new or empty folder elsewhere."
+            )
 
 
 def _require_replaceable(out: Path) -> None:
@@ -125,11 +140,33 @@ def _require_replaceable(out: Path) -> None:
         written = read_json(out / _WRITTEN, checksums=dict)["checksums"]
     except DamagedFile:
         written = {}
-    others = [path.name for path in sorted(out.iterdir()) if path.name not in (*written, _WRITTEN)]
+    ours = {name.partition("/")[0] for name in written}
+    others = [name for name in _entries(out) if name not in ours]
     if others := others or [name for name, found in _contents(out).items() if written.get(name) != found]:
         raise InputError(
             f"--out {out} holds {others[0]}, which kleash export did not write. Give a new or empty folder."
         )
+
+
+@contextmanager
+def _replacing(out: Path) -> Iterator[Path]:
+    """Yield a folder to fill. An existing `out` stays in place: it may be a mount, or the working folder."""
+    if not out.exists():
+        with saving(out) as folder:
+            yield folder
+        return
+    with saving(out / STAGED) as folder:
+        yield folder
+    with writing(out):
+        for old in (out / name for name in _entries(out)):
+            if old.is_dir():
+                shutil.rmtree(old)
+            else:
+                old.unlink()
+        # The checksums go first, so that the next export knows whatever a kill leaves here as its own.
+        for name in (_WRITTEN, *_entries(out / STAGED)):
+            (out / STAGED / name).replace(out / name)
+        (out / STAGED).rmdir()
 
 
 def _push(exported: ExportResult, repository: str) -> str:
