@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import kleash
 from kleash import InputError, KleashError
 from kleash.cli import main
-from kleash.models.cards import public
+from kleash.models.cards import Card, public
 
 REPLIES = [{"prompt": prompt, "completion": " a b"} for prompt in tiny.prompts()[:4]]
 PAIRS = [{"prompt": prompt, "chosen": " a b", "rejected": " c"} for prompt in tiny.prompts()[:4]]
@@ -73,6 +73,7 @@ def test_a_run_that_starts_from_a_checkpoint_outlives_it(runs, tmp_path):
     child = kleash.sft(step(parent, 2), REPLIES, tmp_path / "child", eval_data=REPLIES, lora_rank=2, lr=0.01)
     shutil.rmtree(parent)
     assert_close(tensors(child.out / "start"), tensors(runs / "short" / "model"))
+    assert "applies to the run's copy of the starting weights" in card(child.out / "adapter").text
     adapted = AutoPeftModelForCausalLM.from_pretrained(child.out / "adapter")
     assert_close(*(log_probabilities(one, ["a b"]) for one in (adapted, child.model)), atol=1e-4, rtol=0)
 
@@ -216,6 +217,22 @@ def test_a_card_lists_only_the_settings_that_had_an_effect(train):
     ppo, rloo = (card(train(advantage=name, steps=1).model).text for name in ("gae", "rloo"))
     assert "`--critic`" in ppo and "`--critic`" not in rloo
     assert not any(flag in ppo for flag in ("--max-turns", "--sft-weight", "--spread-weight"))
+
+
+def test_a_card_tells_of_texts_extensions_and_implicit_rewards_as_they_were(tmp_path):
+    def written(command, settings, step=None, **resolved):
+        record = {"format": 1, "command": command, "settings": settings, "resolved": resolved}
+        (tmp_path / "run.json").write_text(json.dumps(record), encoding="utf-8")
+        Card(tmp_path, {"steps": 9}, step).write(tmp_path)
+        return card(tmp_path)
+
+    texts = {"system_prompt": "/no_think Say yes/no.", "stop": ["/", "```"]}
+    shown = written("ppo", {"policy": "/a/b", **texts}).text.splitlines()
+    assert [json.loads(line.split("`")[3]) for line in shown[-3:]] == ["b", *texts.values()]
+    assert "extended from `--steps` 2, then 4." in written("ppo", {}, earlier_steps=[2, 4]).text
+    assert "extended" not in written("ppo", {}, step=2, earlier_steps=[2, 4]).text
+    implicit = written("reward", {"implicit": True})
+    assert implicit.data.pipeline_tag is None and "kleash score" in implicit.text
 
 
 def test_a_card_names_the_hubs_model_that_it_descends_from(runs, tmp_path, monkeypatch):

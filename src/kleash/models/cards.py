@@ -61,6 +61,9 @@ def _without_effect(settings: Mapping[str, Any]) -> Iterator[str]:
         yield from ("critic", "gae_lambda", "value_clip", "value_weight")
 
 
+# These hold text, in which a leading slash, as in "/no_think", does not begin a path.
+_TEXTS = ("system_prompt", "stop", "template_options")
+
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]*://[^\s\"'<>]+", re.IGNORECASE)
 _ROOT = r"(?:~\w*[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]|/|\\\\)"
 _PATH = re.compile(rf"(?<![\w/.<>*)]){_ROOT}(?:[^\s/\\\"'`]+[/\\])+(?=[^\s/\\])")
@@ -89,16 +92,18 @@ def hub_name(place: str | None) -> str | None:
     return None
 
 
-def public(value: Any) -> Any:
+def public(value: Any, is_text: bool = False) -> Any:
     """Without what locates or unlocks anything: a path is cut to its last part, and a URL is left out."""
     if isinstance(value, Mapping):
-        return {key: "<secret>" if _SECRET_NAME.search(key) else public(one) for key, one in value.items()}
+        return {
+            key: "<secret>" if _SECRET_NAME.search(key) else public(one, is_text) for key, one in value.items()
+        }
     if isinstance(value, list):
-        return list(map(public, value))
+        return [public(one, is_text) for one in value]
     if not isinstance(value, str):
         return value
     text = _KEY.sub("<secret>", _URL.sub("<server>", value))
-    if re.match(_ROOT, text) and "\n" not in text:  # As a whole, a path may have spaces.
+    if not is_text and re.match(_ROOT, text) and "\n" not in text:  # As a whole, a path may have spaces.
         return PureWindowsPath(text).name
     return _PATH.sub("", text)
 
@@ -137,7 +142,8 @@ class Card:
             is_judged &= not (self.run / EXPORT).exists()
         yield "---"
         yield f"library_name: {'transformers' if adapter is None else 'peft'}"
-        yield f"pipeline_tag: text-{'classification' if command == 'reward' else 'generation'}"
+        if not settings.get("implicit"):
+            yield f"pipeline_tag: text-{'classification' if command == 'reward' else 'generation'}"
         if base:
             yield f"base_model: {json.dumps(base)}"
             yield f"base_model_relation: {'finetune' if adapter is None else 'adapter'}"
@@ -157,7 +163,8 @@ class Card:
         for name, given in settings.items():
             value = record["resolved"].get(name) if given is None or name == "dtype" else given
             if name not in left_out and value is not None and value not in ([], {}):
-                shown = json.dumps(public(value), ensure_ascii=False).replace("|", "\\|").replace("`", "'")
+                shown = json.dumps(public(value, name in _TEXTS), ensure_ascii=False)
+                shown = shown.replace("|", "\\|").replace("`", "\\u0060")
                 yield f"| `{flag_name(name)}` | `{shown}` |"
 
     def _start(self, settings: Mapping[str, Any]) -> tuple[str, str | None]:
@@ -190,15 +197,29 @@ class Card:
             if step
             else "They are the starting weights."
         )
+        if ends := [end for end in record["resolved"].get("earlier_steps", ()) if end < (step or 0)]:
+            yield (
+                f"The run was extended from `--steps` {', then '.join(map(str, ends))}. "
+                "An extension starts the learning rate's schedule again."
+            )
         if self.verdict_of is not None:
             yield "That run was the last round of a recipe (`kleash run`)."
         if adapter is not None:
-            onto = public(adapter.get("base_model_name_or_path")) or "the starting model"
-            yield f"This is a LoRA adapter of rank {adapter.get('r')}, which peft applies to `{onto}`."
+            place = adapter.get("base_model_name_or_path")
+            onto = f"`{public(place)}`" if place else "the starting model"
+            if place and Path(place) == (self.run / START).resolve():
+                onto = f"the run's copy of the starting weights, in `{START}/`"
+            yield f"This is a LoRA adapter of rank {adapter.get('r')}, which peft applies to {onto}."
         else:
             how = f"LoRA of rank {rank}, merged into the weights" if rank else "full fine-tuning"
             dtype = self.dtype or {**record["resolved"], **settings}.get("export_dtype", "float32")
             yield f"Training was {how}. They are stored in {dtype}."
+        if settings.get("implicit"):
+            yield (
+                "It is an implicit reward model: a language model that scores a reply by how much likelier it "
+                "finds the reply's tokens than its starting model does. Use it through `kleash score` or "
+                "`--reward`. Loaded as a sequence classifier, it would get a random head."
+            )
         if settings.get("quantize"):
             yield "The adapters were trained over a 4-bit copy of the starting model."
         if (members := settings.get("members", 1)) > 1:
