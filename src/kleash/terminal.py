@@ -14,7 +14,17 @@ from rich.text import Text
 
 from kleash.world import world
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+def _open_console() -> Console:
+    """In a notebook it writes plain lines, which rich would otherwise show as HTML, spaced out and clipped."""
+    # A notebook's kernel sets FORCE_COLOR, by which rich would take it for a terminal.
+    is_terminal = False if Console().is_jupyter else None
+    return Console(
+        stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False, force_terminal=is_terminal
+    )
+
+
+_console = _open_console()
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 # A live display replaces sys.stderr, so only one thread at a time has one. The others log lines.

@@ -15,7 +15,7 @@ from launching import assert_same_rows
 from outputs import column, metrics, resolved, rows, weights
 
 import kleash
-from kleash import InputError
+from kleash import InputError, terminal
 from kleash.cli import COMMANDS
 from kleash.rl.own_advantage import own_advantages
 
@@ -150,3 +150,13 @@ def test_the_type_of_each_result_is_exported(command):
 def test_a_callback_can_be_typed_without_loading_torch():
     program = "import sys; from kleash import RolloutRecord, StepRecord; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_in_a_notebook_notes_and_progress_are_plain_lines(monkeypatch, capsys):
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setattr(terminal, "_console", terminal._open_console())
+    with terminal.progress("step", 1) as bar:
+        terminal.warn("long " * 50)
+        bar.advance()
+    assert capsys.readouterr().err == f"warning: {'long ' * 50}\nstep 1/1  0:00:00 left\n"
