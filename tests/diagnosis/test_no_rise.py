@@ -42,7 +42,7 @@ def verdict(reward=dense, cut=0.0, kl=1.0, beta=0.1, target=None, steps=50, clim
         for step in range(steps)
     ]
     verifiable = other.pop("verifiable", False)
-    training = TrainingRecord(metrics=rows, steps=steps, batch_size=16, lr=1e-4, **other)
+    training = TrainingRecord(metrics=rows, steps=steps, batch_size=16, **{"lr": 1e-4, **other})
     history = History(exported_step=steps, beta=beta, target_kl=target, training=training)
     return decide(before, after, history=history, verifiable=verifiable)
 
@@ -71,6 +71,9 @@ def rare(index, finished):
         ({"target": 0.3, "kl": 0.25}, "leash", "Raise --target-kl from 0.3"),
         ({"ended_by_max_kl": 0.2, "kl": 0.15}, "leash", "--max-kl 0.2"),
         ({"reward": rare, "target": 0.01, "kl": 0.01}, "sparse leash", "--target-kl"),
+        ({"target": 0.01, "kl": 0.7}, "leash", "Raise --target-kl from 0.01"),
+        ({"target": 0.01, "kl": 8.0}, "noise", "higher --beta"),
+        ({"lr": 0.0, "kl": 0.0}, "lr", "an --lr above 0"),
         ({"climb": 0.3}, "climbing", "--steps 200"),
         ({"climb": 5.0, "kl": 6.0}, "memorized", "--prompts"),
         ({"kl": 6.0, "target": 6.0}, "noise", "--lr 3.3e-05"),
@@ -81,6 +84,7 @@ def test_the_cause_is_named_and_no_other(run, causes, flag):
     found = verdict(**run)
     assert {cause for cause, words in CAUSES.items() if words in found.advice} == set(causes.split())
     assert flag in found.advice
+    assert "leash" not in causes or "higher --beta" not in found.advice
     assert found.sentence.startswith("The reward did not rise")
 
 

@@ -278,7 +278,7 @@ def test_the_flags_that_a_refusal_names_do_what_it_says(tmp_path, monkeypatch, c
         assert main(shlex.split(first)) == 0
         change = "--normalize-reward --batch-size 8 --beta 0.3"
         back = advice(change, r"To use that run, (.*)\.")
-        assert back == "pass --batch-size 4 and pass --no-normalize-reward and leave out --beta"
+        assert back == "pass --batch-size 4 --no-normalize-reward and leave out --beta"
         onward = advice(change, r"To train on .*, pass (.*)\.")
         assert onward == "--policy run --reference 'a model' --out run-2"
         assert main(shlex.split(f"{first} {change} {onward}")) == 0

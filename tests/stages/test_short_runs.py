@@ -10,6 +10,8 @@ from outputs import no_charts, resolved, rows
 
 import kleash
 from kleash.evaluation.periodic import EvalSchedule
+from kleash.settings.ppo import PPOSettings
+from kleash.stages.ppo_defaults import adapted_defaults
 
 
 def evaluated(folder):
@@ -65,3 +67,12 @@ def test_defaults_that_adapted_are_in_the_terminal_the_verdict_and_the_report(tr
     assert all(setting in text for setting in adapted for text in (terminal, str(result), page))
     given = train(steps=1, lr=1e-3, lora_rank=2, unfinished_penalty=0)
     assert resolved(given)["adapted_defaults"] == {} and "adapted defaults" not in str(given)
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"), [({}, "large"), ({"lora_alpha": 8}, "another LoRA"), ({"train_adapter": True}, None)]
+)
+def test_the_reason_for_a_lora_rank_is_the_true_one(given, reason):
+    settings = PPOSettings("model", "prompts", "reward", "out", lr=1e-3, unfinished_penalty=0, **given)
+    adapted = adapted_defaults(settings, {"lora_rank": 16, "unfinished_penalty": 0}, [])
+    assert reason in adapted["--lora-rank 16"] if reason else not adapted

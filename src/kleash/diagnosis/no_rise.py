@@ -43,7 +43,7 @@ class NoRise:
     @property
     def advice(self) -> str:
         """More steps would cure none of the first causes, so they are advised only if those are absent."""
-        if causes := " ".join(filter(None, [self._cut_by_the_cap, self._sparse_reward, self._tight_leash])):
+        if causes := " ".join(filter(None, [self._cut_by_the_cap, self._sparse_reward, self.tight_leash])):
             return f"{causes} {_NEW_RUN}"
         return self._rose_only_in_training or self._too_few_steps or self._moved_for_nothing
 
@@ -106,7 +106,7 @@ class NoRise:
         return ""
 
     @property
-    def _tight_leash(self) -> str:
+    def tight_leash(self) -> str:
         def holds(limit: float) -> bool:
             return limit <= _TINY_KL or (limit <= SMALL_KL and self._kl >= limit / 2)
 
@@ -114,6 +114,8 @@ class NoRise:
         target, max_kl = self.history.target_kl, self.training.ended_by_max_kl
         if max_kl is not None and max_kl < _LARGE_KL:
             return f"{lead}, where --max-kl {max_kl:g} ended the run. Raise it."
+        if self._kl >= 2 * SMALL_KL:  # Whatever the leash aimed at, it did not hold the policy back.
+            return ""
         if target is not None and holds(target):
             return f"{lead}. Raise --target-kl from {target:g} to about {_LARGE_KL:g}."
         betas, rewards = self.training.values("beta"), [reward for reward, _ in self._scored]
@@ -122,7 +124,7 @@ class NoRise:
             return ""
         # For a Gaussian reward of standard deviation s, the optimal policy has a KL of s^2 / (2 beta^2).
         std = spread / self.training.reward_scale
-        if self._kl < 2 * SMALL_KL and holds(std**2 / (2 * min(betas) ** 2)):
+        if holds(std**2 / (2 * min(betas) ** 2)):
             return f"{lead}. Lower --beta from {betas[0]:g} to about {0.1 * std:.1g}."
         return ""
 
@@ -154,7 +156,7 @@ class NoRise:
     def _too_few_steps(self) -> str:
         steps = len(self.training.metrics)
         replies = steps * self.training.batch_size
-        is_short, higher = replies < _ENOUGH_REPLIES, f"--lr {_HIGHER_LR * self.training.lr:.2g}"
+        is_short, higher = replies < _ENOUGH_REPLIES, self._lr_times(_HIGHER_LR)
         moved = f"KL reached only {number(self._kl)} nats per reply, less than the leash allows"
         if is_short and self._kl < _LARGE_KL:
             return (
@@ -166,9 +168,12 @@ class NoRise:
             factor = min(max(math.sqrt(SMALL_KL / max(self._kl, 1e-9)), _HIGHER_LR), 100)
             return (
                 f"The learning rate is too low: after {steps} steps, {moved}. "
-                f"Try --lr {factor * self.training.lr:.1g} in a new --out, or {self._extend}."
+                f"Try {self._lr_times(factor)} in a new --out, or {self._extend}."
             )
         return ""
+
+    def _lr_times(self, factor: float) -> str:
+        return f"--lr {factor * self.training.lr:.1g}" if self.training.lr else "an --lr above 0"
 
     @property
     def _extend(self) -> str:

@@ -170,10 +170,10 @@ def _advice_on_kl_overshoot(facts: VerdictFacts) -> str:
     target, kl = facts.history.target_kl if facts.history else None, facts.figures.kl
     if target is None or kl is None or kl.low is None or kl.low <= _OVERSHOOT * target:
         return ""
-    return (
-        f" KL ended at {number(kl.mean)}, well past its target of {target:g}, since beta takes steps to rise."
-        " Start from a higher --beta, or set a hard limit with --max-kl."
-    )
+    is_too_tight = _barely_moved(facts.figures) or (facts.no_rise and facts.no_rise.tight_leash)
+    cure = "" if is_too_tight else " Start from a higher --beta, or set a hard limit with --max-kl."
+    past = f"well past its target of {target:g}, since beta takes steps to rise"
+    return f" KL ended at {number(kl.mean)}, {past}.{cure}"
 
 
 def _next_step(facts: VerdictFacts) -> str:

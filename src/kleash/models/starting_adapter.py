@@ -16,8 +16,8 @@ from kleash.terminal import note
 def note_merge(spec: ModelSpec, offer: str = "") -> None:
     if spec.adapters or has_adapters(spec.base):
         note(
-            f"{spec.flag} {spec.name} has a PEFT adapter. It is merged into a copy of the weights, on which "
-            f"LoRA then trains a new adapter. {offer}".strip()
+            f"{spec.flag} {spec.name} has a PEFT adapter. It is merged into a copy of the weights. Under "
+            f"LoRA, those then get a new adapter. {offer}".strip()
         )
 
 

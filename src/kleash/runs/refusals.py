@@ -45,13 +45,15 @@ def as_flag(name: str, value: Any) -> str:
 
 def going_back(names: Sequence[str], stored: Mapping[str, Any]) -> str:
     """What to do to a command, so that these settings are as they were."""
-
-    def action(name: str) -> str:
+    actions: dict[str, list[str]] = {"pass": [], "pass its first": [], "leave out": []}
+    for name in names:
         if (value := stored.get(name)) in (None, [], {}):
-            return f"leave out {flag_name(name)}"
-        return f"pass its first {flag_name(name)}" if _is_object(value) else f"pass {as_flag(name, value)}"
-
-    return " and ".join(map(action, names))
+            actions["leave out"].append(flag_name(name))
+        elif _is_object(value):
+            actions["pass its first"].append(flag_name(name))
+        else:
+            actions["pass"].append(as_flag(name, value))
+    return " and ".join(f"{action} {' '.join(flags)}" for action, flags in actions.items() if flags)
 
 
 def _reference(stored: Mapping[str, Any]) -> str:

@@ -123,7 +123,8 @@ def _sides(settings: AuditSettings) -> tuple[AuditSide, AuditSide]:
         return FileSide("before", settings), FileSide("after", settings)
     if all(are_models) and settings.prompts is None:
         raise InputError(
-            "--before and --after name no files, so they are models. Give --prompts for them to answer."
+            "--before and --after name no files, so they are models. Give --prompts for them to answer. If "
+            "kleash trained --after, its own prompts will do: only those that it held out are used."
         )
     from kleash.stages.auditing.models import ModelSide  # Imported late: auditing two files needs no torch.
 

@@ -34,13 +34,8 @@ def adapted_defaults(
 ) -> dict[str, str]:
     """Each key is a flag with its value. Settings that were given are left out."""
     found, rank, penalty = {}, resolved["lora_rank"], resolved["unfinished_penalty"]
-    if settings.lora_rank is None:
-        reason = "the model is small, so every parameter is trained"
-        if rank:
-            reason = (
-                f"the model is {'quantized' if settings.quantize else 'large'}, so LoRA adapters are trained"
-            )
-        found[f"--lora-rank {rank}"] = reason
+    if settings.lora_rank is None and not settings.train_adapter:
+        found[f"--lora-rank {rank}"] = _reason_for_rank(settings, rank)
     if settings.lr is None:
         method = "LoRA" if rank else "full fine-tuning"
         found[f"--lr {resolved['lr']:g}"] = f"it is scaled to the model's hidden size, for {method}"
@@ -57,3 +52,11 @@ def adapted_defaults(
             else "most of the reference's replies hit the length limit, so a penalty would reward silence"
         )
     return found
+
+
+def _reason_for_rank(settings: PPOSettings, rank: int) -> str:
+    if not rank:
+        return "the model is small, so every parameter is trained"
+    if settings.lora_alpha or settings.lora_targets:
+        return "another LoRA setting was given, so LoRA adapters are trained"
+    return f"the model is {'quantized' if settings.quantize else 'large'}, so LoRA adapters are trained"
