@@ -204,6 +204,8 @@ def test_a_judge_that_is_added_says_what_it_would_have_said_and_nothing_is_sampl
     before = contents(late)
     with pytest.raises(KleashError, match="ZeroDivisionError"):
         train(**settings, judge=lambda completions: 1 / 0, out=late)
+    with pytest.raises(InputError, match="no usable answer"):
+        train(**settings, judge=lambda completions: [None] * len(completions), out=late)
     assert contents(late) == before
 
     with patch.object(RolloutGenerator, "begin", side_effect=AssertionError):
