@@ -8,6 +8,10 @@ import tiny
 from enumerable import order_reward
 from outputs import column, resolved, rows
 
+from kleash.data.records import Prompt, Reply
+from kleash.scoring.specs import open_reward
+from kleash.settings.shared import Scoring
+
 
 def test_the_share_of_groups_with_equal_rewards(train):
     def reward(completions):
@@ -92,3 +96,15 @@ def test_the_file_stays_bounded_and_exact_through_an_extension_and_a_kill(train,
 
 def test_zero_megabytes_keeps_nothing(train):
     assert not (train(rollouts_mb=0, steps=1).out / "rollouts.jsonl").exists()
+
+
+def test_a_column_may_be_logged_in_parts_and_one_with_gaps_is_warned_of_once(capsys):
+    def reward(completions, log_extra):
+        for text in completions:
+            log_extra("text", [text])
+        log_extra("short", [1])
+        return [0] * len(completions)
+
+    opened, replies = open_reward([reward], Scoring()), [Reply(Prompt("a"), text) for text in "bc"]
+    assert [opened.score(replies).extras for _ in range(2)] == [{"text": ["b", "c"]}] * 2
+    assert capsys.readouterr().err.count('1 values of "short" for 2 replies') == 1

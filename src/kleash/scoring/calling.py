@@ -63,7 +63,7 @@ class TRLCaller(_ByKeyword):
             "completion_ids": [None if one.token_ids is None else list(one.token_ids) for one in replies],
             "trainer_state": SimpleNamespace(global_step=context.steps_done, max_steps=context.steps),
             "log_metric": lambda name, value: context.metrics.setdefault(name, []).append(float(value)),
-            "log_extra": lambda column, values: context.extras.__setitem__(column, list(values)),
+            "log_extra": lambda column, values: context.extras.setdefault(column, []).extend(values),
         }
         instances = [reply.episode and reply.episode.instance for reply in replies]
         if any(instance is not None for instance in instances):

@@ -18,6 +18,7 @@ from kleash.scoring.grader import RubricGrader
 from kleash.scoring.rubrics import Rubric
 from kleash.scoring.scorer import Phase, Scorer, ScoringContext, ScoringError, describe_reply
 from kleash.scoring.servers import ServerScorer
+from kleash.terminal import warn
 from kleash.world import use_world, world
 
 
@@ -56,6 +57,7 @@ class Reward:
         names = [scorer.name for scorer in self.scorers]
         self._names = [name if names.count(name) == 1 else f"{name}#{i}" for i, name in enumerate(names, 1)]
         self._has_succeeded = False
+        self._warned_of: set[str] = set()
 
     def plus(self, scorers: Sequence[Scorer]) -> "Reward":
         return Reward([*self._terms, *scorers], [*self._weights, *[1.0] * len(scorers)], self._nan_abstains)
@@ -118,10 +120,20 @@ class Reward:
             np.where(np.isnan(terms).all(0), np.nan, np.nansum(terms, 0)),
             dict(zip(self._names, parts, strict=True)),
             {name: float(np.mean(values)) for name, values in context.metrics.items()},
-            {name: values for name, values in context.extras.items() if len(values) == len(replies)},
+            self._whole_columns(context.extras, len(replies)),
             np.sum(spreads, 0) if spreads else None,
             np.concatenate(deviations) if deviations else None,
         )
+
+    def _whole_columns(self, columns: Mapping[str, list[Any]], count: int) -> dict[str, list[Any]]:
+        for name, values in columns.items():
+            if len(values) != count and name not in self._warned_of:
+                self._warned_of.add(name)
+                warn(
+                    f'log_extra got {len(values)} values of "{name}" for {count} replies, so that column is '
+                    "left out. Give one value for each reply."
+                )
+        return {name: values for name, values in columns.items() if len(values) == count}
 
     def _run_scorer(
         self, scorer: Scorer, replies: Sequence[Reply], context: ScoringContext, group: int
