@@ -16,11 +16,16 @@ from kleash.world import world
 
 
 def _open_console() -> Console:
-    """In a notebook it writes plain lines, which rich would otherwise show as HTML, spaced out and clipped."""
+    """In a notebook it writes plain lines. As rich's HTML, they would be spaced out and clipped."""
     # A notebook's kernel sets FORCE_COLOR, by which rich would take it for a terminal.
     is_terminal = False if Console().is_jupyter else None
     return Console(
-        stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False, force_terminal=is_terminal
+        stderr=True,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        force_jupyter=False,
+        force_terminal=is_terminal,
     )
 
 

@@ -48,10 +48,12 @@ def add_judge(run: Run, judge: Judge, split: Split, tokenizer: ChatTokenizer) ->
         records = Assessor(None, judge).assess(replies, unjudged, baselines.get(is_final)).records
         baselines.setdefault(is_final, records)
         judged += (row | record.to_row() for row, record in zip(stored, records, strict=True))
-    if all(row.get("judge") is None and row.get("win") is None for row in judged):
+    # A judge that compares is not asked about the reference's own replies, or about equal ones, which tie.
+    has_answered = any(row.get("judge") is not None or row.get("win") not in (None, 0.5) for row in judged)
+    if not has_answered and any(row.get("judge_failed") for row in judged):
         # Once it is recorded, no other judge could take its place.
         raise InputError(
-            f"--judge gave no usable answer for any of the replies in {run.path}, so the run stays as it was. "
+            f"--judge gave no usable answer for the replies in {run.path}, so the run stays as it was. "
             "Fix the judge, or pass another."
         )
     _commit(run, judged, {**scorer_fingerprints(Assessor(None, judge)), "judge_added_after": step})

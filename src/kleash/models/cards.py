@@ -96,7 +96,8 @@ def public(value: Any, is_text: bool = False) -> Any:
     """Without what locates or unlocks anything: a path is cut to its last part, and a URL is left out."""
     if isinstance(value, Mapping):
         return {
-            key: "<secret>" if _SECRET_NAME.search(key) else public(one, is_text) for key, one in value.items()
+            key: "<secret>" if _SECRET_NAME.search(key) else public(one, is_text)
+            for key, one in value.items()
         }
     if isinstance(value, list):
         return [public(one, is_text) for one in value]
@@ -216,8 +217,8 @@ class Card:
             yield f"Training was {how}. They are stored in {dtype}."
         if settings.get("implicit"):
             yield (
-                "It is an implicit reward model: a language model that scores a reply by how much likelier it "
-                "finds the reply's tokens than its starting model does. Use it through `kleash score` or "
+                "It is an implicit reward model: a language model that scores a reply by how much likelier "
+                "it finds the reply's tokens than its starting model does. Use it through `kleash score` or "
                 "`--reward`. Loaded as a sequence classifier, it would get a random head."
             )
         if settings.get("quantize"):
