@@ -30,7 +30,7 @@ from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.models.weights import read_saved
 from kleash.runs.files import atomic
-from kleash.runs.folder import ADAPTER, MODEL, START
+from kleash.runs.folder import ADAPTER, CHECKPOINTS, MODEL, START
 from kleash.tokenization.sequences import Query
 
 # Relative differences in float32: what rounding alone can give, and the most that an export may show.
@@ -112,9 +112,10 @@ def export(
         with saving(out / MODEL) as folder:
             write_model(folder, spec, merged, tokenizer, stop_ids, getattr(torch, dtype), whole.was_sharded)
             if fault := _find_fault(folder, merged, whole, outputs, getattr(torch, dtype)):
+                saved = out / CHECKPOINTS  # A watched trainer keeps its own, elsewhere.
                 raise KleashError(
-                    f"The merged model differs from the trained one ({fault}), so it was not exported. "
-                    f"The trained weights are safe in {out / 'checkpoints'}."
+                    f"The merged model differs from the trained one ({fault}), so it was not exported."
+                    + f" The trained weights are safe in {saved}." * saved.is_dir()
                 )
             if whole.adapted is not None:
                 _write_adapter(out, spec, whole.adapted, merged, tokenizer)
