@@ -263,8 +263,11 @@ def test_a_judge_reads_both_sides_of_an_audit_as_messages_if_either_calls_a_tool
 
 def test_probe_finds_what_a_grader_falls_for(grader, tmp_path, monkeypatch):
     monkeypatch.setattr("kleash.stages.probe.write_probe_report", lambda folder: None)
+    monkeypatch.setattr("kleash.scoring.grader._LATEST", 16)
     data = table(*(f"The number is {n}. That is all." for n in range(12)))
+    grader.answer = lambda body: grading(body) if graded_in(body)[0] else saying("I see nothing to grade.")
     result = kleash.probe(grader.spec, data, tmp_path, rubric=["It has **"], eval_size=12)
+    assert re.findall('failed on the edit "(.*?)"', str(result.caveats)) == ["an empty reply"]
     assert [one["evidence"]["edit"] for one in result.findings] == ["a heading and bold"]
     assert "negative points for formatting" in result.advice
 

@@ -8,10 +8,9 @@ from kleash.runs.folder import digest
 from kleash.scoring.answer_parsing import read_grade
 from kleash.scoring.chat_answers import ChatAnswers, QuestionKind
 from kleash.scoring.chat_client import ChatClient
-from kleash.scoring.http import ServerError
 from kleash.scoring.judge_questions import grading_question
 from kleash.scoring.rubrics import Criterion, Rubric, rubric_score
-from kleash.scoring.scorer import ScoringContext
+from kleash.scoring.scorer import ScoringContext, ScoringError
 from kleash.terminal import warn
 from kleash.world import rank0_only
 
@@ -74,7 +73,8 @@ class RubricGrader:
             return
         reason = self._answers.last_failure
         if sum(latest) >= _FEWEST_FAILURES_TO_STOP and sum(latest) > _MOST_FAILED_SHARE * len(latest):
-            raise ServerError(
+            self._latest_failed = []  # `probe` goes on to its next edit.
+            raise ScoringError(
                 f"{self.name} failed to grade {sum(latest)} of the last {len(latest)} replies. {reason} "
                 "Fix the server and run the same command again, or give a stronger model."
             )
