@@ -13,11 +13,14 @@ import pytest
 import torch
 from launching import assert_same_rows
 from outputs import column, metrics, resolved, rows, weights
+from transformers import TrainerCallback
 
 import kleash
 from kleash import InputError, terminal
 from kleash.cli import COMMANDS
 from kleash.rl.own_advantage import own_advantages
+from kleash.settings.base import validated
+from kleash.settings.ppo import PPOSettings
 
 
 def test_a_callback_sees_each_step_and_ends_the_run(train):
@@ -75,7 +78,7 @@ async def waits(record):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"callbacks": ["log"]}, "should be callable"),
+        ({"callbacks": [TrainerCallback()]}, "a function, which is called with a kleash.StepRecord"),
         ({"callbacks": [waits]}, "not an async one"),
         ({"advantage": "rloo2"}, "'gae', 'rloo' or 'grpo'.$"),
         ({"advantage": np.sign, "samples_per_prompt": 1}, "An advantage function compares replies"),
@@ -160,3 +163,10 @@ def test_in_a_notebook_notes_and_progress_are_plain_lines(monkeypatch, capsys):
         terminal.warn("long " * 50)
         bar.advance()
     assert capsys.readouterr().err == f"warning: {'long ' * 50}\nstep 1/1  0:00:00 left\n"
+
+
+def test_none_is_an_empty_list():
+    def settings(**given):
+        return validated(PPOSettings, "model", "prompts", "reward", "out", **given)
+
+    assert settings(callbacks=None, tools=None, stop=None, lora_targets=None) == settings()

@@ -36,7 +36,9 @@ class Flag:
 
 
 def _as_list(value: Any) -> Any:
-    """One value where several are allowed. A (model, tokenizer) pair is one value."""
+    """One value where several are allowed. A (model, tokenizer) pair is one value, and None is none."""
+    if value is None:
+        return []
     is_loaded_model = isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "state_dict")
     return list(value) if isinstance(value, list | tuple) and not is_loaded_model else [value]
 

@@ -38,7 +38,9 @@ DEFAULT_TARGET_KL = 6.0
 DEFAULT_ROLLOUTS_MB = 50.0
 
 
-def _require_plain_function(callback: Callable[..., Any]) -> Callable[..., Any]:
+def _require_plain_function(callback: Any) -> Any:
+    if not callable(callback):  # Such as a TrainerCallback of transformers.
+        raise ValueError("give a function, which is called with a kleash.StepRecord after each step")
     if inspect.iscoroutinefunction(callback):
         raise ValueError("it must be a plain function, not an async one")
     return callback
@@ -54,7 +56,7 @@ if TYPE_CHECKING:
 else:
     _or_a_function = WrapValidator(lambda value, validate: value if callable(value) else validate(value))
     Advantage = Annotated[Literal["gae", "rloo", "grpo"], _or_a_function]
-    _Callback = Annotated[Callable[..., Any], AfterValidator(_require_plain_function)]
+    _Callback = Annotated[Any, AfterValidator(_require_plain_function)]
     Callbacks = Annotated[tuple[_Callback, ...], OneOrMore, Flag(python_only=True)]
 
 
