@@ -44,7 +44,7 @@ def test_at_the_optimum_the_corrected_values_leave_no_advantage():
 
 
 @pytest.mark.parametrize(
-    ("errors", "weight"),
+    ("to_go", "weight"),
     [
         ([0, 1, 2], 1),
         ([0, 3, 6], 1),
@@ -54,10 +54,11 @@ def test_at_the_optimum_the_corrected_values_leave_no_advantage():
         ([1, 1, 1], 0),
     ],
 )
-def test_the_value_correction_is_weighted_by_how_well_it_explains_the_errors(errors, weight):
-    rewards, penalty, mask = torch.zeros(1, 3), torch.ones(1, 3), torch.ones(1, 3, dtype=torch.bool)
-    correction = kl_value_correction(rewards, -tensor([errors]).float(), penalty, mask)
-    assert_close(correction, weight * tensor([[0.0, 1.0, 2.0]]))
+def test_the_value_correction_is_weighted_by_its_fit_to_the_returns_whatever_the_critic_knows(to_go, weight):
+    rewards = -tensor([[*to_go, 0.0]]).diff()
+    penalty, mask = torch.ones(1, 3), torch.ones(1, 3, dtype=torch.bool)
+    for values in (torch.zeros(1, 3), tensor([to_go]).float()):
+        assert_close(kl_value_correction(rewards, values, penalty, mask), weight * tensor([[0.0, 1.0, 2.0]]))
 
 
 def test_gae_at_lambda_one_is_the_return_less_the_value_and_padding_changes_nothing():

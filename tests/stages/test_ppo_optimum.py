@@ -30,7 +30,7 @@ def distances(train):
     ("beta", "steps", "start", "end", "settings"),
     [
         (0.3, 300, 2.0, 0.005, {"critic": "head"}),
-        pytest.param(0.3, 300, 2.0, 0.005, {"critic": "separate"}, marks=pytest.mark.long),
+        pytest.param(0.3, 300, 2.0, 0.002, {"critic": "separate"}, marks=pytest.mark.long),
         pytest.param(0.3, 300, 2.0, 0.005, {"advantage": "rloo"}, marks=pytest.mark.long),
         pytest.param(1.0, 100, 0.15, 0.02, {"critic": "head"}, marks=pytest.mark.long),
         pytest.param(1.0, 100, 0.15, 0.02, {"critic": "separate"}, marks=pytest.mark.long),

@@ -21,12 +21,13 @@ def kl_value_correction(rewards: Tensor, values: Tensor, kl_penalty: Tensor, mas
 
     At the optimum every reply to a prompt has the same return, so V_t = V_0 + sum_{i<t} kl_penalty_i
     (Rafailov et al., 2024). That sum is known, and a critic learns it only roughly. Far from the optimum it
-    is mostly noise, so its weight is the slope of the critic's errors on it, at most 1, times that fit's R^2.
+    is mostly noise, so its weight is the slope of (return to go - V_0) on it, at most 1, times the fit's R^2.
     Tensors are [replies, tokens], 0 after a reply's end.
     """
     paid = (kl_penalty.cumsum(1) - kl_penalty) * mask
-    errors = rewards.flip(1).cumsum(1).flip(1) - values
-    x, y = (one[mask] - one[mask].mean() for one in (paid, errors))
+    # With V_t in place of V_0, a critic that learned the sum roughly would drive the weight to 0.
+    surplus = rewards.flip(1).cumsum(1).flip(1) - values[:, :1]
+    x, y = (one[mask] - one[mask].mean() for one in (paid, surplus))
     slope, reverse_slope = (x @ y / (one @ one).clamp(min=1e-12) for one in (x, y))
     r_squared = slope * reverse_slope
     return slope.clamp(0, 1) * r_squared * paid
