@@ -19,6 +19,7 @@ import kleash
 from kleash import InputError, KleashError
 from kleash.cli import main
 from kleash.models.cards import Card, public
+from kleash.models.finding import find_model
 
 REPLIES = [{"prompt": prompt, "completion": " a b"} for prompt in tiny.prompts()[:4]]
 PAIRS = [{"prompt": prompt, "chosen": " a b", "rejected": " c"} for prompt in tiny.prompts()[:4]]
@@ -140,6 +141,24 @@ def test_the_start_is_found_after_a_move_and_never_mistaken(runs, tmp_path):
     with pytest.raises(InputError, match="missing or has changed"):
         kleash.export(moved / "run", tmp_path / "export", step=1)
     assert_close(tensors(tmp_path / "export"), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("sft", {}),
+        ("reward", {}),
+        pytest.param("sft", {"dtype": "bfloat16"}, marks=pytest.mark.long),
+        pytest.param("sft", {"quantize": "4bit"}, marks=pytest.mark.long),
+    ],
+)
+def test_an_adapter_is_not_put_on_a_base_that_has_been_replaced(tmp_path, no_report, kind, settings):
+    base, data = tiny.save(tiny.language_model(), tmp_path / "base"), REPLIES if kind == "sft" else PAIRS
+    run = getattr(kleash, kind)(base, data, tmp_path / "run", eval_data=data, lora_rank=2, **settings).out
+    assert find_model(run / "adapter", "--policy", False).base == str(base)
+    tiny.save(tiny.language_model(seed=1), base)
+    with pytest.raises(InputError, match=r"adapter applies to the model .* missing or has changed"):
+        find_model(run / "adapter", "--policy", False)
 
 
 def test_checkpoints_that_cannot_be_used(runs, tmp_path, capsys):

@@ -122,6 +122,13 @@ class StoredRun:
                 note(f"{folder} holds an ensemble. Its members' weights are averaged.")
             return _with_network(spec, networks[0] if len(networks) == 1 else _averaged(networks))
 
+    def check_adapter(self, spec: ModelSpec) -> None:
+        """`adapter/` names its base by a folder, whose weights may since have been replaced."""
+        start = stored_json(str(self.path), f"{START}/{START_RECORD}") or {}
+        is_on_the_start = start.get("places", [])[:1] == [spec.base] and Path(spec.base).is_dir()
+        if is_on_the_start and self._read(replace(spec, adapters=()))[1] != start["fingerprint"]:
+            raise self._lost_start(self.path / ADAPTER)
+
     def _trained_parameters(self, stored: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
         """By their names in the network, for each member of an ensemble. The critic and Adam are left out."""
         count = self.record["settings"].get("members", 1)
@@ -195,9 +202,9 @@ class StoredRun:
         name = self.record["settings"].get("base" if self.is_reward else "policy")
         return name if isinstance(name, str) and not name.startswith("<") else "a loaded model"
 
-    def _lost_start(self, checkpoint: Path) -> InputError:
+    def _lost_start(self, folder: Path) -> InputError:
         return InputError(
-            f"{checkpoint} applies to the model that its run started from, {self._start_name}, which is "
+            f"{folder} applies to the model that its run started from, {self._start_name}, which is "
             "missing or has changed. Put it back, or give the run's folder to use the model that it exported."
         )
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kleash.models.checkpoint import checkpoint_of, is_checkpoint
+from kleash.models.checkpoint import StoredRun, checkpoint_of, is_checkpoint
 from kleash.models.spec import ModelSpec, describe_model, usable_tokenizer
-from kleash.runs.folder import Rules
+from kleash.runs.folder import ADAPTER, RECORD, Rules
 
 
 def find_model(
@@ -17,7 +17,11 @@ def find_model(
     if isinstance(model, tuple):
         model, tokenizer = model
     if not isinstance(model, str | os.PathLike) or not is_checkpoint(path := Path(model).expanduser()):
-        return describe_model(model, flag, trust_remote_code, tokenizer, rules)
+        spec = describe_model(model, flag, trust_remote_code, tokenizer, rules)
+        for adapter in map(Path, spec.adapters):
+            if adapter.name == ADAPTER and (adapter.parent / RECORD).exists():
+                StoredRun.open(adapter.parent).check_adapter(spec)
+        return spec
     run, step = checkpoint_of(path, flag)
     spec = run.checkpoint(step, flag, trust_remote_code)
     spec.base.name_or_path = spec.config.name_or_path = ""  # It is no longer the model of that name.
