@@ -126,7 +126,7 @@ def chat_tokenizer(template, context=4000, **prompting):
 def play(tokenizer, turns, prompts=("Query",), max_new_tokens=400, stop=(), **settings):
     """The trajectories of a scripted policy. A prompt is a string or a `Prompt`."""
     environment = Environment(Acting(**settings), tokenizer)
-    (tasks,) = environment.as_tasks([Prompt(one) if isinstance(one, str) else one for one in prompts])
+    (tasks,) = environment.tasks.from_rows([Prompt(one) if isinstance(one, str) else one for one in prompts])
     encoded = [encode_prompt(task, tokenizer, max_new_tokens) for task in tasks]
     policy = SimpleNamespace(tokenizer=tokenizer)
     return (

@@ -24,7 +24,7 @@ def sample(model):
     environment = Environment(
         Acting(tools=[agents.add], environment=agents.Quiz, max_turns=4), model.tokenizer
     )
-    prompts = [encode_prompt(environment.equip(Prompt(text)), model.tokenizer, 12) for text in TEXTS]
+    prompts = [encode_prompt(environment.tasks.equip(Prompt(text)), model.tokenizer, 12) for text in TEXTS]
     return RolloutGenerator(model, environment=environment).sample(prompts, (0,))
 
 

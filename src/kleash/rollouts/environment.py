@@ -5,21 +5,17 @@ Each method takes all the episodes of this process, so that their calls of the u
 
 import traceback
 import weakref
-from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
-from kleash.data.columns import listed
 from kleash.data.layouts.chats import is_empty
-from kleash.data.reader import counted
 from kleash.data.records import Message, Prompt
 from kleash.errors import InputError, KleashError, brief
 from kleash.rollouts.episode import Episode
-from kleash.rollouts.tools import Toolkit, UnknownTool, load_toolkits
+from kleash.rollouts.tasks import NAME_THE_PROMPT, Tasks
+from kleash.rollouts.tools import UnknownTool, load_toolkits
 from kleash.rollouts.workers import Call, TimedOut, Workers
 from kleash.runs.folder import digest
 from kleash.scoring.environment import EnvironmentScorer
@@ -36,8 +32,6 @@ _USUAL_EPISODE_TOKENS, _USUAL_TOOL_TOKENS = 32_768, 2048
 # No tokenizer averages this many, so a longer result is refused without the cost of tokenizing it.
 _CHARACTERS_PER_TOKEN = 64
 _ERROR_CHARACTERS = 1000
-_NAME_COLUMN = "environment"
-_NAME_THE_PROMPT = "If a column holds the prompt, name it with --columns prompt=NAME"
 
 
 def open_environment(settings: Acting, tokenizer: ChatTokenizer) -> "Environment | None":
@@ -47,8 +41,8 @@ def open_environment(settings: Acting, tokenizer: ChatTokenizer) -> "Environment
 class Environment:
     def __init__(self, settings: Acting, tokenizer: ChatTokenizer) -> None:
         self._settings, self._tokenizer = settings, tokenizer
-        self._toolkits = load_toolkits(settings)
-        toolkits = self._toolkits.values()
+        self.tasks = Tasks(load_toolkits(settings), tokenizer)
+        toolkits = self.tasks.toolkits.values()
         if not any(toolkit.schemas for toolkit in toolkits):
             refuse_unused(settings, ["tool_timeout", "max_tool_tokens"], "--environment has no tools")
             if not any(toolkit.has("respond") for toolkit in toolkits):
@@ -66,12 +60,12 @@ class Environment:
     @property
     def scorers(self) -> list[EnvironmentScorer]:
         """The parts of the reward that `get_reward` gives: one for each class that has it."""
-        kinds = dict.fromkeys(one.kind for one in self._toolkits.values() if one.has("get_reward"))
-        return [EnvironmentScorer(kind, lambda prompt: self._toolkit(prompt).kind) for kind in kinds]
+        kinds = dict.fromkeys(one.kind for one in self.tasks.toolkits.values() if one.has("get_reward"))
+        return [EnvironmentScorer(kind, lambda prompt: self.tasks.toolkit(prompt).kind) for kind in kinds]
 
     @property
     def fingerprint(self) -> str:
-        return digest([name, toolkit.fingerprint] for name, toolkit in self._toolkits.items())
+        return digest([name, toolkit.fingerprint] for name, toolkit in self.tasks.toolkits.items())
 
     @property
     def _max_tool_tokens(self) -> int:
@@ -83,67 +77,8 @@ class Environment:
             raise InputError(f"{whose} is {context} tokens. Lower --max-episode-tokens to that.")
         self.max_tokens = min(self.max_tokens, context)
 
-    def _toolkit(self, prompt: Prompt) -> Toolkit:
-        if None in self._toolkits:
-            return self._toolkits[None]
-        if (name := prompt.columns.get(_NAME_COLUMN)) is None or str(name) not in self._toolkits:
-            reason = f'its "{_NAME_COLUMN}" is {"missing" if name is None else repr(name)}'
-            raise UnusableRow(prompt, reason, f"Give each row one of: {listed(self._toolkits)}.")
-        return self._toolkits[str(name)]
-
     def _having(self, method: str, episodes: Sequence[Episode]) -> list[Episode]:
-        return [episode for episode in episodes if self._toolkit(episode.prompt.prompt).has(method)]
-
-    def equip(self, prompt: Prompt) -> Prompt:
-        """The prompt with the definitions of the tools, in place of any that its row has."""
-        toolkit = self._toolkit(prompt)
-        if is_empty(prompt.content) and not toolkit.has("reset"):
-            reason = f"it has no prompt, and {toolkit.class_name} has no reset to give one"
-            raise UnusableRow(prompt, reason, f"{_NAME_THE_PROMPT}.")
-        if not toolkit.schemas:
-            return prompt
-        if not self._tokenizer.is_chat(prompt):
-            raise InputError(
-                f"Tools need chats, but {prompt.place or 'a prompt'} is raw text to continue. Use a model "
-                "with a chat template, or pass --prompt-format chat."
-            )
-        return replace(prompt, tools=toolkit.schemas)
-
-    def as_tasks(self, *groups: Sequence[Prompt], skip_bad_rows: bool = False) -> list[list[Prompt]]:
-        """Equip the prompts, and tell apart rows that share one but may be different tasks."""
-        equipped = [self._equip_all(group, skip_bad_rows) for group in groups]
-        tasks: defaultdict[str, set[str]] = defaultdict(set)
-        for prompt in chain(*equipped):
-            tasks[prompt.text].add(self._task(prompt))
-        return [
-            [replace(one, task=self._task(one)) if len(tasks[one.text]) > 1 else one for one in group]
-            for group in equipped
-        ]
-
-    def _equip_all(self, prompts: Sequence[Prompt], skip_bad_rows: bool) -> list[Prompt]:
-        equipped: list[Prompt] = []
-        problems: list[UnusableRow] = []
-        for prompt in prompts:
-            try:
-                equipped.append(self.equip(prompt))
-            except UnusableRow as problem:
-                problems.append(problem)
-        if problems and not (skip_bad_rows and equipped):
-            raise problems[0]
-        if problems:
-            warn(f"Skipped {counted(Counter(problem.reason for problem in problems))}.")
-        return equipped
-
-    def _task(self, prompt: Prompt) -> str:
-        """Besides its prompt, a row can change an episode only by choosing the class, and through `reset`."""
-        name = None if None in self._toolkits else prompt.columns[_NAME_COLUMN]
-        return digest([name, sorted(self._for_reset(prompt, prompt.columns).items())])
-
-    def _for_reset(self, prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
-        """As in TRL, the column that chooses the class is not passed on."""
-        is_passed = None in self._toolkits
-        takes = self._toolkit(prompt).reset_takes
-        return {k: v for k, v in row.items() if takes(k) and (is_passed or k != _NAME_COLUMN)}
+        return [episode for episode in episodes if self.tasks.toolkit(episode.prompt.prompt).has(method)]
 
     def start(self, episodes: Sequence[Episode]) -> None:
         """Give each episode its own instance, and reset that. A text from `reset` is added to the prompt."""
@@ -166,12 +101,12 @@ class Environment:
                 raise UnusableRow(prompt, reason, "Shorten that text, or raise --max-episode-tokens.")
 
     def _new_instance(self, episode: Episode) -> Any:
-        factory = self._toolkit(episode.prompt.prompt).factory
+        factory = self.tasks.toolkit(episode.prompt.prompt).factory
         return factory and factory()
 
     def _reset(self, episode: Episode) -> Any:
         prompt = episode.prompt.prompt
-        row = self._for_reset(prompt, {**prompt.columns, "prompt": prompt.plain})
+        row = self.tasks.for_reset(prompt, {**prompt.columns, "prompt": prompt.plain})
         return episode.instance.reset(**deepcopy(row))
 
     def _check_prompt(self, asked: Prompt, observation: str) -> None:
@@ -179,7 +114,7 @@ class Environment:
         text = asked.messages[-1]["content"]
         own = (name for name, value in asked.columns.items() if isinstance(value, str) and value == text)
         if is_empty(asked.content) and not observation.strip():
-            problem = f"{asked.place or 'A row'} has no prompt, and reset gave none. {_NAME_THE_PROMPT}."
+            problem = f"{asked.place or 'A row'} has no prompt, and reset gave none. {NAME_THE_PROMPT}."
             self._warn_once("reset", problem)
         elif text and text in observation and (column := next(own, None)):
             self._warn_once(
@@ -228,7 +163,7 @@ class Environment:
         parts = tokenizer.writer.thinking.split(text)
         if parts.closer and tokenizer.writer.thinking.in_template:
             message |= {"reasoning_content": parts.reasoning.strip(), "content": parts.answer.lstrip()}
-        parser = self._parsers.get(self._toolkit(episode.prompt.prompt))
+        parser = self._parsers.get(self.tasks.toolkit(episode.prompt.prompt))
         if parser is None or episode.transcript.limit is not None:
             return message
         written = episode.transcript.turns[-1][1].tokens
@@ -244,7 +179,7 @@ class Environment:
 
     def _run_tools(self, calling: Mapping[Episode, list[ToolCall]]) -> list[tuple[Episode, list[Message]]]:
         def as_call(episode: Episode, name: str, arguments: Mapping[str, Any]) -> tuple[str, Call]:
-            toolkit = self._toolkit(episode.prompt.prompt)
+            toolkit = self.tasks.toolkit(episode.prompt.prompt)
             function = partial(toolkit.call, episode.instance, name, deepcopy(arguments))
             return name, Call(episode.lane, function, self._settings.tool_timeout)
 
@@ -325,8 +260,8 @@ class Environment:
         text = "" if is_empty(prompt.content) else f' of "{excerpt(prompt.text)}"'
         place = f" ({prompt.place})" if prompt.place else ""
         return (KleashError if self._has_worked else InputError)(
-            f"{self._toolkit(prompt).class_name}.{what} in an episode{text}{place}. {cure}, and run the same "
-            "command again."
+            f"{self.tasks.toolkit(prompt).class_name}.{what} in an episode{text}{place}. {cure}, "
+            "and run the same command again."
         )
 
 

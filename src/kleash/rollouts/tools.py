@@ -66,7 +66,6 @@ class UnknownTool(ValueError):
 
 
 def load_toolkits(settings: Acting) -> dict[str | None, Toolkit]:
-    """By the name that a row's "environment" column gives. Without a dictionary, the one name is None."""
     functions = [_load(spec, "--tools", "function") for spec in cast(tuple[Any, ...], settings.tools)]
     if found := next(filter(inspect.isclass, functions), None):
         raise InputError(f"--tools: {found.__name__} is a class. Pass it as --environment.")

@@ -119,7 +119,7 @@ def _prompts(
             skipped[row.skipped or "no prompt"] += 1
         for prompt in (record for record in row.records if isinstance(record, Prompt)):
             try:
-                equipped = environment.equip(prompt) if environment else prompt
+                equipped = environment.tasks.equip(prompt) if environment else prompt
                 yield encode_prompt(equipped, tokenizer, settings.max_new_tokens)
             except UnusableRow as problem:
                 if not settings.skip_bad_rows:

@@ -76,8 +76,9 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
         tokenizer = loader.tokenizer
         environment = open_environment(settings, tokenizer)
-        groups = [data.prompts, data.eval_prompts]
-        tasks = environment.as_tasks(*groups, skip_bad_rows=settings.skip_bad_rows) if environment else groups
+        tasks = [data.prompts, data.eval_prompts]
+        if environment:
+            tasks = environment.tasks.from_rows(*tasks, skip_bad_rows=settings.skip_bad_rows)
         limited = tokenizer.with_context(environment.max_tokens) if environment else tokenizer
         train, given = (
             encode_prompts(group, limited, settings.max_new_tokens, settings.skip_bad_rows) if group else []
