@@ -98,4 +98,4 @@ class RolloutLog:
             self._run.resolve(**{KEPT_EVERY: self._every})
             write_jsonl(self._path, self._kept(read_rollouts(self._run.path)))
         if self._every > before:
-            note(f"To fit --rollouts-mb {self._megabytes:g}, {ROLLOUTS} now keeps 1 group in {self._every}.")
+            note(f"To fit in {self._megabytes:g} MB, {ROLLOUTS} now keeps 1 group in {self._every}.")

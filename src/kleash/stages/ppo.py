@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from kleash.data.records import Prompt
 from kleash.devices.launch import distributed
 from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import (
@@ -76,7 +77,7 @@ def ppo(settings: PPOSettings) -> PPOResult:
         )
         tokenizer = loader.tokenizer
         environment = open_environment(settings, tokenizer)
-        tasks = [data.prompts, data.eval_prompts]
+        tasks: Sequence[Sequence[Prompt]] = [data.prompts, data.eval_prompts]
         if environment:
             tasks = environment.tasks.from_rows(*tasks, skip_bad_rows=settings.skip_bad_rows)
         limited = tokenizer.with_context(environment.max_tokens) if environment else tokenizer
