@@ -30,7 +30,6 @@ def distances(train):
     ("beta", "steps", "start", "end", "settings"),
     [
         (0.3, 300, 2.0, 0.005, {"critic": "head"}),
-        pytest.param(0.3, 300, 2.0, 0.002, {"critic": "separate"}, marks=pytest.mark.long),
         pytest.param(0.3, 300, 2.0, 0.005, {"advantage": "rloo"}, marks=pytest.mark.long),
         pytest.param(1.0, 100, 0.15, 0.02, {"critic": "head"}, marks=pytest.mark.long),
         pytest.param(1.0, 100, 0.15, 0.02, {"critic": "separate"}, marks=pytest.mark.long),
@@ -43,6 +42,15 @@ def test_it_reaches_the_known_optimum(distances, beta, steps, start, end, settin
     print(f"{after:.4f} nats from the optimum")
     assert before > start
     assert after < end
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("critic", ["head", "separate"])
+def test_either_critic_ends_within_two_thousandths_of_a_nat(distances, critic, seed):
+    after = distances(0.3, critic=critic, seed=seed)[1]
+    print(f"{after:.4f} nats from the optimum")
+    assert after < 0.002
 
 
 @pytest.mark.long
