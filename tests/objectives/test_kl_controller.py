@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,7 @@ from kleash.objectives.kl_controller import (
     controller_to_dict,
 )
 
-KINDS = [PIDController, IntegralController]
+KINDS = [partial(PIDController.for_run, score_std=1), IntegralController.for_run]
 
 
 def kls(controller, steps, speed):
@@ -25,18 +26,27 @@ def kls(controller, steps, speed):
     return history
 
 
-def test_a_worked_step():
-    controller = PIDController(target=4, start_beta=0.1, gain=0.2)
-    assert controller.next_beta(0.1, kl=0) == pytest.approx(0.1 * math.exp(0.2 * -0.35))
-    # The distance is 0.8 and is averaged to 0.4. The trend is 0.2, so the error goes from -1 to -0.2.
-    assert controller.next_beta(0.1, kl=2.56) == pytest.approx(0.1 * math.exp(3 * 0.8 + 0.2 * -0.2))
+def test_worked_steps():
+    controller = PIDController(target=4, start_beta=0.1, gain=0.2, approach_gain=2)
+    assert controller.next_beta(1, kl=0) == pytest.approx(math.exp(0.2 * -0.35))
+    # The distance is 0.5 and its trend 0.25, so the forecast is 1.25. Up to 1, that is the first approach.
+    assert controller.next_beta(1, kl=1) == pytest.approx(math.exp(2 * 1 + 1.5 * 0.25 + 0.2 * 0.25))
+    # The trend halves, so the forecast falls to 0.875.
+    assert controller.next_beta(1, kl=1) == pytest.approx(math.exp(1.5 * -0.375 + 0.2 * -0.125))
+
+
+@pytest.mark.parametrize(
+    ("std", "start", "ratio"), [(1, 0.1, 5), (10, 0.1, 50), (1, 2, 1), (0, 0.1, 1)]
+)
+def test_the_approach_raises_beta_to_what_the_scores_need_and_never_lowers_it(std, start, ratio):
+    assert math.exp(PIDController.for_run(8, start, 100, std).approach_gain) == pytest.approx(ratio)
 
 
 @pytest.mark.parametrize("steps", [40, 100, 1000])
 @pytest.mark.parametrize("target", [1, 6, 30])
 @pytest.mark.parametrize("steps_to_target", [5, 10])
 def test_kl_reaches_the_target_without_overshooting(steps, target, steps_to_target):
-    history = kls(PIDController.for_run(target, 0.1, steps), steps, math.sqrt(target) / steps_to_target)
+    history = kls(PIDController.for_run(target, 0.1, steps, 1), steps, math.sqrt(target) / steps_to_target)
     assert history[-1] == pytest.approx(target, rel=0.2)
     assert max(history) < 1.4 * target
 
@@ -47,13 +57,13 @@ def test_the_integral_controller_overshoots():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_beta_stays_put_at_the_target(kind):
-    controller = kind.for_run(6, 0.1, 100)
+    controller = kind(6, 0.1, 100)
     assert [controller.next_beta(0.3, kl=6) for _ in range(3)] == [0.3] * 3
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_target_out_of_reach_cannot_wind_beta_to_nothing(kind):
-    beta, controller = 0.1, kind.for_run(6, 0.1, 100)
+    beta, controller = 0.1, kind(6, 0.1, 100)
     for _ in range(5000):
         beta = controller.next_beta(beta, kl=0.0)
     assert beta == pytest.approx(0.001)
@@ -61,7 +71,7 @@ def test_a_target_out_of_reach_cannot_wind_beta_to_nothing(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stored_controller_goes_on_as_it_would_have(kind):
-    controller = kind.for_run(6, 0.1, 100)
+    controller = kind(6, 0.1, 100)
     for kl in (0, 1, 3):
         controller.next_beta(0.1, kl)
     restored = controller_from_dict(json.loads(json.dumps(controller_to_dict(controller))))

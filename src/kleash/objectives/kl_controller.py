@@ -7,11 +7,14 @@ from typing import Any, Self
 
 # As multiples of the starting beta. A target that cannot be reached must not push beta too far to come back.
 _BETA_RANGE = (1e-2, 1e3)
-_PROPORTIONAL_GAIN = 3.0
-# The weight of the newest rollout in the moving averages. One batch's KL is noisy.
+# At twice this gain, the KL of a policy that learns fast oscillates around the target and never settles.
+_PROPORTIONAL_GAIN = 1.5
+# The weight of the newest step in the trend. One batch's KL is noisy.
 _SMOOTHING = 0.5
 # Because of Adam's momentum, the policy keeps moving for about this many steps after beta has changed.
-_LOOKAHEAD = 2.0
+_LOOKAHEAD = 3.0
+# To stop a moving policy takes a higher beta than to hold it still.
+_BRAKING = 2.0
 
 
 def _clip(value: float, low: float, high: float) -> float:
@@ -20,36 +23,49 @@ def _clip(value: float, low: float, high: float) -> float:
 
 @dataclass
 class PIDController:
-    """log beta += 3 * (error - last error) + gain * error, where error = forecast sqrt(KL / target) - 1.
+    """log beta += 1.5 * (change in forecast) + gain * (forecast - 1), for a forecast of sqrt(KL / target).
 
-    The first term raises beta while KL is still approaching the target, so that the policy slows down in
-    time. The second finds the beta at which KL stays there. The square root of KL is a distance: it grows
-    about linearly with the steps, so it can be forecast from its trend.
+    The square root of KL is a distance: it grows about linearly with the steps, so it can be forecast from
+    its trend. The first term damps its movement, and the second finds the beta at which KL stays at the
+    target. On the first approach to the target, `approach_gain` takes the place of the 1.5.
     """
 
     target: float
     start_beta: float
     gain: float
+    approach_gain: float
     distance: float | None = None
-    """A moving average of sqrt(KL / target)."""
+    """The last sqrt(KL / target)."""
     trend: float = 0.0
     """A moving average of its change in one step."""
+    furthest: float = 0.0
+    """The highest forecast so far, up to 1."""
 
     @classmethod
-    def for_run(cls, target: float, start_beta: float, steps: int) -> Self:
-        """A short run must find its beta in few steps, and a long one can afford a steadier beta."""
-        return cls(target, start_beta, _clip(20 / steps, 0.05, 0.8))
+    def for_run(cls, target: float, start_beta: float, steps: int, score_std: float) -> Self:
+        """The approach raises beta to about what the target needs, so that the policy slows down in time.
+
+        For Gaussian scores, the optimal policy has KL = std^2 / (2 beta^2). A short run must correct that
+        estimate in few steps, and a long one can afford a steadier beta.
+        """
+        needed = _BRAKING * score_std / math.sqrt(2 * target)
+        return cls(target, start_beta, _clip(12 / steps, 0.05, 0.8), math.log(max(needed / start_beta, 1)))
 
     def next_beta(self, beta: float, kl: float) -> float:
-        measured = min(math.sqrt(max(kl, 0.0) / self.target), 2.0)
-        distance = measured if self.distance is None else self.distance
-        last_error = distance + _LOOKAHEAD * self.trend - 1
-        change = _SMOOTHING * (measured - distance)
-        self.distance = distance + change
-        self.trend += _SMOOTHING * (change - self.trend)
-        error = self.distance + _LOOKAHEAD * self.trend - 1
-        # Early in a run KL is low whatever beta is, so the pull downward is limited.
-        log_factor = _PROPORTIONAL_GAIN * (error - last_error) + self.gain * max(error, -0.35)
+        distance = min(math.sqrt(max(kl, 0.0) / self.target), 2.0)
+        if self.distance is None:
+            self.distance, self.furthest = distance, min(distance, 1.0)
+        last_forecast = self.distance + _LOOKAHEAD * self.trend
+        self.trend += _SMOOTHING * (distance - self.distance - self.trend)
+        self.distance, forecast = distance, distance + _LOOKAHEAD * self.trend
+        approach = max(min(forecast, 1.0) - self.furthest, 0.0)
+        self.furthest += approach
+        log_factor = (
+            self.approach_gain * approach
+            + _PROPORTIONAL_GAIN * (forecast - last_forecast - approach)
+            # Early in a run KL is low whatever beta is, so the pull downward is limited.
+            + self.gain * max(forecast - 1, -0.35)
+        )
         return _bounded(beta * math.exp(log_factor), self.start_beta)
 
 

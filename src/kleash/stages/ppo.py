@@ -223,7 +223,8 @@ def _resumed_loop(
         replies, rewards = calibration_sample(reference_rollouts, split.train, reward, settings)
         normalizer = fit_reward_normalizer(replies, rewards, settings)
         target = resolve_target_kl(settings, replies)
-        controller = PIDController.for_run(target, settings.start_beta, settings.steps) if target else None
+        std = normalizer(rewards, replies).std(correction=0).item()
+        controller = PIDController.for_run(target, settings.start_beta, plan.first, std) if target else None
         state = RLState(settings.start_beta, 0.0, normalizer, reward.scales, controller)
         adapted = adapted_defaults(settings, run.resolved | normalizer.to_dict(), split.train)
         run.resolve(**normalizer.to_dict(), target_kl=target, adapted_defaults=adapted)
