@@ -35,9 +35,7 @@ def test_worked_steps():
     assert controller.next_beta(1, kl=1) == pytest.approx(math.exp(1.5 * -0.375 + 0.2 * -0.125))
 
 
-@pytest.mark.parametrize(
-    ("std", "start", "ratio"), [(1, 0.1, 5), (10, 0.1, 50), (1, 2, 1), (0, 0.1, 1)]
-)
+@pytest.mark.parametrize(("std", "start", "ratio"), [(1, 0.1, 5), (10, 0.1, 50), (1, 2, 1), (0, 0.1, 1)])
 def test_the_approach_raises_beta_to_what_the_scores_need_and_never_lowers_it(std, start, ratio):
     assert math.exp(PIDController.for_run(8, start, 100, std).approach_gain) == pytest.approx(ratio)
 

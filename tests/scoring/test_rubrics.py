@@ -6,7 +6,8 @@ import pytest
 
 from kleash.data.records import Prompt
 from kleash.errors import InputError
-from kleash.scoring.rubrics import Criterion, Rubric, rubric_score
+from kleash.scoring.criteria import Criterion
+from kleash.scoring.rubrics import Rubric, rubric_score
 
 WANTED = [("Is polite.", 2), ("Names a café, or a bar.", 1), ("Blames the customer.", -1.5)]
 ITEMS = [{"criterion": text, "points": points, "tags": ["x"]} for text, points in WANTED]

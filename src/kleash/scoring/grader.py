@@ -8,8 +8,9 @@ from kleash.runs.folder import digest
 from kleash.scoring.answer_parsing import read_grade
 from kleash.scoring.chat_answers import ChatAnswers, QuestionKind
 from kleash.scoring.chat_client import ChatClient
+from kleash.scoring.criteria import Criterion
 from kleash.scoring.judge_questions import grading_question
-from kleash.scoring.rubrics import Criterion, Rubric, rubric_score
+from kleash.scoring.rubrics import Rubric, rubric_score
 from kleash.scoring.scorer import ScoringContext, ScoringError
 from kleash.terminal import warn
 from kleash.world import rank0_only

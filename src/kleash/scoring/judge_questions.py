@@ -5,8 +5,8 @@ from itertools import count
 
 from kleash.data.records import Reply
 from kleash.runs.files import to_json
+from kleash.scoring.criteria import Criterion
 from kleash.scoring.formats import reference_answer
-from kleash.scoring.rubrics import Criterion
 from kleash.tokenization.control import for_unknown_model
 from kleash.tokenization.thinking import without_thinking
 
