@@ -21,7 +21,7 @@ def shares_of_target(place: Path, reference: Reference, seed: int, target: float
 
 
 def main() -> None:
-    seeds, out = begin(__doc__, "target-kl", range(11, 17))
+    seeds, out = begin(__doc__, "target-kl", range(21, 27))
     references = {seed: almanac.reference(seed, out) for seed in seeds}
     table = {}
     for target in TARGETS:

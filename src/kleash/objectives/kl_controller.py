@@ -1,9 +1,11 @@
 """Adaptive KL controllers, which adjust beta after each step to bring the KL to a target."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
+
+import numpy as np
 
 # As multiples of the starting beta. A target that cannot be reached must not push beta too far to come back.
 _BETA_RANGE = (1e-2, 1e3)
@@ -15,6 +17,8 @@ _SMOOTHING = 0.5
 _LOOKAHEAD = 3.0
 # To stop a moving policy takes a higher beta than to hold it still.
 _BRAKING = 2.0
+# A few replies can have many times the usual KL. For the forecast, none counts as more than this quantile.
+_WINSORIZED_AT = 0.75
 
 
 def _clip(value: float, low: float, high: float) -> float:
@@ -26,8 +30,9 @@ class PIDController:
     """log beta += 1.5 * (change in forecast) + gain * (forecast - 1), for a forecast of sqrt(KL / target).
 
     The square root of KL is a distance: it grows about linearly with the steps, so it can be forecast from
-    its trend. The first term damps its movement, and the second finds the beta at which KL stays at the
-    target. On the first approach to the target, `approach_gain` takes the place of the 1.5.
+    its trend. The first term damps its movement, and on the first approach to the target `approach_gain`
+    takes the place of the 1.5. The second finds the beta at which KL stays at the target, so it alone counts
+    outlying replies in full.
     """
 
     target: float
@@ -35,7 +40,7 @@ class PIDController:
     gain: float
     approach_gain: float
     distance: float | None = None
-    """The last sqrt(KL / target)."""
+    """The last sqrt(KL / target), with the replies' KLs winsorized."""
     trend: float = 0.0
     """A moving average of its change in one step."""
     furthest: float = 0.0
@@ -51,8 +56,9 @@ class PIDController:
         needed = _BRAKING * score_std / math.sqrt(2 * target)
         return cls(target, start_beta, _clip(12 / steps, 0.05, 0.8), math.log(max(needed / start_beta, 1)))
 
-    def next_beta(self, beta: float, kl: float) -> float:
-        distance = min(math.sqrt(max(kl, 0.0) / self.target), 2.0)
+    def next_beta(self, beta: float, kl: float, reply_kls: Sequence[float]) -> float:
+        winsorized = float(np.minimum(reply_kls, np.quantile(reply_kls, _WINSORIZED_AT)).mean())
+        distance, full_distance = (math.sqrt(_clip(one / self.target, 0, 4)) for one in (winsorized, kl))
         if self.distance is None:
             self.distance, self.furthest = distance, min(distance, 1.0)
         last_forecast = self.distance + _LOOKAHEAD * self.trend
@@ -64,7 +70,7 @@ class PIDController:
             self.approach_gain * approach
             + _PROPORTIONAL_GAIN * (forecast - last_forecast - approach)
             # Early in a run KL is low whatever beta is, so the pull downward is limited.
-            + self.gain * max(forecast - 1, -0.35)
+            + self.gain * max(full_distance + _LOOKAHEAD * self.trend - 1, -0.35)
         )
         return _bounded(beta * math.exp(log_factor), self.start_beta)
 
@@ -84,7 +90,7 @@ class IntegralController:
     def for_run(cls, target: float, start_beta: float, steps: int) -> Self:
         return cls(target, start_beta, _clip(10 / steps, 0.02, 0.3))
 
-    def next_beta(self, beta: float, kl: float) -> float:
+    def next_beta(self, beta: float, kl: float, reply_kls: Sequence[float]) -> float:
         error = _clip(math.log(max(kl, 1e-9) / self.target), -0.25, 1.0)
         return _bounded(beta * math.exp(self.gain * error), self.start_beta)
 

@@ -98,7 +98,7 @@ class PPOTrainer:
         # 6. The adaptive KL controller sets the next step's beta from this rollout's KL.
         state.kl = stats.mean_kl
         if state.kl_controller is not None:
-            state.beta = state.kl_controller.next_beta(beta, state.kl)
+            state.beta = state.kl_controller.next_beta(beta, state.kl, stats.kl.sum(1).tolist())
         staleness = step - 1 - rollout.policy_step if settings.max_staleness else None
         return StepMetrics(
             step,
