@@ -59,7 +59,7 @@ def no_kernels_from_the_hub():
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the charts takes longer than a tiny run."""
-    monkeypatch.setattr("kleash.evaluation.conclusion.write_report", lambda folder: None)
+    monkeypatch.setattr("kleash.evaluation.conclusion.write_run_page", lambda folder, page: [])
 
 
 @pytest.fixture

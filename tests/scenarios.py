@@ -341,7 +341,7 @@ def run(name, out, **settings):
             _held_by(optimizer, outcome)
         return norm
 
-    with patch.object(Optimizer, "step", measured), patch("kleash.evaluation.conclusion.write_report"):
+    with patch.object(Optimizer, "step", measured), patch("kleash.evaluation.conclusion.write_run_page"):
         try:
             counts = globals()[name](out, dtype="float32", **settings)
             outcome |= counts if isinstance(counts, dict) else {}

@@ -24,6 +24,7 @@ _MODELS = {
     ),
     "sentence-transformers/all-MiniLM-L6-v2": tiny.classifier,
     "sentence-transformers/all-MiniLM-L12-v2": tiny.classifier,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": tiny.classifier,
     "base-model": lambda: _language_model(),
     "tuned-model": lambda: _language_model(seed=1),
     "reward-model": tiny.classifier,

@@ -80,6 +80,8 @@ def reader(givens, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a reward function adds its folder.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # Or a page could pass only where a model that it names has been downloaded.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty hub cache"))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setattr(BaseWSGIServer, "serve_forever", _label_and_leave)
     for module in ("curves", "probe_page"):  # Drawing the charts takes longer than a tiny run.

@@ -45,7 +45,7 @@ def runs(tmp_path_factory):
     base = tiny.save(tiny.language_model(), folder / "private base")
     settings = {"batch_size": 8, "max_new_tokens": 4, "eval_size": 4, "eval_every": 9, "beta": 0.1}
     settings |= {"lora_rank": 2, "lora_alpha": 7, "lr": 0.01, "lr_schedule": "constant"}
-    with patch("kleash.evaluation.conclusion.write_report"):
+    with patch("kleash.evaluation.conclusion.write_run_page"):
         for name, steps in (("short", 2), ("long", 3)):
             kleash.ppo(base, tiny.prompts(), order_reward, folder / name, steps=steps, **settings)
     return folder

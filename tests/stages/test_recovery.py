@@ -150,12 +150,12 @@ def test_a_failed_audit_leaves_the_earlier_one_whole(tmp_path, monkeypatch, no_r
     def replies(text):
         return [{"prompt": prompt, "completion": f"{text} {prompt}"} for prompt in tiny.prompts()]
 
-    def full(folder):
+    def full(folder, page):
         raise OSError("No space left on device")
 
     kleash.audit(replies("one"), replies("two"), tmp_path / "audit")
     before = snapshot(tmp_path / "audit")
-    monkeypatch.setattr("kleash.evaluation.conclusion.write_report", full)
+    monkeypatch.setattr("kleash.evaluation.conclusion.write_run_page", full)
     with pytest.raises(KleashError, match="No space left"):
         kleash.audit(replies("one"), replies("three"), tmp_path / "audit")
     assert snapshot(tmp_path / "audit") == before

@@ -80,7 +80,7 @@ def write_project(folder):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kleash.evaluation.conclusion.write_report", lambda folder: None)
+        patch.setattr("kleash.evaluation.conclusion.write_run_page", lambda folder, page: [])
         return kleash.run(write_project(tmp_path_factory.mktemp("whole")))
 
 
