@@ -125,7 +125,7 @@ def test_with_a_dictionary_each_row_names_its_class_and_sees_only_its_tools():
 
 def tasks(rows, skip_bad_rows=False, **settings):
     settings = GenerateSettings("model", rows, "out.jsonl", **settings)
-    prompts = read_prompts(rows, settings).records
+    prompts = read_prompts(rows, settings, has_environment=settings.environment is not None).records
     return Environment(settings, TOKENIZER).tasks.from_rows(prompts, skip_bad_rows=skip_bad_rows)[0]
 
 

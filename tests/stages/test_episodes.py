@@ -359,3 +359,21 @@ def test_raw_text_goes_on_with_what_the_environment_says(train, sampled_and_trai
         turns for seed, turns in sampled_and_trained[0].items() if seed[1] == Purpose.ROLLOUT and turns[1:]
     )
     assert turns[1][0] == (*turns[0][0], *turns[0][1], tiny.WORDS.index("e") + 1)
+
+
+class Asking:
+    def reset(self, word):
+        return word
+
+    def get_reward(self):
+        return 1.0
+
+
+def test_ppo_and_generate_take_rows_with_no_prompt(new_folder, tmp_path, no_report):
+    given = {"environment": Asking, "max_new_tokens": 2}
+    model, tasks = tiny.language_model(), [{"word": word} for word in "abcd"]
+    small = {"steps": 1, "batch_size": 4, "eval_size": 2}
+    run = kleash.ppo(model, tasks, [], new_folder(), eval_prompts=[{"word": "e"}], **given, **small)
+    replies = kleash.generate(model, tasks, tmp_path / "replies.jsonl", **given)
+    for file in (run.out / "rollouts.jsonl", replies.out):
+        assert sorted(row["prompt"][-1]["content"] for row in rows(file)) == list("abcd")

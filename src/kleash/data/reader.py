@@ -236,11 +236,15 @@ def comparisons_in(stream: RowStream, may_be_none: bool = False) -> Read[Compari
     raise _wrong_kind(stream, "pairs", cure)
 
 
-def read_prompts(source: DataSource, reading: Reading, *, name: str = "data") -> Read[Prompt]:
+def read_prompts(
+    source: DataSource, reading: Reading, *, name: str = "data", has_environment: bool = False
+) -> Read[Prompt]:
     """The prompts of any layout that has them, each with the other columns of its row."""
     if isinstance(source, Read):  # A chain of stages has read them already.
         return source
-    return prompts_in(open_rows(source, reading, name=name, prompts_only=True))
+    return prompts_in(
+        open_rows(source, reading, name=name, prompts_only=True, has_environment=has_environment)
+    )
 
 
 def read_replies(

@@ -19,7 +19,6 @@ from kleash.data.sources.questions import lacks_question, with_questions
 from kleash.errors import InputError
 from kleash.settings.base import DataSource
 from kleash.settings.reading import Comparisons, Reading
-from kleash.settings.shared import Acting
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +39,9 @@ class Row:
 class RowStream:
     """Recognises the layout when it is opened. Each iteration is a new pass over the source."""
 
-    def __init__(self, source: DataSource, reading: Reading, name: str, wanted: Wanted) -> None:
+    def __init__(
+        self, source: DataSource, reading: Reading, name: str, wanted: Wanted, has_environment: bool = False
+    ) -> None:
         self.name, self._source = open_source(source, reading, name)
         self.is_named = isinstance(source, str | os.PathLike)
         """It was given by a name, after which `#COLUMN=VALUE` can select rows."""
@@ -59,7 +60,6 @@ class RowStream:
             preview, given = self._joined_preview(self._messages), {}
         self._mapping = ColumnMapping(preview, reading, given, wanted)
         preview = list(map(self._mapping.with_paths, preview))
-        has_environment = isinstance(reading, Acting) and reading.environment is not None
         self._layout = recognise(self.name, preview, self._mapping.reading, wanted, has_environment)
         self.kind: RecordKind = self._layout.kind
         self.layout, self.format = self._layout.description, self._source.format
@@ -138,7 +138,15 @@ class RowStream:
 
 
 def open_rows(
-    source: DataSource, reading: Reading, *, name: str = "data", prompts_only: bool = False
+    source: DataSource,
+    reading: Reading,
+    *,
+    name: str = "data",
+    prompts_only: bool = False,
+    has_environment: bool = False,
 ) -> RowStream:
-    """With `prompts_only`, any layout gives prompts, and its replies are among their other columns."""
-    return RowStream(source, reading, name, "prompts" if prompts_only else None)
+    """With `prompts_only`, any layout gives prompts, and its replies are among their other columns.
+
+    With `has_environment` too, a row needs no prompt, since the environment's `reset` may give one.
+    """
+    return RowStream(source, reading, name, "prompts" if prompts_only else None, has_environment)

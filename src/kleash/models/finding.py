@@ -7,7 +7,7 @@ from typing import Any
 
 from kleash.models.checkpoint import StoredRun, checkpoint_of, is_checkpoint
 from kleash.models.spec import ModelSpec, describe_model, usable_tokenizer
-from kleash.runs.folder import ADAPTER, RECORD, Rules
+from kleash.runs.folder import Rules, run_around
 
 
 def find_model(
@@ -19,8 +19,8 @@ def find_model(
     if not isinstance(model, str | os.PathLike) or not is_checkpoint(path := Path(model).expanduser()):
         spec = describe_model(model, flag, trust_remote_code, tokenizer, rules)
         for adapter in map(Path, spec.adapters):
-            if adapter.name == ADAPTER and (adapter.parent / RECORD).exists():
-                StoredRun.open(adapter.parent).check_adapter(spec)
+            if folder := run_around(adapter):
+                StoredRun.open(folder).check_adapter(spec)
         return spec
     run, step = checkpoint_of(path, flag)
     spec = run.checkpoint(step, flag, trust_remote_code)

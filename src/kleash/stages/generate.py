@@ -55,7 +55,13 @@ def generate(settings: GenerateSettings) -> GenerateResult:
     """Sample a reply to each prompt, in order. With `best_of`, keep the one that a reward likes most."""
     out = checked_output(settings.out, settings.prompts)
     require_sampler(settings.sampler)
-    stream = open_rows(settings.prompts, settings, name="prompts", prompts_only=True)
+    stream = open_rows(
+        settings.prompts,
+        settings,
+        name="prompts",
+        prompts_only=True,
+        has_environment=settings.environment is not None,
+    )
     loader = PolicyLoader.find(settings.policy, settings)
     tokenizer = loader.tokenizer
     environment = open_environment(settings, tokenizer)

@@ -1,8 +1,8 @@
 """The data of a `ppo` run: its prompts, any evaluation prompts, and any demonstrations for --sft-data."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from kleash.data.columns import MissingColumn
@@ -34,10 +34,11 @@ class PPOData:
         if settings.sft_data is not None:
             sft, reading = _read(read_replies, settings.sft_data, "sft_data", settings, set(settings.columns))
             optional = set(reading.columns)
-        prompts, reading = _read(read_prompts, settings.prompts, "prompts", settings, optional)
+        read = partial(read_prompts, has_environment=settings.environment is not None)
+        prompts, reading = _read(read, settings.prompts, "prompts", settings, optional)
         if settings.eval_prompts is None:
             return cls(prompts.records, (), sft)
-        held_out, _ = _read(read_prompts, settings.eval_prompts, "eval_prompts", reading, optional)
+        held_out, _ = _read(read, settings.eval_prompts, "eval_prompts", reading, optional)
         return cls(prompts.records, held_out.records, sft)
 
     @property
@@ -71,8 +72,7 @@ def _read(
             if missing.role not in optional & reading.columns.keys():
                 raise
             columns = {role: column for role, column in reading.columns.items() if role != missing.role}
-            reading = copy(reading)  # It is the command's settings, which `replace` would validate again.
-            object.__setattr__(reading, "columns", columns)
+            reading = Reading(columns=columns, encoding=reading.encoding, skip_bad_rows=reading.skip_bad_rows)
         else:
             note(found.summary())
             return found, reading
