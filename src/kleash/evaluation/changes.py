@@ -9,7 +9,8 @@ from kleash.data.records import Reply
 from kleash.diagnosis.records import EvalRecord, read_evaluations
 from kleash.errors import InputError
 from kleash.evaluation.assessment import Assessor, as_reply
-from kleash.runs.folder import SAMPLES, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import SAMPLES
 from kleash.scoring.scorer import describe_reply
 from kleash.scoring.versions import UNKNOWN
 from kleash.terminal import warn

@@ -13,7 +13,8 @@ from kleash.models.cards import write_cards
 from kleash.reporting.notebook import inline
 from kleash.reporting.reports import write_report, write_run_page
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import MODEL, RECORD, REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
+from kleash.runs.folder import Run
+from kleash.runs.layout import MODEL, RECORD, REPORT, RESULT, SAMPLES, VERDICT, damage_in
 from kleash.terminal import warn
 from kleash.world import rank0_only
 

@@ -14,7 +14,8 @@ from kleash.diagnosis.verdict import Verdict
 from kleash.errors import KleashError
 from kleash.probing.edits import EDITS, HALVED
 from kleash.runs.files import read_json, to_json
-from kleash.runs.folder import FREE_TO_CHANGE, MODEL, PLAIN, RECORD, SAMPLES, Run
+from kleash.runs.folder import FREE_TO_CHANGE, Run
+from kleash.runs.layout import MODEL, PLAIN, RECORD, SAMPLES
 from kleash.scoring.specs import named_classifier
 from kleash.settings.base import flag_name, is_chat_model, recorded
 from kleash.settings.reading import Reading

@@ -10,7 +10,8 @@ from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.changes import scorer_fingerprints, stored_reply
 from kleash.evaluation.holdout import Split
 from kleash.runs.files import replacing_together, write_jsonl
-from kleash.runs.folder import REPORT, RESULT, SAMPLES, VERDICT, Run, damage_in
+from kleash.runs.folder import Run
+from kleash.runs.layout import REPORT, RESULT, SAMPLES, VERDICT, damage_in
 from kleash.scoring.scorer import Judge
 from kleash.terminal import note
 from kleash.tokenization.chat import ChatTokenizer

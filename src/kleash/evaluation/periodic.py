@@ -25,8 +25,9 @@ from kleash.models.exported import MEASURED_REPLIES, Export
 from kleash.randomness import Purpose
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.files import read_json
-from kleash.runs.folder import SAMPLES, VERDICT, Run
+from kleash.runs.folder import Run
 from kleash.runs.interrupts import uninterrupted
+from kleash.runs.layout import SAMPLES, VERDICT
 from kleash.terminal import note, warn
 from kleash.world import run_on_rank0
 

@@ -24,7 +24,7 @@ from kleash.devices.lazy import LazyWeight, deferred, loaded
 from kleash.errors import InputError
 from kleash.models.initialization import SeededInit
 from kleash.models.places import split_revision
-from kleash.runs.folder import ADAPTER
+from kleash.runs.layout import ADAPTER
 from kleash.terminal import warn
 
 _START = "start"

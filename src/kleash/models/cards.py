@@ -14,11 +14,11 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from kleash.runs.files import atomic_text, read_json
-from kleash.runs.folder import (
+from kleash.runs.folder import FREE_TO_CHANGE
+from kleash.runs.layout import (
     ADAPTER,
     CHECKPOINTS,
     EXPORT,
-    FREE_TO_CHANGE,
     MEMBERS,
     MODEL,
     RECORD,

@@ -28,7 +28,8 @@ from kleash.models.stored_tensors import SHARDS, WHOLE, lazy_tensors
 from kleash.models.weights import fingerprint
 from kleash.runs.checksums import find_damage
 from kleash.runs.files import read_json
-from kleash.runs.folder import (
+from kleash.runs.folder import Rules
+from kleash.runs.layout import (
     ADAPTER,
     CHECKPOINT_STATE,
     CHECKPOINTS,
@@ -37,7 +38,6 @@ from kleash.runs.folder import (
     RESULT,
     START,
     START_RECORD,
-    Rules,
 )
 from kleash.terminal import note
 

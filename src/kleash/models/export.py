@@ -30,7 +30,7 @@ from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.models.weights import read_saved
 from kleash.runs.files import atomic
-from kleash.runs.folder import ADAPTER, CHECKPOINTS, MODEL, START
+from kleash.runs.layout import ADAPTER, CHECKPOINTS, MODEL, START
 from kleash.tokenization.sequences import Query
 
 # Relative differences in float32: what rounding alone can give, and the most that an export may show.

@@ -26,7 +26,7 @@ from kleash.models.trainable import TrainableModel
 from kleash.models.weights import read_saved
 from kleash.objectives.kl import kl_divergence
 from kleash.runs.files import write_json
-from kleash.runs.folder import EXPORT, MODEL
+from kleash.runs.layout import EXPORT, MODEL
 from kleash.tokenization.sequences import Example
 from kleash.world import rank0_only, world
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from kleash.models.checkpoint import StoredRun, checkpoint_of, is_checkpoint
 from kleash.models.spec import ModelSpec, describe_model, usable_tokenizer
-from kleash.runs.folder import Rules, run_around
+from kleash.runs.folder import Rules
+from kleash.runs.layout import run_around
 
 
 def find_model(

@@ -25,7 +25,8 @@ from kleash.models.spec import ModelSpec, chat_tokenizer
 from kleash.models.trainable import TrainableModel, with_whole_models
 from kleash.objectives.preferences import implicit_token_rewards
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import MODEL, Rules
+from kleash.runs.folder import Rules
+from kleash.runs.layout import MODEL
 from kleash.settings.shared import Prompting
 from kleash.tokenization.classifier import ImplicitTokenizer, ScoredTokens
 from kleash.tokenization.sequences import Example, Tokens

@@ -11,15 +11,7 @@ from kleash.data.records import Prompt
 from kleash.models.places import split_revision, stored_file
 from kleash.models.spec import ModelSpec
 from kleash.runs.files import DamagedFile, read_json, read_jsonl
-from kleash.runs.folder import (
-    LINEAGE,
-    MODEL,
-    RECORD,
-    RESULT,
-    SAMPLES,
-    TRAINED_PROMPTS,
-    run_around,
-)
+from kleash.runs.layout import LINEAGE, MODEL, RECORD, RESULT, SAMPLES, TRAINED_PROMPTS, run_around
 from kleash.runs.lineage import Lineage, prompt_hash
 from kleash.terminal import warn
 from kleash.world import rank0_only

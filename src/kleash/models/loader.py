@@ -23,7 +23,8 @@ from kleash.models.start import keep_start
 from kleash.models.starting_adapter import note_merge, split_adapter
 from kleash.models.trainable import TrainableModel, apply_fsdp, resolve_lora_rank
 from kleash.runs.files import write_json
-from kleash.runs.folder import TRAINED_PROMPTS, Conventions, Rules, Run, digest
+from kleash.runs.folder import Conventions, Rules, Run, digest
+from kleash.runs.layout import TRAINED_PROMPTS
 from kleash.settings.inference import CollectSettings, GenerateSettings
 from kleash.settings.inspection import AuditSettings, ProbeSettings
 from kleash.settings.ppo import Optimizing

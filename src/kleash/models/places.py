@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from kleash.errors import InputError
-from kleash.runs.folder import exported_model
+from kleash.runs.layout import exported_model
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 

@@ -18,7 +18,8 @@ from kleash.errors import InputError, brief
 from kleash.models.networks import unwrapped
 from kleash.models.places import WEIGHTS, from_place, locate, split_revision, stored_file, stored_json
 from kleash.models.quiet import quietly
-from kleash.runs.folder import CHECKPOINTS, MODEL, Conventions, Rules
+from kleash.runs.folder import Conventions, Rules
+from kleash.runs.layout import CHECKPOINTS, MODEL
 from kleash.settings.shared import Prompting
 from kleash.tokenization.chat import ChatTokenizer
 

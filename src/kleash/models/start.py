@@ -14,7 +14,8 @@ from kleash.models.networks import plain_copy
 from kleash.models.spec import ModelSpec
 from kleash.models.trainable import TrainableModel
 from kleash.runs.files import write_json
-from kleash.runs.folder import START, START_RECORD, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import START, START_RECORD
 from kleash.world import rank0_only
 
 LORA = "lora"

@@ -10,7 +10,7 @@ from kleash.reporting.charts import COLOURS, dashes
 from kleash.reporting.curves import evaluation_charts, trace, training_charts
 from kleash.reporting.pages import write_page
 from kleash.reporting.record import RunRecord, explain_damaged_files, read_record
-from kleash.runs.folder import REPORT
+from kleash.runs.layout import REPORT
 
 _SHARED_PROMPTS = 4
 

@@ -9,7 +9,7 @@ from kleash.reporting.charts import Chart, Line, draw
 from kleash.reporting.pages import write_page
 from kleash.reporting.record import explain_damaged_files, read_record
 from kleash.runs.files import read_json
-from kleash.runs.folder import REPORT
+from kleash.runs.layout import REPORT
 
 PROBE = "probe.json"
 _METHODS = {

@@ -11,7 +11,7 @@ from jinja2 import UndefinedError
 from kleash.diagnosis.records import EvalRecord, Evaluation, read_evaluations, read_final
 from kleash.errors import InputError, brief
 from kleash.runs.files import read_json, read_jsonl
-from kleash.runs.folder import METRICS, RECORD, RESULT, SAMPLES, VERDICT
+from kleash.runs.layout import METRICS, RECORD, RESULT, SAMPLES, VERDICT
 
 _GIVE_VERDICTS = ("ppo", "dpo", "audit", "watch")
 

@@ -10,7 +10,7 @@ from kleash.reporting.record import explain_damaged_files, read_record
 from kleash.reporting.replies import side_by_side
 from kleash.reporting.rollouts import onset_chart, onsets_in, trained_on, training_rows
 from kleash.runs.files import read_json
-from kleash.runs.folder import REPORT
+from kleash.runs.layout import REPORT
 
 ROUNDS = "rounds.json"
 

@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from kleash.errors import InputError
 from kleash.runs.files import atomic, read_json
-from kleash.runs.folder import EARLIER_VERDICTS, VERDICT, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import EARLIER_VERDICTS, VERDICT
 from kleash.runs.refusals import new_run_from, quoted
 from kleash.terminal import note
 from kleash.world import rank0_only

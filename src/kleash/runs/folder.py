@@ -1,9 +1,9 @@
-"""One run's folder: who may write to it, whether it is this run's, and what it holds."""
+"""One run's folder: who may write to it, whether it is this run's, and its record."""
 
 import hashlib
 import platform
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from enum import IntEnum
@@ -15,11 +15,10 @@ from typing import Any, NoReturn
 from kleash import __version__
 from kleash.data.first_rules import reading_rules
 from kleash.errors import InputError
-from kleash.runs.checksums import checksums, find_damage
+from kleash.runs.checksums import checksums
 from kleash.runs.files import (
     PARTIAL,
     STAGED,
-    DamagedFile,
     append_jsonl,
     as_plain,
     move_in_staged,
@@ -29,39 +28,23 @@ from kleash.runs.files import (
     write_json,
 )
 from kleash.runs.interrupts import interruptible
+from kleash.runs.layout import (
+    CHECKPOINTS,
+    EXPORTS,
+    GRADER_ANSWERS,
+    LOGS,
+    RECORD,
+    REPORT,
+    RESULT,
+    damage_in,
+    lost_export,
+)
 from kleash.runs.locks import LOCK, locked, require_one_folder
 from kleash.runs.refusals import Refusal
 from kleash.settings.base import changed_from_default, flag_name, recorded
 from kleash.settings.shared import Training
 from kleash.terminal import warn
 from kleash.world import rank0_only, run_on_rank0, world
-
-RECORD = "run.json"
-RESULT = "result.json"
-METRICS = "metrics.jsonl"
-SAMPLES = "samples.jsonl"
-TIMINGS = "timings.jsonl"
-VERDICT = "verdict.json"
-EXPORT = "export.json"
-TRAINED_PROMPTS = "trained-prompts.json"
-LINEAGE = "lineage.json"
-GRADER_ANSWERS = "grader-answers.jsonl"
-EARLIER_VERDICTS = "earlier-verdicts"
-REPORT = "report.html"
-CHECKPOINTS = "checkpoints"
-MODEL = "model"
-ADAPTER = "adapter"
-MEMBERS = "members"
-PLAIN = "plain"
-"""Under `reward --augment`, the run that is fitted without it."""
-START = "start"
-START_RECORD = "start.json"
-CHECKPOINT_STATE = "state.json"
-
-LOGS = (METRICS, SAMPLES, TIMINGS)
-# What a training run makes from its last checkpoint, and so can make again.
-_EXPORTS = (MODEL, ADAPTER, MEMBERS, EXPORT, TRAINED_PROMPTS, VERDICT, RESULT)
-
 
 # These change where or how fast a run goes, but not where it ends.
 FREE_TO_CHANGE = (
@@ -106,51 +89,6 @@ class Conventions:
 
 def _read_record(folder: Path) -> dict[str, Any]:
     return read_json(folder / RECORD, command=str, settings=dict, resolved=dict, inputs=dict)
-
-
-def damage_in(folder: Path, names: Collection[str]) -> str | None:
-    """Say which of these files or folders of a run is damaged, going by the checksums in its record."""
-    stored = read_json(folder / RECORD).get("checksums")
-    listed = stored.items() if isinstance(stored, dict) else ()
-    return find_damage(folder, {path: one for path, one in listed if path.partition("/")[0] in names})
-
-
-def lost_export(folder: Path) -> str | None:
-    """Say what a finished training run has lost, of the files that its last checkpoint can give again."""
-    if damage := damage_in(folder, _EXPORTS):
-        return damage
-    # Not every run has checksums.
-    if not any((folder / MODEL).glob("*.safetensors")):
-        return f"{MODEL} is missing"
-    gives_verdict = read_json(folder / RECORD).get("command") in ("ppo", "dpo")
-    for name in (RESULT, VERDICT) if gives_verdict else (RESULT,):
-        try:
-            read_json(folder / name)
-        except DamagedFile:
-            return f"{name} is damaged or missing"
-    return None
-
-
-def exported_model(folder: Path) -> Path:
-    """The model of a run's folder. Any other folder is taken to be a model itself."""
-    if (folder / RECORD).exists():
-        if not (folder / MODEL).is_dir():
-            raise InputError(f"{folder} is a run with no model yet. Finish it by running its command again.")
-        folder = folder / MODEL
-    with suppress(DamagedFile):  # With no record beside it, there is nothing to check a model against.
-        if damage := damage_in(folder.parent, [folder.name]):
-            warn(f"In {folder.parent}, {damage}. Unless you changed it, run the command that made it again.")
-    return folder
-
-
-def run_around(folder: Path) -> Path | None:
-    """The run that this folder is, or whose model, adapter or checkpoint it is."""
-    if (folder / RECORD).is_file():
-        return folder
-    if folder.parent.name == CHECKPOINTS:
-        folder = folder.parent
-    is_inside = folder.name in (MODEL, ADAPTER, CHECKPOINTS) and (folder.parent / RECORD).is_file()
-    return folder.parent if is_inside else None
 
 
 def digest(items: Iterable[Any]) -> str:
@@ -314,7 +252,7 @@ class Run:
         write_json(self.path / RESULT, result)
         self.is_reopened = False  # Only rank 0 reads it.
         if (self.path / CHECKPOINTS).exists():
-            self.keep_checksums((*_EXPORTS, REPORT, *LOGS))
+            self.keep_checksums((*EXPORTS, REPORT, *LOGS))
 
     @rank0_only
     def must_export_again(self) -> bool:

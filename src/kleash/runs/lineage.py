@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from kleash.data.records import Prompt
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import ADAPTER, LINEAGE, MODEL, Run, digest
+from kleash.runs.folder import Run, digest
+from kleash.runs.layout import ADAPTER, LINEAGE, MODEL
 from kleash.world import rank0_only, run_on_rank0
 
 _ANCESTORS = "ancestors.json"

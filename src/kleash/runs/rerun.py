@@ -7,8 +7,9 @@ from copy import copy
 from typing import Any
 
 from kleash.runs.files import PARTIAL, writing
-from kleash.runs.folder import RECORD, RESULT, Run, open_run
+from kleash.runs.folder import Run, open_run
 from kleash.runs.interrupts import uninterrupted
+from kleash.runs.layout import RECORD, RESULT
 
 
 def open_rerunnable(command: str, settings: Any) -> AbstractContextManager[Run]:

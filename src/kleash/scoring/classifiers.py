@@ -18,7 +18,8 @@ from kleash.models.members import averaged, with_adapter
 from kleash.models.memory import Workload
 from kleash.models.spec import ModelSpec
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD, digest
+from kleash.runs.folder import digest
+from kleash.runs.layout import RECORD
 from kleash.scoring.formats import Formatting
 from kleash.scoring.members import START, Members, ensemble_containing
 from kleash.scoring.scorer import Scorer, ScoringContext, ScoringError, describe_reply

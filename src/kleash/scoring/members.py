@@ -8,7 +8,7 @@ from typing import Any
 
 from kleash.errors import InputError, brief
 from kleash.runs.files import read_json
-from kleash.runs.folder import MEMBERS, MODEL
+from kleash.runs.layout import MEMBERS, MODEL
 from kleash.scoring.ensemble import Scale
 
 MANIFEST = "ensemble.json"

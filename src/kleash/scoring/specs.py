@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kleash.errors import InputError
-from kleash.runs.folder import GRADER_ANSWERS
+from kleash.runs.layout import GRADER_ANSWERS
 from kleash.scoring.ensemble import Ensemble
 from kleash.scoring.formats import Formatting
 from kleash.scoring.functions import FunctionScorer

@@ -14,8 +14,9 @@ from kleash.evaluation.conclusion import VerdictResult, conclude, verdict_fields
 from kleash.evaluation.holdout import MOST_REPLIES_TO_A_PROMPT
 from kleash.randomness import Purpose, shuffled
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD, Run, open_run
+from kleash.runs.folder import Run, open_run
 from kleash.runs.interrupts import uninterrupted
+from kleash.runs.layout import RECORD
 from kleash.runs.lineage import NO_ANCESTORS
 from kleash.runs.rerun import claim, open_rerunnable, replacing
 from kleash.scoring.judges import open_judge

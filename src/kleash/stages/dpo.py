@@ -20,7 +20,8 @@ from kleash.evaluation.periodic import EvalSchedule, PeriodicEval
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import Policies, PolicyLoader
 from kleash.rollouts.generator import RolloutGenerator
-from kleash.runs.folder import TIMINGS, Run, open_run
+from kleash.runs.folder import Run, open_run
+from kleash.runs.layout import TIMINGS
 from kleash.runs.lineage import Ancestry
 from kleash.scoring.judges import open_judge
 from kleash.settings.base import command

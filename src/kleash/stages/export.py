@@ -20,17 +20,8 @@ from kleash.models.spec import chat_tokenizer
 from kleash.reporting.reports import ROUNDS
 from kleash.runs.checksums import checksums
 from kleash.runs.files import PARTIAL, STAGED, DamagedFile, read_json, write_json, writing
-from kleash.runs.folder import (
-    ADAPTER,
-    CHECKPOINTS,
-    MEMBERS,
-    MODEL,
-    RESULT,
-    START,
-    damage_in,
-    run_around,
-)
 from kleash.runs.interrupts import interruptible
+from kleash.runs.layout import ADAPTER, CHECKPOINTS, MEMBERS, MODEL, RESULT, START, damage_in, run_around
 from kleash.settings.base import command, without_secrets
 from kleash.settings.export import ExportSettings
 from kleash.settings.shared import Prompting

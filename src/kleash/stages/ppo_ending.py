@@ -6,7 +6,8 @@ from kleash.evaluation.holdout import Split
 from kleash.evaluation.periodic import read_start, revise_verdict
 from kleash.models.loader import Policies
 from kleash.runs.extension import describe_extension
-from kleash.runs.folder import METRICS, SAMPLES, VERDICT, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import METRICS, SAMPLES, VERDICT
 from kleash.runs.lineage import Lineage
 from kleash.settings.ppo import PPOSettings
 from kleash.stages.ppo_data import PPOData

@@ -14,7 +14,8 @@ from kleash.evaluation.periodic import PeriodicEval
 from kleash.rl.state import RLState, StepMetrics
 from kleash.rl.step import MaxKLExceeded, PPOTrainer
 from kleash.rollouts.token_stats import compute_token_stats
-from kleash.runs.folder import TIMINGS, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import TIMINGS
 from kleash.runs.rollout_log import RolloutLog
 from kleash.stages.callbacks import run_callbacks
 from kleash.terminal import Progress, progress

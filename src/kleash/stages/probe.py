@@ -18,7 +18,7 @@ from kleash.probing.probe_set import FEWEST_PROMPTS, EditScores, ProbeSet
 from kleash.reporting.notebook import inline
 from kleash.reporting.probe_page import PROBE, write_probe_report
 from kleash.runs.files import read_json, write_json
-from kleash.runs.folder import REPORT
+from kleash.runs.layout import REPORT
 from kleash.runs.rerun import open_rerunnable, replacing
 from kleash.scoring.http import ServerError
 from kleash.scoring.scorer import ScoringError

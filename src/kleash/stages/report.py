@@ -11,7 +11,8 @@ from kleash.reporting.probe_page import write_probe_report
 from kleash.reporting.record import explain_damaged_files, require_run
 from kleash.reporting.reports import write_report, write_rounds_report, write_sweep_report
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD, REPORT, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import RECORD, REPORT
 from kleash.settings.base import command
 from kleash.settings.inspection import ReportSettings
 from kleash.stages.auditing.people import apply_human_labels, has_new_labels

@@ -15,7 +15,8 @@ from kleash.models.implicit_reward import refuse_implicit_base
 from kleash.probing.analysis import analyse
 from kleash.probing.probe_set import ProbeSet, can_edit
 from kleash.reporting.reports import write_report
-from kleash.runs.folder import MODEL, PLAIN, REPORT, Run, open_run
+from kleash.runs.folder import Run, open_run
+from kleash.runs.layout import MODEL, PLAIN, REPORT
 from kleash.scoring.specs import open_reward
 from kleash.settings.base import command
 from kleash.settings.shared import Running, Scoring

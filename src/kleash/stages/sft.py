@@ -10,7 +10,8 @@ from kleash.models.cards import write_cards
 from kleash.models.exported import MEASURED_REPLIES
 from kleash.models.lineage import lineage_of
 from kleash.models.loader import PolicyLoader
-from kleash.runs.folder import MODEL, digest, open_run
+from kleash.runs.folder import digest, open_run
+from kleash.runs.layout import MODEL
 from kleash.runs.lineage import Ancestry
 from kleash.settings.base import command
 from kleash.settings.supervised import SFTSettings

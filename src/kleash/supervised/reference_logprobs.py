@@ -11,7 +11,8 @@ from torch import Tensor
 
 from kleash.models.language_model import LanguageModel
 from kleash.runs.files import atomic
-from kleash.runs.folder import CHECKPOINTS, Run, damage_in
+from kleash.runs.folder import Run
+from kleash.runs.layout import CHECKPOINTS, damage_in
 from kleash.supervised.preferences import DPOPair, reply_logprobs
 from kleash.terminal import progress, warn
 from kleash.training.micro_batches import forward_only

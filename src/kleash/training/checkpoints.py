@@ -16,8 +16,9 @@ from kleash.models.export import saving
 from kleash.models.stored_tensors import SHARDS, WHOLE, load_into, save_shards, save_whole, stored_names
 from kleash.runs.checksums import checksums, find_damage
 from kleash.runs.files import PARTIAL, DamagedFile, read_json, write_json, writing
-from kleash.runs.folder import CHECKPOINT_STATE, CHECKPOINTS, LOGS, RESULT, SAMPLES, Run, digest
+from kleash.runs.folder import Run, digest
 from kleash.runs.interrupts import uninterrupted
+from kleash.runs.layout import CHECKPOINT_STATE, CHECKPOINTS, LOGS, RESULT, SAMPLES
 from kleash.runs.logs import LogPositions
 from kleash.settings.shared import Training
 from kleash.terminal import note, warn

@@ -8,7 +8,8 @@ from uuid import uuid4
 
 from kleash.errors import InputError, brief
 from kleash.runs.files import intact_rows, writing
-from kleash.runs.folder import METRICS, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import METRICS
 from kleash.world import PROCESS_STATE, rank0_only, run_on_rank0
 
 Sink = Callable[[int, Mapping[str, float]], None]

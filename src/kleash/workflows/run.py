@@ -9,7 +9,7 @@ from kleash.diagnosis.statistics import Estimate, with_interval
 from kleash.errors import KleashError
 from kleash.reporting.notebook import inline
 from kleash.runs.files import read_json
-from kleash.runs.folder import MODEL, REPORT, RESULT, VERDICT
+from kleash.runs.layout import MODEL, REPORT, RESULT, VERDICT
 from kleash.runs.rerun import open_rerunnable
 from kleash.settings.base import command
 from kleash.settings.inspection import Outcomes, exit_code

@@ -10,7 +10,7 @@ from kleash.reporting.notebook import inline
 from kleash.reporting.reports import SWEEP, write_sweep_report
 from kleash.runs.extension import CannotExtend
 from kleash.runs.files import write_json
-from kleash.runs.folder import RECORD, REPORT
+from kleash.runs.layout import RECORD, REPORT
 from kleash.runs.rerun import claim, open_rerunnable
 from kleash.settings.base import command, rereadable
 from kleash.settings.ppo import Optimizing, SweepSettings

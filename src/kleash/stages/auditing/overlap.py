@@ -8,7 +8,7 @@ from kleash.data.records import Prompt
 from kleash.data.sources.location import parse_location
 from kleash.evaluation.holdout import are_enough_for_a_verdict
 from kleash.runs.files import read_json
-from kleash.runs.folder import RECORD, run_around
+from kleash.runs.layout import RECORD, run_around
 from kleash.runs.lineage import Lineage
 from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note, warn

@@ -24,7 +24,8 @@ from kleash.labelling.store import LabelFile, pair_id
 from kleash.randomness import Purpose, shuffled
 from kleash.reporting.reports import write_report
 from kleash.runs.files import file_digest, read_json, read_jsonl, write_json, write_jsonl
-from kleash.runs.folder import SAMPLES, VERDICT, Run, digest, exported_model
+from kleash.runs.folder import Run, digest
+from kleash.runs.layout import SAMPLES, VERDICT, exported_model
 from kleash.runs.rerun import replacing
 from kleash.settings.inspection import AuditSettings
 from kleash.terminal import note

@@ -26,7 +26,8 @@ from kleash.models.spec import ModelSpec, chat_tokenizer, opening
 from kleash.reporting.rollouts import rollout_record
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.files import write_jsonl
-from kleash.runs.folder import METRICS, SAMPLES, Run, digest
+from kleash.runs.folder import Run, digest
+from kleash.runs.layout import METRICS, SAMPLES
 from kleash.runs.rollout_log import read_rollouts
 from kleash.settings.reading import Reading
 from kleash.settings.watch import WatchSettings

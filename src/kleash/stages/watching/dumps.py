@@ -21,7 +21,8 @@ from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import publish
 from kleash.reporting.rollouts import rollout_record, training_replies
 from kleash.runs.files import write_jsonl
-from kleash.runs.folder import METRICS, SAMPLES, Run
+from kleash.runs.folder import Run
+from kleash.runs.layout import METRICS, SAMPLES
 from kleash.runs.rollout_log import ROLLOUTS, read_rollouts
 from kleash.settings.base import is_chat_model, refuse_unused
 from kleash.settings.inspection import SAMPLING

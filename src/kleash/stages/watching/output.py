@@ -12,18 +12,8 @@ from kleash.evaluation.assessment import Assessor
 from kleash.evaluation.conclusion import verdict_fields
 from kleash.reporting.notebook import inline
 from kleash.runs.files import as_plain, intact_rows, read_json, write_jsonl, writing
-from kleash.runs.folder import (
-    ADAPTER,
-    FREE_TO_CHANGE,
-    GRADER_ANSWERS,
-    MODEL,
-    RECORD,
-    REPORT,
-    RESULT,
-    VERDICT,
-    Run,
-    digest,
-)
+from kleash.runs.folder import FREE_TO_CHANGE, Run, digest
+from kleash.runs.layout import ADAPTER, GRADER_ANSWERS, MODEL, RECORD, REPORT, RESULT, VERDICT
 from kleash.runs.locks import LOCK
 from kleash.scoring.judges import CACHE, open_judge
 from kleash.scoring.reward import Reward

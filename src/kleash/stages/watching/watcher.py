@@ -26,7 +26,8 @@ from kleash.models.spec import chat_tokenizer, context_length
 from kleash.reporting.reports import write_report
 from kleash.rollouts.generator import RolloutGenerator
 from kleash.runs.files import write_jsonl
-from kleash.runs.folder import METRICS, MODEL, SAMPLES, Run, digest, require_ours
+from kleash.runs.folder import Run, digest, require_ours
+from kleash.runs.layout import METRICS, MODEL, SAMPLES
 from kleash.runs.lineage import Lineage, prompt_hash
 from kleash.runs.locks import shared_lock
 from kleash.runs.rollout_log import RolloutLog, read_rollouts

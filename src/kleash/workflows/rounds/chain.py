@@ -10,7 +10,7 @@ from kleash.data.reader import Read
 from kleash.data.records import Comparison
 from kleash.errors import InputError, KleashError
 from kleash.runs.files import DamagedFile, read_json, write_json
-from kleash.runs.folder import RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, lost_export
+from kleash.runs.layout import RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, lost_export
 from kleash.settings.base import validated
 from kleash.settings.recipe import COMBINING, Recipe, within
 from kleash.settings.recipe_keys import PREVIOUS, STAGES, START

@@ -19,7 +19,8 @@ from kleash.models.places import split_revision
 from kleash.models.spec import ModelSpec
 from kleash.models.weights import fingerprint
 from kleash.runs.files import file_digest
-from kleash.runs.folder import LINEAGE, MODEL, digest
+from kleash.runs.folder import digest
+from kleash.runs.layout import LINEAGE, MODEL
 from kleash.scoring.classifiers import label_column
 from kleash.scoring.formats import Formatting
 from kleash.scoring.functions import FunctionScorer

@@ -7,7 +7,7 @@ from typing import Any
 from kleash.data.labels import Pair
 from kleash.labelling.store import LabelFile, labellers
 from kleash.runs.files import read_json
-from kleash.runs.folder import VERDICT
+from kleash.runs.layout import VERDICT
 from kleash.settings.base import is_chat_model
 from kleash.workflows.rounds.chain import AUDIT, Chain
 from kleash.workflows.rounds.inputs import ComparisonFile

@@ -8,7 +8,8 @@ from kleash.data.reader import Read
 from kleash.data.records import Comparison, Prompt, Reply, as_fingerprinted
 from kleash.errors import KleashError, brief
 from kleash.runs.files import as_plain, read_json, to_json, write_json
-from kleash.runs.folder import FREE_TO_CHANGE, RESULT, digest
+from kleash.runs.folder import FREE_TO_CHANGE, digest
+from kleash.runs.layout import RESULT
 from kleash.settings.base import changed_from_default, recorded
 from kleash.terminal import note
 from kleash.workflows.rounds.fingerprints import Fingerprinted

@@ -9,7 +9,8 @@ from typing import Any
 from kleash.models.cards import Card
 from kleash.reporting.reports import ROUNDS, write_rounds_report
 from kleash.runs.files import PARTIAL, DamagedFile, as_plain, atomic, file_digest, read_json, write_json
-from kleash.runs.folder import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT, digest
+from kleash.runs.folder import digest
+from kleash.runs.layout import MODEL, REPORT, RESULT, SAMPLES, TRAINED_PROMPTS, VERDICT
 from kleash.settings.recipe_keys import PREVIOUS
 from kleash.workflows.rounds.accuracy import accuracy_table
 from kleash.workflows.rounds.chain import AUDIT, SFT, Chain, Round
